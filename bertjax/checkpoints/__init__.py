@@ -1,0 +1,1 @@
+"""Run folders with Orbax, and Hugging Face folders."""

@@ -1,0 +1,1 @@
+"""From files to examples to packed rows, in NumPy alone."""

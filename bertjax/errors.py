@@ -1,0 +1,19 @@
+"""Errors that a user can act on."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in the input. The message names the cause and the remedy."""
+
+
+class DivergedError(Exception):
+    """Training met a number that is not finite. The message names the step."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that points from a misspelt name to the nearest known one."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name, names, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."

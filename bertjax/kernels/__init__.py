@@ -1,0 +1,1 @@
+"""Attention, cross-entropy and dropout: a plain reference and the fast paths."""

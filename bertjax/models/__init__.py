@@ -1,0 +1,1 @@
+"""The one transformer and its KV cache."""

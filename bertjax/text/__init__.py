@@ -1,0 +1,1 @@
+"""Tokenizers, vocabulary training and sentence splitting."""

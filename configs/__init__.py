@@ -1,0 +1,1 @@
+"""The TOML presets, installed as bertjax.configs."""

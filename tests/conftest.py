@@ -1,0 +1,51 @@
+"""Eight simulated devices, no cloud probing, and access to outside data and weights."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+def unavailable(reason):
+    """With BERTJAX_DATA set, everything is expected to be there."""
+    (pytest.fail if "BERTJAX_DATA" in os.environ else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def data_path():
+    """data_path("corpus/books") is that path under $BERTJAX_DATA."""
+
+    def find(name):
+        root = os.environ.get("BERTJAX_DATA")
+        if root is None or not (Path(root) / name).exists():
+            unavailable(f"needs {name} under $BERTJAX_DATA")
+        return Path(root) / name
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def released():
+    """released("openai-community/gpt2") is a local folder with that model."""
+    import huggingface_hub
+
+    def fetch(name):
+        patterns = {
+            "allow_patterns": ["*.json", "*.txt", "model.safetensors"],
+            "ignore_patterns": ["*/*"],
+        }
+        try:
+            folder = Path(huggingface_hub.snapshot_download(name, **patterns))
+        except Exception as error:
+            unavailable(f"needs the released model {name}: {error}")
+        return folder
+
+    return fetch
