@@ -1,0 +1,155 @@
+"""One interface to every kind of tokenizer. docs/tokenizers.md describes the saved format."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from bertjax import files
+from bertjax.config import TokenizerKind
+from bertjax.errors import UserError
+from bertjax.text.encoding import Encoding
+from bertjax.text.pipeline import Pipeline
+from bertjax.text.spiece import Spiece
+
+__all__ = ["Encoding", "Specials", "Tokenizer"]
+
+KIND = "tokenizer"
+VERSION = 1
+RECORD = "bertjax_tokenizer.json"
+
+
+@dataclass(frozen=True)
+class Specials:
+    """The id that plays each role, if the vocabulary has one."""
+
+    pad: int | None = None
+    unk: int | None = None
+    cls: int | None = None
+    sep: int | None = None
+    mask: int | None = None
+    eos: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Tokenizer:
+    """Made by `load_tokenizer` or `train_tokenizer`."""
+
+    kind: TokenizerKind
+    specials: Specials
+    lowercase: bool
+    strip_accents: bool
+    nfc: bool
+    engine: Pipeline | Spiece = field(repr=False)
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.engine.pieces)
+
+    @cached_property
+    def control_ids(self) -> frozenset[int]:
+        """The special tokens that plain text never produces: all of them but unk."""
+        return self.engine.special_ids - {self.specials.unk}
+
+    @property
+    def separator(self) -> int | None:
+        """What follows each document in a token store."""
+        return self.specials.sep if self.specials.eos is None else self.specials.eos
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers only if they write the same token store."""
+        return files.digest({"engine": self.engine.identity(), "separator": self.separator})
+
+    def encode(self, text: str, allow: Collection[str] = ()) -> Encoding:
+        """Adds and cuts nothing. A special token's spelling is plain text unless in `allow`."""
+        if not allow:
+            return self.encode_batch([text])[0]
+        allowed = self._allowed(allow)
+        whole, done = Encoding([], [], []), 0
+        spellings = "|".join(map(re.escape, sorted(allowed, key=len, reverse=True)))
+        for match in re.finditer(spellings, text):
+            index, (start, end) = allowed[match.group()], match.span()
+            before = text[done:start]
+            if index in self.engine.takes_space_before:
+                before = before.rstrip()
+            _extend(whole, self.encode(before), done)
+            _extend(whole, Encoding([index], [(start, end)], [True]), 0)
+            done = end
+            if index in self.engine.takes_space_after:
+                done = len(text) - len(text[end:].lstrip())
+        _extend(whole, self.encode(text[done:]), done)
+        return whole
+
+    def _allowed(self, allow: Collection[str]) -> dict[str, int]:
+        known = {self.piece(index): index for index in sorted(self.engine.special_ids)}
+        for spelling in allow:
+            if spelling not in known:
+                raise UserError(
+                    f"{spelling} is not a special token of this tokenizer, which has "
+                    f"{', '.join(known) or 'none'}."
+                )
+        return {spelling: known[spelling] for spelling in allow}
+
+    def encode_batch(self, texts: Iterable[str]) -> list[Encoding]:
+        batch = list(texts)
+        for text in batch:
+            if not text.isascii():
+                utf8(text)
+        return self.engine.encode(batch)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Spells out special tokens and tidies nothing. Half a character becomes U+FFFD."""
+        return self.engine.decode([self._checked(index) for index in ids])
+
+    def piece(self, id: int) -> str:
+        """The vocabulary's own spelling, with any marker such as ## or Ġ."""
+        return self.engine.pieces[self._checked(id)]
+
+    def _checked(self, index: int) -> int:
+        if not 0 <= index < self.vocab_size:
+            raise UserError(
+                f"There is no token {index}: this tokenizer's ids run from 0 to "
+                f"{self.vocab_size - 1}. Give the tokenizer that made the ids."
+            )
+        return int(index)
+
+    def save(self, folder: Path) -> None:
+        contents = self.engine.files()
+        record = {
+            "kind": self.kind,
+            "files": list(contents),
+            "vocab_size": self.vocab_size,
+            "specials": dataclasses.asdict(self.specials),
+            "lowercase": self.lowercase,
+            "strip_accents": self.strip_accents,
+            "nfc": self.nfc,
+            "fingerprint": self.fingerprint,
+        }
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for name, content in contents.items():
+                files.write_atomically(folder / name, content)
+            files.write_record(folder / RECORD, KIND, VERSION, record)
+        except OSError as error:
+            raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+def utf8(text: str) -> bytes:
+    """Refuses lone surrogates, which undecodable arguments and broken JSON escapes leave."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        near = text[max(error.start - 20, 0) : error.end + 20]
+        raise UserError(
+            f"The text is not valid Unicode near {near!a}. Give it as UTF-8, with no half of a "
+            "surrogate pair."
+        ) from None
+
+
+def _extend(whole: Encoding, part: Encoding, shift: int) -> None:
+    whole.ids.extend(part.ids)
+    whole.offsets.extend((start + shift, end + shift) for start, end in part.offsets)
+    whole.word_starts.extend(part.word_starts)

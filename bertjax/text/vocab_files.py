@@ -1,0 +1,77 @@
+"""Reads the plain vocabulary files: vocab.txt, vocab.json and merges.txt."""
+
+import codecs
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from bertjax.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_vocab_txt(path: Path) -> dict[str, int]:
+    """A piece's id is its line's number, from 0. Of two equal lines, text gets the later."""
+    lines = _lines(path)
+    later = Counter(lines)
+    vocab, wasted = {}, []
+    for index, line in enumerate(lines):
+        later[line] -= 1
+        # Spaces put an earlier twin out of reach of any text, and it keeps its id.
+        vocab[line + " " * later[line]] = index
+        if later[line] or not line:
+            wasted.append(index + 1)
+    if wasted:
+        logger.warning(
+            f"{path} has {len(wasted)} blank or repeated lines, the first at line {wasted[0]}. "
+            "Each still takes an id; remove them if the model was trained without them."
+        )
+    return vocab
+
+
+def read_merges(path: Path, vocab: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
+    for number, line in enumerate(_lines(path), 1):
+        if not line or (number == 1 and line.startswith("#version")):
+            continue
+        left, _, right = line.partition(" ")
+        if not all(piece in vocab for piece in (left, right, left + right)):
+            raise UserError(
+                f"{path}, line {number}: {line[:80]!r} is not two pieces of the vocabulary that "
+                "join into a third. Give the merges that were made with this vocabulary."
+            )
+        merges.append((left, right))
+    return merges
+
+
+def without_gaps(vocab: dict[str, Any], path: Path) -> dict[str, int]:
+    """Fills unused ids with pieces that no text can produce, since they hold a space."""
+    ids = list(vocab.values())
+    valid = all(type(index) is int and 0 <= index < 2 * len(ids) for index in ids)
+    if not ids or not valid or len(set(ids)) < len(ids):
+        raise UserError(f"{path} is not a vocabulary: it should give each piece an id of its own.")
+    gaps = sorted(set(range(max(ids))) - set(ids))
+    return vocab | {f"[gap {index}]": index for index in gaps}
+
+
+def _lines(path: Path) -> list[str]:
+    content = read_bytes(path)
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+    # splitlines and strip would also act on U+2028 and its like, which can be pieces.
+    lines = [line.strip(" \t\r") for line in text.split("\n" if "\n" in text else "\r")]
+    while lines and not lines[-1]:
+        lines.pop()
+    return lines
