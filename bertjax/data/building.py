@@ -1,0 +1,180 @@
+"""Streaming sources into shards, with a journal that lets a killed build go on.
+
+Where batches and shards end depends on the text alone, never on workers or interruptions.
+"""
+
+import contextlib
+import functools
+import io
+import itertools
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from bertjax import files
+from bertjax.data import passages, readers, store, token_shards, workers
+from bertjax.data.layouts import Layout
+from bertjax.data.progress import show_progress
+from bertjax.data.sources import Source
+from bertjax.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+JOURNAL = "journal.json"
+SHARD_SIZE = 2**25
+"""A shard ends with the document that takes it past this many characters (or ids)."""
+BATCH_SIZE = 2**17
+
+
+class Place(NamedTuple):
+    """A place in the corpus: the next stretch to read, and how many documents came before."""
+
+    source: int = 0
+    stretch: int = 0
+    documents: int = 0
+
+
+@dataclass(frozen=True)
+class _Batch:
+    stretches: list[readers.Stretch]
+    shard: int
+    end: Place
+    saved_as: Path | None
+    """Set where one long document holds a shard open, so that a kill does not lose that work."""
+
+
+def shard_folder(folder: Path, index: int) -> Path:
+    return folder / "shards" / f"{index:05d}"
+
+
+def finished_shards(folder: Path, key: str) -> list[Place] | None:
+    """Where each finished shard ends, or None if the folder holds no work with this key."""
+    if not files.is_record(folder / JOURNAL, "journal"):
+        return None
+    journal = files.read_record(folder / JOURNAL, "journal", 1)
+    if journal["key"] != key:
+        return None
+    ends = [Place(*end) for end in journal["ends"]]
+    return ends[: next(i for i in itertools.count() if not shard_folder(folder, i).exists())]
+
+
+def start_afresh(folder: Path, key: str) -> None:
+    (folder / JOURNAL).unlink(missing_ok=True)
+    files.remove_folder(folder / "shards")
+    _write_journal(folder, key, [])
+
+
+def build_shards(
+    folder: Path,
+    key: str,
+    corpus: Sequence[tuple[Source, Layout]],
+    tokenizer: Tokenizer,
+    finished: Sequence[Place],
+    worker_count: int,
+) -> list[Place]:
+    """Writes the shards that follow the finished ones, and returns where every shard ends."""
+    ends = list(finished)
+    reached = ends[-1] if ends else Place()
+
+    def unpack(results: Iterator[tuple[int, Place, passages.Passages]]) -> Iterator[store.Passage]:
+        nonlocal reached
+        for _, end, result in results:
+            reached = end
+            yield from result.unpack()
+
+    with show_progress("Tokenizing", sum(source.size for source, _ in corpus)) as progress:
+        stretches = _stretches(corpus, tokenizer, reached, progress)
+        batches = _batches(stretches, folder, len(ends), len(corpus))
+        results = workers.parallel_map(functools.partial(_work, tokenizer), batches, worker_count)
+        with contextlib.closing(results):
+            for index, group in itertools.groupby(results, key=lambda result: result[0]):
+                store.write_shard(
+                    shard_folder(folder, index),
+                    unpack(group),
+                    vocab_size=tokenizer.vocab_size,
+                    separator=tokenizer.separator,
+                    unknown=tokenizer.specials.unk,
+                )
+                shutil.rmtree(_saved_batches(folder, index), ignore_errors=True)
+                ends.append(reached)
+                _write_journal(folder, key, ends)
+    return ends
+
+
+def _write_journal(folder: Path, key: str, ends: Sequence[Place]) -> None:
+    files.write_record(folder / JOURNAL, "journal", 1, {"key": key, "ends": ends})
+
+
+def _saved_batches(folder: Path, shard: int) -> Path:
+    return folder / "shards" / f".{shard:05d}.batches"
+
+
+def _stretches(
+    corpus: Sequence[tuple[Source, Layout]],
+    tokenizer: Tokenizer,
+    start: Place,
+    progress: Callable[[int], None],
+) -> Iterator[tuple[readers.Stretch, Place]]:
+    """Every stretch from `start` on, with the place after it."""
+    documents = start.documents
+    done = sum(source.size for source, _ in corpus[: start.source])
+
+    def report(position: int) -> None:
+        progress(done + position)
+
+    for index, (source, layout) in enumerate(corpus[start.source :], start.source):
+        if layout.format == "tokens":
+            runs = token_shards.read_ids(source, tokenizer, report)
+            stream = (readers.Stretch(ids, "tokens", continues) for ids, continues in runs)
+        else:
+            stream = (stretch for stretch in readers.read_text(source, layout, report))
+        has_text = False
+        for count, stretch in enumerate(stream, 1):
+            has_text = has_text or len(stretch.content) > 0
+            if index > start.source or count > start.stretch:
+                documents += not stretch.continues
+                yield stretch, Place(index, count, documents)
+        if not has_text:
+            logger.warning("%s holds no text.", source.name)
+        done += source.size
+
+
+def _batches(
+    stretches: Iterator[tuple[readers.Stretch, Place]], folder: Path, shard: int, sources: int
+) -> Iterator[_Batch]:
+    held: list[readers.Stretch] = []
+    end, batch_start, size = Place(), 0, 0
+
+    def batch(end: Place) -> _Batch:
+        saved_as = _saved_batches(folder, shard) / f"{batch_start}.npz"
+        return _Batch(held, shard, end, saved_as if batch_start >= SHARD_SIZE else None)
+
+    for stretch, after in stretches:
+        shard_is_full = size >= SHARD_SIZE and not stretch.continues
+        if shard_is_full or size - batch_start >= BATCH_SIZE:
+            yield batch(end)
+            if shard_is_full:
+                shard, size = shard + 1, 0
+            held, batch_start = [], size
+        held.append(stretch)
+        # Even an empty document takes up some room.
+        end, size = after, size + len(stretch.content) + 16
+    if held:
+        yield batch(Place(sources, 0, end.documents))
+
+
+def _work(tokenizer: Tokenizer, batch: _Batch) -> tuple[int, Place, passages.Passages]:
+    if batch.saved_as and batch.saved_as.exists():
+        with np.load(batch.saved_as) as saved:
+            return batch.shard, batch.end, passages.Passages(**saved)
+    result = passages.tokenize(tokenizer, batch.stretches)
+    if batch.saved_as:
+        np.savez(content := io.BytesIO(), **result._asdict())
+        batch.saved_as.parent.mkdir(parents=True, exist_ok=True)
+        files.write_atomically(batch.saved_as, content.getvalue())
+    return batch.shard, batch.end, result

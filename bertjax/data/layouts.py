@@ -1,0 +1,128 @@
+"""Telling a file's format from its first bytes."""
+
+import itertools
+import re
+import statistics
+from dataclasses import dataclass
+
+from bertjax.config import CorpusConfig, CorpusFormat
+from bertjax.data import decoding, token_shards
+from bertjax.data.sources import Source
+from bertjax.errors import UserError
+from bertjax.text.sentences import ends_with_stop, sentence_starts
+
+SAMPLE_BYTES = 2**17
+WRAP_WIDTH = 130
+"""No hard-wrapped line is longer."""
+
+_BINARY = re.compile(rb"%PDF-|PK\x03\x04|\x89PNG|\xff\xd8\xff|\x93NUMPY|\{\\rtf|.{257}ustar[\0 ]")
+_CONTROL = re.compile("[\x00-\x08\x0e-\x19]")
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"')
+_MARKUP = re.compile(r"\s*<(\?xml|!doctype|html|mediawiki)", re.IGNORECASE)
+_COLUMN_NAMES = re.compile(r'"?\w{1,30}"?([,;|]"?\w{1,30}"?)+', re.ASCII)
+_QUOTED = re.compile(r"\s*[\"'‘“«»„「—]")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one file is read."""
+
+    format: CorpusFormat
+    encoding: str | None = None
+    text_field: str | None = None
+
+
+def find_layout(source: Source, config: CorpusConfig) -> Layout:
+    head = decoding.read_head(source, SAMPLE_BYTES)
+    kind = config.format
+    if kind == "parquet" or head.startswith(b"PAR1\x15") or source.suffix == ".parquet":
+        return Layout("parquet", text_field=config.text_field)
+    if _BINARY.match(head):
+        raise _unsupported(source, source.foreign_kind or "a binary file")
+    if kind == "tokens" or token_shards.has_header(head):
+        return Layout("tokens")
+    if kind == "auto" and source.suffix == ".bin":
+        return Layout("tokens")
+    if kind == "auto" and source.foreign_kind:
+        raise _unsupported(source, source.foreign_kind)
+    encoding = decoding.choose_encoding(head, config.encoding)
+    sample = decoding.decode_head(head, encoding)
+    if len(_CONTROL.findall(sample)) > len(sample) / 50 + 1:
+        if source.suffix in (".txt", ".jsonl", ".json"):
+            raise decoding.not_encoded(source, encoding, head, 1)
+        raise _unsupported(source, "a binary file")
+    if kind == "auto":
+        kind = _text_format(source, sample)
+    elif kind == "wiki" and _JSON.match(sample):
+        kind = "jsonl"
+    return Layout(kind, encoding, config.text_field if kind == "jsonl" else None)
+
+
+def is_wrapped(text: str) -> bool:
+    """Whether most of the text lies in lines that are short enough to be hard-wrapped."""
+    return sum(len(line) for line in text.split("\n") if len(line) > WRAP_WIDTH) < len(text) / 2
+
+
+def _unsupported(source: Source, kind: str) -> UserError:
+    return UserError(
+        f"{source.name} looks like {kind}, not a corpus. Leave it out, convert it to plain text, "
+        "JSONL or Parquet, or give --corpus.format to read it as it is."
+    )
+
+
+def _text_format(source: Source, sample: str) -> CorpusFormat:
+    if source.suffix in (".jsonl", ".ndjson", ".json") or _JSON.match(sample):
+        return "jsonl"
+    if re.match(r"\s*<doc[ >]", sample):
+        return "wiki"
+    if _MARKUP.match(sample):
+        raise _unsupported(source, "markup")
+    lines = [line.strip() for line in sample.strip().split("\n")]
+    if _is_table([line for line in lines[:-1] if line]):
+        raise _unsupported(source, "a table")
+    return _plain_format(lines)
+
+
+def _is_table(lines: list[str]) -> bool:
+    if len(lines) < 2:
+        return False
+    if header := _COLUMN_NAMES.fullmatch(lines[0]):
+        return header[1][0] in lines[1]
+    tabs = [line.count("\t") for line in lines]
+    usual = statistics.mode(tabs)
+    return usual > 0 and tabs.count(usual) > 0.9 * len(tabs)
+
+
+def _plain_format(all_lines: list[str]) -> CorpusFormat:
+    lines = [line for line in all_lines if line]
+    if not lines:
+        return "prose"
+    typical = statistics.median(map(len, lines))
+    if typical > 3000:
+        return "lines"
+    if len(lines) == 1:
+        return "prose"
+    counts = [len(sentence_starts(line)) for line in lines]
+    stops = sum(counts) - len(lines) + sum(map(ends_with_stop, lines))
+    if stops >= len(lines) / 10 and _breaks_mid_sentence(all_lines):
+        return "prose"
+    alone = sum(len(line) for line, count in zip(lines, counts, strict=True) if count == 1)
+    if alone > 0.7 * sum(map(len, lines)) and typical < 600:
+        return "sentences"
+    if len(lines) < 0.98 * len(all_lines):
+        return "prose"
+    # Each line is a paragraph or a document. Only a book has a title, headings or dialogue.
+    headings = [len(line) < 60 and not ends_with_stop(line) for line in lines]
+    bookish = sum(headings) + sum(_QUOTED.match(line) is not None for line in lines)
+    titled = len(lines[0]) < min(60, typical / 2)
+    return "prose" if typical < 1500 and (titled or bookish > len(lines) / 20) else "lines"
+
+
+def _breaks_mid_sentence(lines: list[str]) -> bool:
+    """Whether these are the lines of hard-wrapped prose, or of verse."""
+    inner = [line for line, after in itertools.pairwise(lines) if line and after]
+    if not inner or sum(map(ends_with_stop, inner)) > len(inner) / 2:
+        return False
+    widths = sorted(map(len, inner))
+    width = widths[len(widths) * 9 // 10]
+    return width <= WRAP_WIDTH and ("" in lines or statistics.median(widths) > 0.75 * width)

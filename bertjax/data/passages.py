@@ -1,0 +1,64 @@
+"""From stretches of text to passages of tokens: the work that is spread over processes."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bertjax.data import token_shards
+from bertjax.data.layouts import is_wrapped
+from bertjax.data.readers import Stretch
+from bertjax.data.store import Passage
+from bertjax.text.sentences import line_starts, sentence_starts
+from bertjax.text.tokenizer import Tokenizer
+
+
+class Passages(NamedTuple):
+    """Passages laid end to end, which is cheap to send and to save."""
+
+    tokens: np.ndarray
+    sentence_flags: np.ndarray
+    word_flags: np.ndarray
+    ends: np.ndarray
+    continues: np.ndarray
+
+    def unpack(self) -> Iterator[Passage]:
+        start = 0
+        for end, continues in zip(self.ends.tolist(), self.continues.tolist(), strict=True):
+            part, start = slice(start, end), end
+            (sentences,) = self.sentence_flags[part].nonzero()
+            yield Passage(self.tokens[part], sentences, self.word_flags[part], continues=continues)
+
+
+def tokenize(tokenizer: Tokenizer, stretches: Sequence[Stretch]) -> Passages:
+    columns = zip(*(_columns(tokenizer, stretch) for stretch in stretches), strict=True)
+    tokens, sentence_flags, word_flags = columns
+    return Passages(
+        np.concatenate(tokens),
+        np.concatenate(sentence_flags),
+        np.concatenate(word_flags),
+        np.cumsum([len(ids) for ids in tokens]),
+        np.array([stretch.continues for stretch in stretches]),
+    )
+
+
+def _columns(tokenizer: Tokenizer, stretch: Stretch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    if not isinstance(stretch.content, str):
+        ids = stretch.content.astype(np.int32)
+        word_flags = token_shards.word_starts(tokenizer, ids)
+        word_flags[0] |= not stretch.continues
+        return ids, np.zeros(len(ids), bool), word_flags
+    # The text before is encoded again and dropped, so this start is not taken for a document's.
+    text, skip = stretch.before + stretch.content, len(stretch.before)
+    encoding = tokenizer.encode(text)
+    offsets = np.asarray(encoding.offsets).reshape(-1, 2)
+    if stretch.format == "sentences":
+        starts = line_starts(text)
+    else:
+        starts = sentence_starts(text, wrapped=stretch.format != "wiki" and is_wrapped(text))
+    # A sentence starts at the token that holds its first character.
+    flags = np.zeros(len(offsets) + 1, bool)
+    flags[np.searchsorted(offsets[:, 1], starts[stretch.continues :], "right")] = True
+    kept = slice(np.searchsorted(offsets[:, 0], skip), len(offsets))
+    ids = np.asarray(encoding.ids, np.int32)
+    return ids[kept], flags[kept], np.asarray(encoding.word_starts, bool)[kept]

@@ -1,0 +1,173 @@
+"""From sources to a vocabulary and a token store, each made once for the same content."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from bertjax import files
+from bertjax.config import CorpusConfig, TokenizerConfig
+from bertjax.data import building, readers, store, workers
+from bertjax.data.layouts import Layout, find_layout
+from bertjax.data.sources import Source, content_hash, name_some
+from bertjax.errors import UserError
+from bertjax.text.loading import load_tokenizer
+from bertjax.text.tokenizer import Tokenizer
+from bertjax.text.vocabulary import train_tokenizer
+
+logger = logging.getLogger(__name__)
+
+READING_RULES = 1
+"""Goes up whenever the same files would give other shards, so that old work is not mixed in."""
+BYTES_PER_WORKER = 2**20
+"""A worker costs more to start than it saves on less than this."""
+HIGH_UNKNOWN_RATE = 0.01
+
+_ORIGIN = "trained-from.json"
+_MEANINGS = {
+    "prose": "a document a file",
+    "paragraphs": "blank lines separate documents",
+    "sentences": "a sentence a line, blank lines separate documents",
+    "lines": "a document a line",
+    "jsonl": "a document a record",
+    "parquet": "a document a row",
+    "wiki": "a document an article",
+    "tokens": "ids that the tokenizer's separator divides into documents",
+}
+
+
+def learn_vocabulary(
+    sources: Sequence[Source], tokenizer_config: TokenizerConfig, corpus_config: CorpusConfig
+) -> Tokenizer:
+    corpus = _with_layouts(sources, corpus_config)
+    if shards := [source for source, layout in corpus if layout.format == "tokens"]:
+        raise UserError(
+            f"A new vocabulary would not match the token ids in {name_some(shards)}. Give the "
+            "tokenizer that made them, as in --tokenizer.source openai-community/gpt2."
+        )
+    return train_tokenizer([_texts(*entry) for entry in corpus], tokenizer_config)
+
+
+def ensure_tokenizer(
+    folder: Path,
+    sources: Sequence[Source],
+    tokenizer_config: TokenizerConfig,
+    corpus_config: CorpusConfig,
+) -> Tokenizer:
+    """The vocabulary in `folder`, trained first unless it came from this text and settings."""
+    corpus = _with_layouts(sources, corpus_config)
+    key = files.digest([_contents(corpus), dataclasses.asdict(tokenizer_config)])
+    known = files.is_record(folder / _ORIGIN, "vocabulary")
+    if not known or files.read_record(folder / _ORIGIN, "vocabulary", 1)["key"] != key:
+        if folder.exists():
+            logger.info("The text or the settings have changed, so the vocabulary is learned anew.")
+        tokenizer = learn_vocabulary(sources, tokenizer_config, corpus_config)
+        with files.atomic_folder(folder) as draft:
+            tokenizer.save(draft)
+            files.write_record(draft / _ORIGIN, "vocabulary", 1, {"key": key})
+    return load_tokenizer(folder)
+
+
+def prepare(
+    sources: Sequence[Source], folder: Path, tokenizer: Tokenizer, config: CorpusConfig
+) -> store.TokenStore:
+    """Builds, completes or reuses the token store in `folder`, which the caller has claimed."""
+    corpus = _with_layouts(sources, config)
+    _log_layouts(corpus)
+    sizes = [readers.STRETCH, building.BATCH_SIZE, building.SHARD_SIZE]
+    contents = _contents(corpus)
+    key = files.digest([READING_RULES, sizes, tokenizer.fingerprint, contents])
+    ends = building.finished_shards(folder, key)
+    if ends and ends[-1].source == len(corpus):
+        logger.info("The token store %s is up to date.", folder)
+        _save_tokenizer(tokenizer, folder / "tokenizer")
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / store.MANIFEST).unlink(missing_ok=True)
+        if ends is None:
+            if (folder / "shards").exists():
+                logger.info("The text, tokenizer or settings have changed: rebuilding %s.", folder)
+            building.start_afresh(folder, key)
+        else:
+            logger.info("Resuming %s, with %d finished shards.", folder, len(ends))
+        _save_tokenizer(tokenizer, folder / "tokenizer")
+        most = max(1, sum(source.size for source in sources) // BYTES_PER_WORKER)
+        count = min(most, config.workers or workers.usable_cores())
+        ends = building.build_shards(folder, key, corpus, tokenizer, ends or [], count)
+        if _contents(corpus) != contents:
+            building.start_afresh(folder, key)
+            raise UserError("A file changed while it was read. Prepare again once it is complete.")
+
+    shards = [store.read_shard(building.shard_folder(folder, i)) for i in range(len(ends))]
+    documents = sum(shard.documents for shard in shards)
+    if not documents:
+        raise UserError(f"There is no text in {name_some(sources)}. Check --data.")
+    if empty := ends[-1].documents - documents:
+        logger.info("Empty documents skipped: %d.", empty)
+    entries = [
+        {**dataclasses.asdict(source), "sha256": content_hash(source), **dataclasses.asdict(layout)}
+        for source, layout in corpus
+    ]
+    store.write_manifest(
+        folder,
+        [shard for shard in shards if shard.documents],
+        tokenizer=tokenizer.fingerprint,
+        separator=tokenizer.separator,
+        sources=entries,
+    )
+    result = store.open_store(folder)
+    if (rate := describe(result)["unknown_rate"]) > HIGH_UNKNOWN_RATE:
+        logger.warning(
+            "%.1f%% of the tokens are unknown to the vocabulary. Use a tokenizer that was made for "
+            "this language, or train one with a larger --tokenizer.vocab-size.",
+            100 * rate,
+        )
+    return result
+
+
+def describe(token_store: store.TokenStore) -> dict[str, Any]:
+    """What the store holds. The separators between documents are not counted as tokens."""
+    documents, words = token_store.total("documents"), token_store.total("words")
+    tokens = token_store.total("tokens") - (0 if token_store.separator is None else documents)
+    return {
+        "documents": documents,
+        "sentences": token_store.total("sentences"),
+        "words": words,
+        "tokens": tokens,
+        "pieces_per_word": tokens / max(1, words),
+        "unknown_rate": token_store.total("unknown") / max(1, tokens),
+    }
+
+
+def _with_layouts(sources: Sequence[Source], config: CorpusConfig) -> list[tuple[Source, Layout]]:
+    return [(source, find_layout(source, config)) for source in sources]
+
+
+def _contents(corpus: Sequence[tuple[Source, Layout]]) -> list[Any]:
+    """What decides the documents. Names do not, so files may move."""
+    return [[content_hash(source), dataclasses.asdict(layout)] for source, layout in corpus]
+
+
+def _texts(source: Source, layout: Layout) -> Iterator[str]:
+    return (str(stretch.content) for stretch in readers.read_text(source, layout))
+
+
+def _log_layouts(corpus: Sequence[tuple[Source, Layout]]) -> None:
+    groups: dict[Layout, list[Source]] = {}
+    for source, layout in corpus:
+        groups.setdefault(layout, []).append(source)
+    for layout, group in groups.items():
+        encoding = "" if layout.encoding in (None, "utf-8") else f" in {layout.encoding}"
+        meaning = _MEANINGS[layout.format]
+        logger.info("Format %s%s (%s): %s.", layout.format, encoding, meaning, name_some(group))
+
+
+def _save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    try:
+        if folder.exists() and load_tokenizer(folder).fingerprint == tokenizer.fingerprint:
+            return
+    except UserError:
+        logger.info("The tokenizer in %s is damaged, and is written again.", folder)
+    with files.atomic_folder(folder) as draft:
+        tokenizer.save(draft)

@@ -1,0 +1,128 @@
+"""The texts of files that hold a record for each document: JSONL, Parquet and WikiExtractor's."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from bertjax.data import decoding
+from bertjax.data.sources import Source
+from bertjax.errors import UserError, suggestion
+
+_TEXT_NAMES = ("content", "contents", "body", "document", "article", "raw_content")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# Not strict, because hand-made files often hold raw tabs inside strings.
+_parse_json = json.JSONDecoder(strict=False).decode
+
+
+def jsonl_texts(source: Source, blocks: Iterable[str], field: str | None) -> Iterator[str]:
+    for number, line in enumerate(_lines(blocks), 1):
+        if not line.strip():
+            continue
+        where = f"{source.name}, line {number:,},"
+        try:
+            record = _parse_json(line)
+        except (ValueError, RecursionError) as error:
+            raise UserError(
+                f"{where} is not valid JSON ({getattr(error, 'msg', error)}). JSONL has one whole "
+                "object on each line: repair the line, or convert the file."
+            ) from None
+        if isinstance(record, dict):
+            if field not in record:
+                is_text = {name: isinstance(value, str) for name, value in record.items()}
+                field = _choose_field(where, is_text, field)
+            record = record[field]
+        elif not isinstance(record, str):
+            raise UserError(f"{where} is not a JSON object. JSONL has one object on each line.")
+        text = _as_text(where, field, record)
+        if not text.isascii() and _SURROGATE.search(text):
+            raise UserError(f"{where} escapes half of a surrogate pair. Repair or remove the line.")
+        yield text
+
+
+def parquet_texts(source: Source, field: str | None, progress: decoding.Progress) -> Iterator[str]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        # Buffered reading keeps a large row group from being loaded whole.
+        with pyarrow.parquet.ParquetFile(source.name, buffer_size=2**20, pre_buffer=False) as file:
+            is_text = {column.name: "string" in str(column.type) for column in file.schema_arrow}
+            field = _choose_field(source.name, is_text, field)
+            row = 0
+            for batch in file.iter_batches(256, columns=[field], use_threads=False):
+                for value in batch.column(0).to_pylist():
+                    row += 1
+                    yield _as_text(f"{source.name}, row {row:,},", field, value)
+                progress(source.size * row // max(1, file.metadata.num_rows))
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise decoding.damaged(source, error) from None
+
+
+def wiki_texts(source: Source, blocks: Iterable[str]) -> Iterator[str]:
+    """Each article with its title, and without the tags around it."""
+    article: list[str] = []
+    opened = None
+    for number, line in enumerate(_lines(blocks), 1):
+        tag = line.strip()
+        if opened is None:
+            if tag.startswith(("<doc ", "<doc>")) and tag.endswith(">") and "</doc>" not in tag:
+                article, opened = [], number
+            elif tag:
+                raise UserError(
+                    f"{source.name}, line {number:,}, is outside any <doc> and </doc> lines. "
+                    "Repair the file, or give another --corpus.format."
+                )
+        elif tag == "</doc>":
+            yield "\n".join(article).strip("\n")
+            opened = None
+        elif tag.startswith("<doc id="):
+            break
+        else:
+            article.append(line)
+    if opened is not None:
+        raise UserError(
+            f"{source.name}, line {opened:,}, opens a <doc> that is never closed. The file may be "
+            "cut short: extract it again, or add a </doc> line."
+        )
+
+
+def _lines(blocks: Iterable[str]) -> Iterator[str]:
+    parts = []
+    for block in blocks:
+        first, *others = block.split("\n")
+        parts.append(first)
+        for other in others:
+            line, parts = "".join(parts), [other]
+            yield line
+    yield "".join(parts)
+
+
+def _choose_field(where: str, is_text: Mapping[str, bool], given: str | None) -> str:
+    if given is not None:
+        if given in is_text:
+            return given
+        hint = suggestion(given, is_text) if is_text else "It has no fields at all."
+        raise UserError(f"{where} has no field {given!r} (see --corpus.text-field). {hint}")
+    texts = [name for name in is_text if is_text[name]]
+    for candidates in (
+        [name for name in is_text if name.strip().lower() == "text"],
+        [name for name in texts if name.strip().lower() in _TEXT_NAMES],
+        [name for name in texts if name.strip().lower() not in ("id", "url", "title", "label")],
+    ):
+        if len(candidates) == 1:
+            return candidates[0]
+    raise UserError(
+        f"{where} has no field that is plainly the text (it has: {', '.join(is_text) or 'none'}). "
+        "Name one with --corpus.text-field."
+    )
+
+
+def _as_text(where: str, field: str | None, value: Any) -> str:
+    """A null is an empty document, which is counted and skipped."""
+    if value is not None and not isinstance(value, str):
+        raise UserError(
+            f"{where} has {type(value).__name__} in place of text in the field {field!r}. "
+            "Repair it, or name another field with --corpus.text-field."
+        )
+    return decoding.unix_lines(value or "").removeprefix("\ufeff")

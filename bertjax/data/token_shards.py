@@ -1,0 +1,105 @@
+"""Files of token ids: nanoGPT's bare uint16, and llm.c's with a header of 256 int32 values."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from bertjax.data import decoding
+from bertjax.data.sources import Source
+from bertjax.errors import UserError
+from bertjax.text.tokenizer import Tokenizer
+
+_HEADER_BYTES = 1024
+# llm.c's magic number and version, for GPT-2 and for Llama 3.
+_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+
+
+def has_header(head: bytes) -> bool:
+    return int.from_bytes(head[:4], "little") in {magic for magic, _ in _DTYPES}
+
+
+def read_ids(
+    source: Source, tokenizer: Tokenizer, progress: decoding.Progress
+) -> Iterator[tuple[np.ndarray, bool]]:
+    """Runs of ids between separators, each with whether it continues the one before."""
+    continues = False
+    for ids in _blocks(source, progress):
+        if ids.max() >= tokenizer.vocab_size:
+            raise UserError(
+                f"{source.name} holds the id {ids.max()}, but the vocabulary has "
+                f"{tokenizer.vocab_size} entries. Give the tokenizer that made it, with "
+                "--tokenizer.source."
+            )
+        start = 0
+        for end in [*np.flatnonzero(ids == tokenizer.separator), len(ids)]:
+            if start < end:
+                yield ids[start:end], continues
+            continues, start = start < end == len(ids), end + 1
+
+
+def word_starts(tokenizer: Tokenizer, ids: np.ndarray) -> np.ndarray:
+    """Judged by the pieces alone, since there is no text."""
+    first, last = _edges(tokenizer)
+    starts = first[ids] < 0
+    starts[1:] |= first[ids[1:]] != last[ids[:-1]]
+    return starts
+
+
+@functools.lru_cache(maxsize=1)
+def _edges(tokenizer: Tokenizer) -> np.ndarray:
+    """A class for each piece's two edges. Pieces join where these match, and -1 joins nothing."""
+
+    def edges(index: int) -> tuple[int, int]:
+        piece = tokenizer.piece(index)
+        match tokenizer.kind:
+            case "wordpiece":
+                return 0 if piece.startswith("##") else -1, 0
+            case "word-bpe":
+                return 0, -1 if piece.endswith("</w>") else 0
+            case "sentencepiece":
+                return -1 if piece.startswith("▁") else 0, 0
+        text = tokenizer.decode([index]) or " "
+        return _character_class(text[0]), _character_class(text[-1])
+
+    return np.array([edges(index) for index in range(tokenizer.vocab_size)], np.int8).T
+
+
+def _character_class(character: str) -> int:
+    if character.isspace():
+        return -1
+    # Part of a character decodes to U+FFFD, and is most often part of a letter.
+    return 0 if character.isalpha() or character == "\ufffd" else 1 + character.isnumeric()
+
+
+def _blocks(source: Source, progress: decoding.Progress) -> Iterator[np.ndarray]:
+    dtype, promised = _header(source)
+    size = 0
+    with decoding.open_bytes(source) as (stream, stored):
+        try:
+            stream.read(0 if promised is None else _HEADER_BYTES)
+            while content := stream.read(decoding.BLOCK):
+                if len(content) % dtype.itemsize:
+                    raise EOFError("it ends inside a token id")
+                size += len(content)
+                progress(stored.tell())
+                yield np.frombuffer(content, dtype)
+            if promised not in (None, count := size // dtype.itemsize):
+                raise EOFError(f"its header promises {promised:,} tokens, and it holds {count:,}")
+        except decoding.DAMAGE as error:
+            raise decoding.damaged(source, error) from None
+
+
+def _header(source: Source) -> tuple[np.dtype, int | None]:
+    head = decoding.read_head(source, _HEADER_BYTES)
+    if not has_header(head):
+        return np.dtype("<u2"), None
+    if len(head) < _HEADER_BYTES:
+        raise decoding.damaged(source, EOFError("it ends inside its header"))
+    magic, version, count = np.frombuffer(head, "<i4", 3).tolist()
+    if (magic, version) not in _DTYPES:
+        raise UserError(
+            f"{source.name} is an llm.c shard of unknown version {version}. Write it again with "
+            "llm.c's data scripts, or give the text."
+        )
+    return np.dtype(_DTYPES[magic, version]), count
