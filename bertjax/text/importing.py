@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +44,8 @@ def from_tokenizer_json(path: Path) -> Tokenizer:
 
 def from_vocab_txt(path: Path) -> Tokenizer:
     vocab, settings = vocab_files.read_vocab_txt(path), _settings(path.parent)
-    letters = [piece for piece in vocab if len(piece) == 1]
-    lowercase = _is_uncased(letters)
-    accents = any(unicodedata.category(c) == "Mn" for c in _decomposed(letters))
-    casing = Casing(lowercase, lowercase and not accents, nfc=False)
+    lowercase = not _uses(vocab, lambda piece: piece != piece.lower())
+    casing = Casing(lowercase, lowercase and not _uses(vocab, _has_accent), nfc=False)
     spec = assemble("wordpiece", vocab, [], casing, _spelling("unk", settings, vocab))
     return _from_spec(spec, settings, path)
 
@@ -56,7 +54,7 @@ def from_merges(vocab_path: Path, merges_path: Path) -> Tokenizer:
     vocab = vocab_files.without_gaps(read_json(vocab_path), vocab_path)
     merges, settings = vocab_files.read_merges(merges_path, vocab), _settings(vocab_path.parent)
     if any(piece.endswith(END_OF_WORD) for piece in vocab):
-        lowercase = _is_uncased([piece for piece in vocab if len(piece) == 1])
+        lowercase = not _uses(vocab, lambda piece: piece != piece.lower())
         casing = Casing(lowercase, lowercase, nfc=False)
         spec = assemble("word-bpe", vocab, merges, casing, _spelling("unk", settings, vocab))
     else:
@@ -180,13 +178,15 @@ def _settle_casing(spec: Spec, settings: Spec) -> Casing:
     return Casing(lowercase, strip_accents, nfc)
 
 
-def _is_uncased(letters: list[str]) -> bool:
-    """A vocabulary learned from cased text has single capitals among its pieces."""
-    return all(letter == letter.lower() for letter in letters)
+def _uses(vocab: Collection[str], has_trait: Callable[[str], bool]) -> bool:
+    """Whether the training text had a trait, as opposed to a few tokens that were added later."""
+    learned = [piece for piece in vocab if not piece.startswith(("[", "<"))]
+    found = [piece for piece in learned if has_trait(piece)]
+    return any(len(piece) == 1 for piece in found) or len(found) > len(learned) / 100
 
 
-def _decomposed(letters: list[str]) -> str:
-    return unicodedata.normalize("NFD", "".join(letters))
+def _has_accent(piece: str) -> bool:
+    return any(unicodedata.category(c) == "Mn" for c in unicodedata.normalize("NFD", piece))
 
 
 def _settings(folder: Path) -> Spec:

@@ -84,7 +84,9 @@ class Pipeline:
 
 def model_pieces(model: Spec) -> list[str]:
     vocab = model["vocab"]
-    return sorted(vocab, key=vocab.get) if isinstance(vocab, dict) else [row[0] for row in vocab]
+    if isinstance(vocab, dict):
+        return sorted(vocab, key=vocab.__getitem__)
+    return [piece for piece, _ in vocab]
 
 
 def steps(component: Spec | None) -> list[Spec]:

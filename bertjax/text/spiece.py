@@ -1,6 +1,7 @@
 """Runs a SentencePiece model with the `sentencepiece` library."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,14 +54,18 @@ class Spiece:
 
     def decode(self, ids: Sequence[int]) -> str:
         # The library would drop control tokens, and spell the unknown one as a question mark.
-        parts, run = [], []
-        for index in ids:
-            if index in self.special_ids:
-                parts += [self._library.Decode(run) if run else "", self.pieces[index]]
-                run = []
-            else:
-                run.append(index)
-        return "".join([*parts, self._library.Decode(run) if run else ""])
+        parts: list[str] = []
+        for special, group in itertools.groupby(ids, self.special_ids.__contains__):
+            run = list(group)
+            if special:
+                parts += [self.pieces[index] for index in run]
+                continue
+            text = self._library.Decode(run)
+            # The library takes each run for the start of a text, and may drop its first space.
+            if parts and self.pieces[run[0]].startswith(SPACE_MARKER) and text[:1] != " ":
+                parts.append(" ")
+            parts.append(text)
+        return "".join(parts)
 
     def identity(self) -> Any:
         return {"model": hashlib.sha256(self.model).hexdigest(), "casing": list(self.casing)}

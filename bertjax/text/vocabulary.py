@@ -6,6 +6,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import sentencepiece
 import tokenizers
@@ -82,7 +83,7 @@ def _train_merges(
         symbols = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     else:
         symbols, sample = _word_alphabet(kind, sample, size - len(specials))
-    affixes = {
+    affixes: dict[str, dict[str, Any]] = {
         "wordpiece": {"continuing_subword_prefix": CONTINUATION},
         "word-bpe": {"end_of_word_suffix": END_OF_WORD},
     }
@@ -144,9 +145,11 @@ def _train_unigram(sample: list[str], size: int) -> bytes:
     kept = _commonest(counts, dict.fromkeys(counts, 1), room)
     # Characters that are left out fall back to their bytes.
     stretches = re.compile(f"[ {re.escape(''.join(kept))}]+")
+    # A space has no bytes to fall back to, so it needs a piece even if the text has none.
+    texts = [*sample, " "]
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.Train(
-        sentence_iterator=(part for text in sample for part in stretches.findall(text)),
+        sentence_iterator=(part for text in texts for part in stretches.findall(text)),
         model_writer=model,
         vocab_size=size,
         hard_vocab_limit=False,
