@@ -15,6 +15,7 @@ __all__ = [
     "ModelConfig",
     "ObjectiveConfig",
     "OptimizerConfig",
+    "PrepareConfig",
     "PretrainConfig",
     "TokenizerConfig",
 ]
@@ -275,6 +276,18 @@ class LogConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PrepareConfig:
+    """Text, and how it becomes tokens."""
+
+    out: str = ""
+    """The folder to write."""
+    data: tuple[str, ...] = ()
+    """Text files, folders, globs or token shards."""
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    corpus: CorpusConfig = CorpusConfig()
+
+
+@dataclass(frozen=True, kw_only=True)
 class PretrainConfig:
     """Pretrain a model. The same command again resumes."""
 
@@ -323,3 +336,28 @@ class PretrainConfig:
             )
         if not all(0 < weight < math.inf for weight in self.data_weights):
             raise UserError("Every one of data_weights must be above 0.")
+
+
+Workload = Literal["gpt2", "bert-base", "bert-base-512"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchConfig:
+    """What `bertjax bench` times."""
+
+    workloads: tuple[Workload, ...] = ("gpt2", "bert-base", "bert-base-512")
+    data: tuple[str, ...] = ("builtin:python-docs",)
+    """The text to train on."""
+    batch_size: int | None = None
+    """Examples in a step. None is 32,768 tokens' worth on an accelerator, and 1,024 on a CPU."""
+    steps: int | None = None
+    """Timed steps. None is 30 on an accelerator, and 5 on a CPU."""
+    peers: bool = True
+    """Time transformers too, if it is installed."""
+    compile_peer: bool | None = None
+    """Use torch.compile in the tuned peer. None does on a GPU; on a CPU it takes many minutes."""
+    layers: int | None = None
+    """Fewer layers than the real models have, for a quick look."""
+
+    def __post_init__(self) -> None:
+        _within(self, "", "batch_size steps layers", 1)

@@ -12,6 +12,14 @@ class DivergedError(Exception):
     """Training met a number that is not finite. The message names the step."""
 
 
+class Stopped(KeyboardInterrupt):
+    """A signal asked training to stop, and it has saved."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that points from a misspelt name to the nearest known one."""
     names = sorted(known)

@@ -20,6 +20,12 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser()
 
 
+def output_path(out: str) -> Path:
+    if not out:
+        raise UserError("There is nowhere to write. Give --out FOLDER.")
+    return local_path(out)
+
+
 def digest(value: Any) -> str:
     """A content hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

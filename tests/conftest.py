@@ -1,5 +1,6 @@
 """Eight simulated devices, no cloud probing, and access to outside data and weights."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from hypothesis import settings
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
+
+# With a level set, the entry points leave the log to pytest.
+logging.getLogger("bertjax").setLevel(logging.INFO)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

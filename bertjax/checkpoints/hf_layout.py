@@ -1,0 +1,177 @@
+"""How Hugging Face's BERT, GPT and GPT-2 describe and name what bertjax holds."""
+
+import dataclasses
+import re
+from typing import Any, NamedTuple
+
+from bertjax.config import ModelConfig
+from bertjax.errors import UserError
+
+ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu-tanh",
+    "gelu_pytorch_tanh": "gelu-tanh",
+    "gelu_fast": "gelu-tanh",
+    "relu": "relu",
+}
+# Switches that would change the outputs, with the one value that bertjax computes.
+REQUIRED = {
+    "position_embedding_type": "absolute",
+    "add_cross_attention": False,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
+
+_BERT = {
+    "encoder/embeddings/tokens": "embeddings.word_embeddings",
+    "encoder/embeddings/positions": "embeddings.position_embeddings",
+    "encoder/embeddings/types": "embeddings.token_type_embeddings",
+    "encoder/embeddings/norm": "embeddings.LayerNorm",
+    "encoder/layer_N/attention/query": "encoder.layer.N.attention.self.query",
+    "encoder/layer_N/attention/key": "encoder.layer.N.attention.self.key",
+    "encoder/layer_N/attention/value": "encoder.layer.N.attention.self.value",
+    "encoder/layer_N/attention/output": "encoder.layer.N.attention.output.dense",
+    "encoder/layer_N/attention_norm": "encoder.layer.N.attention.output.LayerNorm",
+    "encoder/layer_N/feed_forward/up": "encoder.layer.N.intermediate.dense",
+    "encoder/layer_N/feed_forward/down": "encoder.layer.N.output.dense",
+    "encoder/layer_N/feed_forward_norm": "encoder.layer.N.output.LayerNorm",
+    "heads/pooler/dense": "pooler.dense",
+    "heads/mlm": "cls.predictions",
+    "heads/mlm/dense": "cls.predictions.transform.dense",
+    "heads/mlm/norm": "cls.predictions.transform.LayerNorm",
+    "heads/nsp/dense": "cls.seq_relationship",
+}
+_GPT_LAYERS = {
+    "encoder/layer_N/attention/query": "h.N.attn.c_attn",
+    "encoder/layer_N/attention/key": "h.N.attn.c_attn",
+    "encoder/layer_N/attention/value": "h.N.attn.c_attn",
+    "encoder/layer_N/attention/output": "h.N.attn.c_proj",
+    "encoder/layer_N/attention_norm": "h.N.ln_1",
+    "encoder/layer_N/feed_forward/up": "h.N.mlp.c_fc",
+    "encoder/layer_N/feed_forward/down": "h.N.mlp.c_proj",
+    "encoder/layer_N/feed_forward_norm": "h.N.ln_2",
+}
+MODULES = {
+    "bert": _BERT,
+    "openai-gpt": {
+        "encoder/embeddings/tokens": "tokens_embed",
+        "encoder/embeddings/positions": "positions_embed",
+        **_GPT_LAYERS,
+    },
+    "gpt2": {
+        "encoder/embeddings/tokens": "wte",
+        "encoder/embeddings/positions": "wpe",
+        "encoder/final_norm": "ln_f",
+        **_GPT_LAYERS,
+    },
+}
+
+
+class Tensor(NamedTuple):
+    """Where one parameter lies in a Hugging Face file."""
+
+    name: str
+    shape: tuple[int, ...]
+    transposed: bool
+    """BERT keeps kernels as [out, in]; GPT, like bertjax, as [in, out]."""
+    third: int | None
+    """GPT keeps query, key and value side by side in one tensor."""
+
+
+def tensor_for(family: str, path: str, shape: tuple[int, ...]) -> Tensor | None:
+    """None for a parameter that this family does not have."""
+    module, _, leaf = path.rpartition("/")
+    if module == "encoder/embeddings":
+        module, leaf = path, "table"
+    layer = re.search(r"layer_(\d+)", module)
+    name = MODULES[family].get(re.sub(r"layer_\d+", "layer_N", module))
+    if name is None:
+        return None
+    name = name.replace(".N.", f".{layer[1]}.") if layer else name
+
+    projection = module.rpartition("/")[2]
+    if projection in ("query", "key", "value"):
+        shape = (*shape[:-2], shape[-2] * shape[-1])
+    elif len(shape) == 3:
+        shape = (shape[0] * shape[1], shape[2])
+    third = ("query", "key", "value").index(projection) if name.endswith("c_attn") else None
+    if third is not None:
+        shape = (*shape[:-1], 3 * shape[-1])
+    transposed = family == "bert" and leaf == "kernel"
+    name += ".bias" if leaf == "bias" else ".weight"
+    return Tensor(name, shape[::-1] if transposed else shape, transposed, third)
+
+
+def plain_name(name: str) -> str:
+    """A stored tensor's name without its model's prefix, and with today's names for layer norm."""
+    name = re.sub(r"^(bert|transformer)\.", "", name)
+    return re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
+
+
+def family_of(config: dict[str, Any]) -> str:
+    # The first released BERT configs have no model_type.
+    family = config.get("model_type", "bert" if "type_vocab_size" in config else None)
+    if family not in MODULES:
+        raise UserError(f"The architecture {family!r} is not supported: only {', '.join(MODULES)}.")
+    return family
+
+
+def model_config(config: dict[str, Any]) -> ModelConfig:
+    family = family_of(config)
+    for name, value in REQUIRED.items():
+        if config.get(name, value) != value:
+            raise UserError(f"Models with {name} = {config[name]!r} are not supported.")
+    try:
+        return _bert_config(config) if family == "bert" else _gpt_config(config, family)
+    except KeyError as error:
+        raise UserError(f"The model's config.json lacks {error}.") from None
+
+
+def _activation(name: str) -> Any:
+    if name not in ACTIVATIONS:
+        raise UserError(f"The activation {name!r} is not supported: only {', '.join(ACTIVATIONS)}.")
+    return ACTIVATIONS[name]
+
+
+def _bert_config(config: dict[str, Any]) -> ModelConfig:
+    return ModelConfig(
+        layers=config["num_hidden_layers"],
+        hidden=config["hidden_size"],
+        heads=config["num_attention_heads"],
+        feed_forward=config["intermediate_size"],
+        vocab_size=config["vocab_size"],
+        max_positions=config["max_position_embeddings"],
+        token_types=config["type_vocab_size"],
+        direction="left" if config.get("is_decoder") else "both",
+        norm_epsilon=config.get("layer_norm_eps", 1e-12),
+        activation=_activation(config.get("hidden_act", "gelu")),
+        dropout=config.get("hidden_dropout_prob", 0.1),
+        attention_dropout=config.get("attention_probs_dropout_prob", 0.1),
+    )
+
+
+def _gpt_config(config: dict[str, Any], family: str) -> ModelConfig:
+    model = ModelConfig(
+        layers=config["n_layer"],
+        hidden=config["n_embd"],
+        heads=config["n_head"],
+        feed_forward=config.get("n_inner"),
+        vocab_size=config["vocab_size"],
+        max_positions=config["n_positions"],
+        token_types=0,
+        direction="left",
+        embedding_norm=False,
+        norm_epsilon=config.get("layer_norm_epsilon", 1e-5),
+        dropout=config.get("resid_pdrop", 0.1),
+        attention_dropout=config.get("attn_pdrop", 0.1),
+        init="normal",
+    )
+    if family == "openai-gpt":
+        # In the original GPT's config, "gelu" means the tanh form.
+        name = config.get("afn", "gelu")
+        return dataclasses.replace(
+            model, activation=_activation("gelu_new" if name == "gelu" else name)
+        )
+    activation = _activation(config.get("activation_function", "gelu_new"))
+    return dataclasses.replace(model, norm="pre", activation=activation, scale_residual_init=True)

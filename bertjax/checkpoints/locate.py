@@ -1,0 +1,59 @@
+"""Finds the folder that a MODEL argument names: a run, a local folder or a Hub id."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from bertjax import files
+from bertjax.config import TokenizerConfig
+from bertjax.errors import UserError
+from bertjax.text.loading import load_tokenizer
+from bertjax.text.tokenizer import Tokenizer
+
+RUN_KIND = "run"
+RUN_RECORD = "config.json"
+# Nothing here is a pickle or code.
+SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model"]
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+
+
+class Location(NamedTuple):
+    path: Path
+    is_run: bool
+    step: int | None = None
+    """From RUN@STEP."""
+
+
+def locate(name: str, weights: bool = True) -> Location:
+    path, step = files.local_path(name), None
+    if not path.exists() and (match := re.fullmatch(r"(.+)@(\d+)", name)):
+        path, step = files.local_path(match[1]), int(match[2])
+    if path.exists():
+        is_run = files.is_record(path / RUN_RECORD, RUN_KIND)
+        if step is not None and not is_run:
+            raise UserError(f"{path} is not a run folder, so @{step} picks nothing.")
+        return Location(path, is_run, step)
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or Path(path.parts[0]).exists():
+        raise UserError(f"There is no model at {name}. Give a folder or a Hugging Face Hub id.")
+    return Location(_download(name, SMALL_FILES + (WEIGHT_FILES if weights else [])), False)
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    import huggingface_hub
+
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name, allow_patterns=patterns, ignore_patterns=["*/*"]
+        )
+    except Exception as error:  # The Hub's client raises those of its HTTP library too.
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{name} is not a local folder, and the Hugging Face Hub did not give it: {cause}"
+        ) from None
+    return Path(str(folder))
+
+
+def find_tokenizer(name: str, config: TokenizerConfig) -> Tokenizer:
+    """The tokenizer of a model, a run or a token store, or one that was saved alone."""
+    path = locate(name, weights=False).path
+    return load_tokenizer(path / "tokenizer" if (path / "tokenizer").is_dir() else path, config)

@@ -1,0 +1,102 @@
+"""A run's checkpoints/STEP folders, written in the background by Orbax."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from bertjax.config import CheckpointConfig
+from bertjax.errors import UserError
+
+FORMAT = "bertjax-checkpoint"
+VERSION = 1
+TRASH = ".removed"
+
+
+def saved_steps(run: Path) -> list[int]:
+    """Whole checkpoints only: a save gives its folder the step's name last of all."""
+    steps = (run / "checkpoints").glob("*")
+    return sorted(int(path.name) for path in steps if path.name.isdecimal())
+
+
+def pick_step(run: Path, step: int | None) -> int:
+    steps = saved_steps(run)
+    if not steps:
+        raise UserError(f"{run} has no checkpoint yet.")
+    if step is not None and step not in steps:
+        raise UserError(f"{run} has no step {step}. It has: {', '.join(map(str, steps))}.")
+    return steps[-1] if step is None else step
+
+
+class Saver:
+    def __init__(self, run: Path, config: CheckpointConfig) -> None:
+        logging.getLogger("absl").setLevel(logging.ERROR)
+        self._folder = (run / "checkpoints").resolve()
+        policies = ocp.checkpoint_managers
+        keep: list[Any] = [policies.LatestN(config.keep)]
+        if config.milestone:
+            keep.append(policies.EveryNSteps(config.milestone))
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=policies.AnyPreservationPolicy(keep),
+            cleanup_tmp_directories=True,
+            # Old steps are moved before they are deleted, so none is ever half there.
+            todelete_subdir=TRASH,
+        )
+        self._manager = ocp.CheckpointManager(self._folder, options=options)
+
+    def save(self, step: int, params: Any, moments: Any) -> None:
+        """Returns once the arrays are copied from the devices."""
+        self.wait()
+        info = {"format": FORMAT, "version": VERSION, "step": step, "heads": [*params["heads"]]}
+        items = ocp.args.Composite(
+            info=ocp.args.JsonSave(info),
+            params=ocp.args.PyTreeSave(params),
+            optimizer=ocp.args.PyTreeSave(moments),
+        )
+        self._manager.save(step, args=items, force=True)
+
+    def wait(self) -> None:
+        self._manager.wait_until_finished()
+        shutil.rmtree(self._folder / TRASH, ignore_errors=True)
+
+    def close(self) -> None:
+        self.wait()
+        self._manager.close()
+
+
+def saved_heads(run: Path, step: int) -> list[str]:
+    return _load(run, step, "info", ocp.JsonCheckpointHandler(), ocp.args.JsonRestore())["heads"]
+
+
+def restore(run: Path, step: int, item: str, like: Any) -> Any:
+    """Reads the part of `params` or `optimizer` that `like` describes, onto its shardings."""
+    info = _load(run, step, "info", ocp.JsonCheckpointHandler(), ocp.args.JsonRestore())
+    if info["version"] > VERSION:
+        raise UserError(f"Step {step} of {run} was saved by a later bertjax. Upgrade bertjax.")
+    wanted = jax.tree.map(
+        lambda x: ocp.ArrayRestoreArgs(sharding=x.sharding, global_shape=x.shape, dtype=x.dtype),
+        like,
+    )
+    arguments = ocp.args.PyTreeRestore(like, restore_args=wanted, partial_restore=True)
+    tree = _load(run, step, item, ocp.PyTreeCheckpointHandler(), arguments)
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if not isinstance(leaf, jax.Array):
+            raise UserError(f"Step {step} of {run} lacks {item}{jax.tree_util.keystr(path)}.")
+    return tree
+
+
+def _load(run: Path, step: int, item: str, handler: Any, arguments: Any) -> Any:
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    folder = (run / "checkpoints" / str(step)).resolve()
+    try:
+        with ocp.Checkpointer(handler) as reader:
+            return reader.restore(folder / item, args=arguments)
+    except Exception as error:  # Orbax and TensorStore report damage in many ways.
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise UserError(
+            f"Cannot read {folder / item}: {cause}\nIf it is damaged, move {folder} away, and the "
+            "checkpoint before it will be used."
+        ) from error

@@ -1,0 +1,51 @@
+"""Picks the command, and turns errors into messages and exit statuses."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from bertjax import __version__
+from bertjax.cli.commands import COMMANDS
+from bertjax.errors import DivergedError, Stopped, UserError, suggestion
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        _run(list(sys.argv[1:] if arguments is None else arguments))
+    except UserError as error:
+        return _fail(f"Error: {error}", 2)
+    except DivergedError as error:
+        return _fail(f"Error: {error}", 3)
+    except Stopped as stop:
+        return _fail(str(stop), 128 + stop.signal)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 128 + signal.SIGINT)
+    except BrokenPipeError:
+        # Python would otherwise complain again when it flushes stdout at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        return _fail(f"Error: {error}", 1)
+    return 0
+
+
+def _run(arguments: list[str]) -> None:
+    name, *flags = arguments or ["--help"]
+    if name == "--version":
+        print(__version__)
+    elif name in ("--help", "-h"):
+        lines = [f"  {key:17}{command.__doc__}" for key, command in COMMANDS.items()]
+        print("usage: bertjax COMMAND [--help] [--json] ...\n", *lines, sep="\n")
+    elif name not in COMMANDS:
+        raise UserError(f"There is no command {name}. {suggestion(name, COMMANDS)}")
+    else:
+        as_json = "--json" in flags
+        for result, text in COMMANDS[name]([flag for flag in flags if flag != "--json"]):
+            print(json.dumps(result) if as_json else text, flush=True)
+
+
+def _fail(message: str, status: int) -> int:
+    print(message, file=sys.stderr)
+    return status

@@ -1,0 +1,45 @@
+"""Results, as text for a person."""
+
+from typing import Any
+
+from bertjax.config import PretrainConfig
+
+
+def pretrained(result: dict[str, Any], config: PretrainConfig) -> str:
+    lines = [f"{config.out}: step {result['step']:,} of {config.steps:,}"]
+    if "loss" in result:
+        lines.append(f"  training loss            {result['loss']:.3f}")
+    for term, label in (("mask_loss", "held-out loss at [MASK]"), ("lm_loss", "held-out loss")):
+        if f"eval_{term}" in result:
+            ours, unigram = result[f"eval_{term}"], result[f"unigram_{term}"]
+            lines.append(f"  {label:25}{ours:.3f} nats, against {unigram:.3f} for a unigram model")
+    if "eval_nsp_accuracy" in result:
+        accuracy, share = result["eval_nsp_accuracy"], result["eval_nsp_random_share"]
+        lines.append(f"  held-out NSP accuracy    {accuracy:.1%}, with {share:.1%} of pairs random")
+    return "\n".join(lines)
+
+
+def prepared(result: dict[str, Any]) -> str:
+    return (
+        "{out}: {documents:,} documents, {sentences:,} sentences, {tokens:,} tokens, "
+        "{pieces_per_word:.2f} pieces a word, {unknown_rate:.2%} unknown"
+    ).format(**result)
+
+
+def benchmarked(result: dict[str, Any]) -> str:
+    def row(name: str, speed: dict[str, Any]) -> str:
+        return (
+            f"  {name:32}{speed['tokens_per_second']:>10,.0f} tokens/s "
+            f"({speed['slowest']:,.0f} to {speed['fastest']:,.0f}), "
+            f"{speed['start_seconds']:.0f} s to compile and warm up"
+        )
+
+    lines = [
+        "{workload}: {batch_size} x {length}, dropout {dropout}, on {device}".format(**result),
+        f"  {result['kernels']}",
+        row("bertjax", result["ours"]),
+        *(row(name, speed) for name, speed in result["peers"].items()),
+    ]
+    if result["ratio"] is None:
+        return "\n".join([*lines, "  no peer was timed"])
+    return "\n".join([*lines, f"  {result['ratio']:.2f} times the fastest peer's speed"])

@@ -1,0 +1,72 @@
+"""Randomness without state: hashes of coordinates, vectorised."""
+
+import enum
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+
+
+class Salt(enum.IntEnum):
+    """One for each decision. Stored runs resume on these values, so they never change."""
+
+    ORDER = 1
+    EXAMPLE = 2
+    HOLDOUT = 3
+    SHORT = 4
+    SHORT_LENGTH = 5
+    SPLIT = 6
+    IS_RANDOM = 7
+    PARTNER = 8
+    PARTNER_START = 9
+    TARGET_COUNT = 10
+    TARGET = 11
+    DISGUISE = 12
+    REPLACEMENT = 13
+    WINDOW = 14
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    x = (x ^ (x >> np.uint64(30))) * _FIRST
+    x = (x ^ (x >> np.uint64(27))) * _SECOND
+    return x ^ (x >> np.uint64(31))
+
+
+def fold(state: ArrayLike, *coordinates: ArrayLike) -> np.ndarray:
+    """64 well-mixed bits for each element of the broadcast arguments."""
+    hashed = np.atleast_1d(state).astype(np.uint64, copy=False)
+    for coordinate in coordinates:
+        step = _mix((np.atleast_1d(coordinate).astype(np.uint64) + np.uint64(1)) * _GOLDEN)
+        hashed = _mix(hashed + step)
+    return hashed
+
+
+def uniform(hashed: np.ndarray) -> np.ndarray:
+    """Floats in [0, 1)."""
+    return (hashed >> np.uint64(11)) * 2.0**-53
+
+
+def below(hashed: np.ndarray, limit: ArrayLike) -> np.ndarray:
+    """Integers in [0, limit)."""
+    return (hashed % np.asarray(limit).astype(np.uint64)).astype(np.int64)
+
+
+def permute(index: np.ndarray, size: int, key: np.ndarray) -> np.ndarray:
+    """Where `index` goes in a shuffle of range(size), at a cost that does not grow with size.
+
+    A Feistel network shuffles the next power of four; values past `size` go round again.
+    """
+    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    low = np.uint64((1 << int(half)) - 1)
+    value = index.astype(np.uint64)
+    round_keys = np.broadcast_to(fold(key, np.arange(6)[:, None]), (6, len(value)))
+    pending = np.arange(len(value))
+    while len(pending):
+        left, right = value[pending] >> half, value[pending] & low
+        for round_key in round_keys[:, pending]:
+            left, right = right, left ^ (_mix(right + round_key) & low)
+        value[pending] = (left << half) | right
+        pending = pending[value[pending] >= size]
+    return value.astype(np.int64)

@@ -1,0 +1,104 @@
+"""BERT's examples: [CLS] A [SEP] B [SEP] or [CLS] A [SEP], with fresh masks each epoch."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from bertjax.config import ObjectiveConfig
+from bertjax.data import masking, pairs
+from bertjax.data.chunks import Chunks, open_chunks
+from bertjax.data.corpus import Corpus
+from bertjax.data.examples import Draft, Marks, Picks, Sequences
+from bertjax.data.hashing import fold
+from bertjax.errors import UserError
+from bertjax.text.tokenizer import Tokenizer
+
+MOST_IN_ONE_SENTENCE_DOCUMENTS = 0.9
+
+
+class MaskedExamples:
+    def __init__(
+        self,
+        corpus: Corpus,
+        tokenizer: Tokenizer,
+        objective: ObjectiveConfig,
+        length: int,
+        cache: Path,
+    ) -> None:
+        specials = tokenizer.specials
+        if specials.cls is None or specials.sep is None or specials.mask is None:
+            raise UserError(
+                "Masked language modelling needs a tokenizer with [CLS], [SEP] and [MASK] tokens. "
+                "Give another --tokenizer.source, or None to train one."
+            )
+        self._cls, self._sep, self._mask = specials.cls, specials.sep, specials.mask
+        self._ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), list(tokenizer.control_ids))
+        self._corpus, self._objective, self._length = corpus, objective, length
+        budget = length - (3 if objective.nsp else 2)
+        # With units of half the budget at most, any two make a pair.
+        unit = budget // 2 if objective.nsp else budget
+        self.chunks = open_chunks(corpus, cache, budget, unit, objective.short_share)
+        if objective.nsp:
+            _check_pairs_mean_something(self.chunks)
+
+    def __len__(self) -> int:
+        return len(self.chunks.first)
+
+    def draft(self, picks: Picks) -> Draft:
+        cut = pairs.sentence_pairs if self._objective.nsp else pairs.whole_chunks
+        segments = cut(self.chunks, picks)
+        pieces, paired = segments.lengths.sum(axis=1), segments.lengths[:, 1] > 0
+        counts = masking.target_counts(pieces, picks.key, self._objective.mask_rate)
+        slots = {"mlm": counts, "nsp": paired} if self._objective.nsp else {"mlm": counts}
+        fill = functools.partial(self._fill, segments, counts, picks.key)
+        return Draft(pieces + 2 + paired, fill, slots)
+
+    def _fill(
+        self, segments: pairs.Segments, counts: np.ndarray, key: np.ndarray, chosen: np.ndarray
+    ) -> Sequences:
+        starts, lengths, is_random = (column[chosen] for column in segments)
+        counts, key, paired = counts[chosen], key[chosen], lengths[:, 1] > 0
+        position_L = np.arange(self._length)
+        middle_N1 = 1 + lengths[:, :1]
+        last_N1 = middle_N1 + lengths[:, 1:] + paired[:, None]
+        text_NL = (position_L > 0) & (position_L != middle_N1) & (position_L < last_N1)
+
+        tokens_NL = np.full(text_NL.shape, self._sep, np.int32)
+        tokens_NL[:, 0] = self._cls
+        tokens_NL[text_NL] = self._corpus.tokens(starts.ravel(), lengths.ravel())
+        if self._objective.whole_word:
+            words_NL = np.ones_like(text_NL)
+            words_NL[text_NL] = self._corpus.word_starts(starts.ravel(), lengths.ravel())
+            targets_NL = masking.choose_words(text_NL, words_NL, counts, key)
+        else:
+            targets_NL = masking.choose_pieces(text_NL, counts, key)
+
+        sequence, position = np.nonzero(targets_NL)
+        labels = tokens_NL[sequence, position]
+        tokens_NL[sequence, position], masked = masking.disguise(
+            labels, fold(key[sequence], 0, position), self._objective, self._mask, self._ordinary
+        )
+        tables = {"mlm": Marks(sequence, position, {"label": labels, "masked": masked})}
+        if self._objective.nsp:
+            pair = np.flatnonzero(paired)
+            tables["nsp"] = Marks(pair, np.zeros_like(pair), {"label": is_random[pair]})
+        real_NL = position_L <= last_N1
+        return Sequences(tokens_NL[real_NL], (position_L > middle_N1)[real_NL], tables=tables)
+
+
+def _check_pairs_mean_something(chunks: Chunks) -> None:
+    counts, remedy = chunks.counts, "or train without NSP (--objective.nsp False)"
+    if counts["documents"] < 2:
+        raise UserError(
+            "Next-sentence prediction draws its random half from another document, and there is "
+            "no second document. Put blank lines between documents and give --corpus.format "
+            f"paragraphs (or lines, for a document a line), add files, {remedy}."
+        )
+    alone = counts["tokens_in_one_sentence_documents"] / counts["tokens"]
+    if alone > MOST_IN_ONE_SENTENCE_DOCUMENTS:
+        raise UserError(
+            f"{alone:.0%} of the text is in documents of a single sentence, which has no next "
+            "sentence, so every pair would be random. Keep blank lines for the ends of documents, "
+            f"give --corpus.format prose if each file is one document, {remedy}."
+        )

@@ -1,0 +1,99 @@
+"""Plans where each sequence lies in a batch, from lengths alone, the same on every host."""
+
+import bisect
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+BUCKET_GROWTH = 1.125
+TABLE_MULTIPLE = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    length: int
+    """Tokens in a row."""
+    shards: int = 1
+    """Parts that each micro-batch's rows are shared out in."""
+    accumulation: int = 1
+    pack: bool = True
+
+
+class Shape(NamedTuple):
+    """The room in one shard of one micro-batch."""
+
+    rows: int
+    slots: dict[str, int]
+
+
+class Plan(NamedTuple):
+    """Each sequence's place, and the room that this takes."""
+
+    micro: np.ndarray
+    shard: np.ndarray
+    row: np.ndarray
+    """Counted within the shard."""
+    offset: np.ndarray
+    needs: Shape
+
+
+def plan(
+    lengths: np.ndarray, owner: np.ndarray, slots: Mapping[str, np.ndarray], layout: Layout
+) -> Plan:
+    """An example's sequences stay in one micro-batch. Nothing is dropped or put off."""
+    if not 0 < lengths.min() <= lengths.max() <= layout.length:
+        raise ValueError(
+            f"Sequences of {lengths.min()} to {lengths.max()} tokens do not suit rows of "
+            f"{layout.length}."
+        )
+    # Dealing examples out by size gives each micro-batch about the same work.
+    by_size = np.argsort(-np.bincount(owner, lengths), kind="stable")
+    micro = (np.argsort(by_size) % layout.accumulation)[owner]
+    row, offset = np.zeros_like(micro), np.zeros_like(micro)
+    for number in range(layout.accumulation):
+        members = np.flatnonzero(micro == number)
+        if layout.pack:
+            row[members], offset[members] = _best_fit(lengths[members], layout.length)
+        else:
+            row[members] = np.arange(len(members))
+    row, shard = np.divmod(row, layout.shards)
+    group = micro * layout.shards + shard
+    needs = {name: int(np.bincount(group, counts).max()) for name, counts in slots.items()}
+    return Plan(micro, shard, row, offset, Shape(int(row.max()) + 1, needs))
+
+
+def _best_fit(lengths: np.ndarray, capacity: int) -> tuple[list[int], list[int]]:
+    """Longest first, each into the fullest row that has room."""
+    sizes = lengths.tolist()
+    rows, offsets = [0] * len(sizes), [0] * len(sizes)
+    spaces: list[tuple[int, int]] = []
+    for index in np.argsort(-lengths, kind="stable").tolist():
+        at = bisect.bisect_left(spaces, (sizes[index], 0))
+        space, row = spaces.pop(at) if at < len(spaces) else (capacity, len(spaces))
+        rows[index], offsets[index] = row, capacity - space
+        bisect.insort(spaces, (space - sizes[index], row))
+    return rows, offsets
+
+
+def usual_shape(needs: Iterable[Shape]) -> Shape:
+    """A shape that holds every one of a sample of steps, and so nearly every other."""
+    sample = list(needs)
+
+    def room(values: list[int]) -> int:
+        return max(1, *values, round(np.mean(values) + 4 * np.std(values)))
+
+    slots = {name: room([shape.slots[name] for shape in sample]) for name in sample[0].slots}
+    rounded = {name: -(-size // TABLE_MULTIPLE) * TABLE_MULTIPLE for name, size in slots.items()}
+    return Shape(max(shape.rows for shape in sample), rounded)
+
+
+def bucket(usual: Shape, needs: Shape) -> Shape:
+    """The first of a fixed ladder of shapes that is large enough. Each rung compiles once."""
+    shape = usual
+    while needs.rows > shape.rows or any(needs.slots[k] > size for k, size in shape.slots.items()):
+        slots = {name: math.ceil(size * BUCKET_GROWTH) for name, size in shape.slots.items()}
+        shape = Shape(math.ceil(shape.rows * BUCKET_GROWTH), slots)
+    return shape

@@ -1,0 +1,19 @@
+"""Prepares the next few steps on a thread while the device works."""
+
+import collections
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def prefetch(load: Callable[[int], T], steps: range, depth: int = 2) -> Generator[T, None, None]:
+    with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as pool:
+        pending: collections.deque[Future[T]] = collections.deque()
+        for step in steps:
+            pending.append(pool.submit(load, step))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

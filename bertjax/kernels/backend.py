@@ -1,0 +1,137 @@
+"""How a model is computed on the hardware at hand, and the choice of an attention kernel."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from bertjax.config import ComputeConfig, ModelConfig
+from bertjax.errors import UserError
+from bertjax.kernels import attention
+
+Kernel = Callable[[Array, Array, Array, Array], Array]
+
+
+def _anywhere(x: Array, role: str) -> Array:
+    return x
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Nothing here changes a result by more than rounding. The defaults are the reference."""
+
+    dtype: DTypeLike = jnp.float32
+    fused_attention: Kernel | None = None
+    scan: bool = False
+    remat: bool = False
+    place: Callable[[Array, str], Array] = _anywhere
+    """Lays an activation out on the mesh, given its role in sharding/rules.py."""
+
+
+def choose_dtype(compute: ComputeConfig, device: Any) -> np.dtype:
+    if compute.dtype != "auto":
+        return jnp.dtype(compute.dtype)
+    return jnp.dtype(jnp.bfloat16 if _has_bfloat16(device) else jnp.float32)
+
+
+def choose_attention(
+    model: ModelConfig,
+    compute: ComputeConfig,
+    device: Any,
+    *,
+    length: int,
+    packed: bool,
+    spread: Callable[[Kernel], Kernel] = lambda kernel: kernel,
+    shards: int = 1,
+) -> tuple[Kernel | None, str]:
+    """A fused kernel, or None for XLA attention, and what the log should say about it.
+
+    `spread` runs a kernel on each device's share, where the rows lie in `shards` parts.
+    """
+    name: str = compute.attention
+    if name == "auto":
+        name = {"gpu": "cudnn", "tpu": "splash"}.get(device.platform, "xla")
+    fallback = "XLA attention" + (" with hashed dropout" if model.attention_dropout else "")
+    if name == "xla":
+        return None, fallback
+
+    options = {"direction": model.direction, "packed": packed}
+    obstacle: str | None
+    if model.attention_dropout:
+        obstacle = f"it has no dropout, and model.attention_dropout is {model.attention_dropout}"
+    elif name == "splash":
+        interpret = device.platform != "tpu"
+        kernel = spread(functools.partial(attention.splash, interpret=interpret, **options))
+        obstacle = _splash_obstacle(device, length)
+        label = "splash attention" + (" (interpreted: this is no TPU)" if interpret else "")
+    else:
+        kernel, label = spread(functools.partial(attention.cudnn, **options)), "cuDNN attention"
+        obstacle = _cudnn_obstacle(compute, device) or disagreement(
+            kernel, model, (shards, length), packed, jnp.bfloat16
+        )
+    if obstacle is None:
+        return kernel, label
+    if compute.attention != "auto":
+        raise UserError(f"Cannot use {name} attention: {obstacle}. Try --compute.attention auto.")
+    return None, f"{fallback} (not {name}: {obstacle})"
+
+
+def disagreement(
+    kernel: Kernel, model: ModelConfig, shape: tuple[int, int], packed: bool, dtype: DTypeLike
+) -> str | None:
+    """Why a kernel's outputs or gradients cannot be trusted on this machine, if they cannot.
+
+    cuDNN's support depends on the card, the driver and the library, so it is tried before use.
+    """
+    rows, length = shape
+    random = np.random.default_rng(0)
+    *inputs, cotangent = random.normal(size=(4, *shape, model.heads, model.head_size)).astype(dtype)
+    first = length // 3 if packed else 0
+    ids_L = np.select([np.arange(length) < first, np.arange(length) < length * 7 // 8], [2, 1], 0)
+    ids_RL = np.tile(ids_L, (rows, 1)).astype(np.int32)
+    real = (ids_RL > 0)[..., None, None]
+
+    def results(attend: Kernel, inputs: list[Array], cotangent: Array) -> Array:
+        output, pull = jax.vjp(lambda q, k, v: attend(q, k, v, jnp.asarray(ids_RL)), *inputs)
+        return jnp.stack([output * real, *pull(cotangent * real)]).astype(jnp.float32)
+
+    def error(inputs: list[Array], cotangent: Array) -> Array:
+        plain = functools.partial(attention.reference, direction=model.direction)
+        wanted = results(plain, *jax.tree.map(jnp.float32, (inputs, cotangent)))
+        gaps = (results(kernel, inputs, cotangent) - wanted).reshape(4, -1)
+        return (
+            jnp.linalg.norm(gaps, axis=1) / jnp.linalg.norm(wanted.reshape(4, -1), axis=1)
+        ).max()
+
+    try:
+        relative = float(jax.jit(error)(inputs, cotangent))
+    except Exception as failure:  # The kind of error differs with the cause and the version.
+        return f"it failed on this device ({str(failure).strip().partition(chr(10))[0]})"
+    return None if relative < 0.03 else f"it is {relative:.0%} off the reference on this device"
+
+
+def _has_bfloat16(device: Any) -> bool:
+    if device.platform != "gpu":
+        return device.platform == "tpu"
+    capability = str(getattr(device, "compute_capability", "0"))
+    return capability.startswith("gfx9") or (capability[0].isdigit() and float(capability) >= 8)
+
+
+def _cudnn_obstacle(compute: ComputeConfig, device: Any) -> str | None:
+    if device.platform != "gpu":
+        return "it needs a GPU"
+    return None if choose_dtype(compute, device) == jnp.bfloat16 else "it needs bfloat16"
+
+
+def _splash_obstacle(device: Any, length: int) -> str | None:
+    if device.device_kind in ("TPU v2", "TPU v3"):
+        return "it needs a TPU v4 or later"
+    if length % attention.SPLASH_BLOCK:
+        return f"it needs a length that is a multiple of {attention.SPLASH_BLOCK}"
+    return None

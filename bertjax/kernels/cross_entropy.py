@@ -1,0 +1,57 @@
+"""Logits over a tied vocabulary, and their cross-entropy."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bertjax.kernels.backend import Backend
+
+VOCABULARY_MULTIPLE = 128
+
+
+def vocabulary_logits(
+    features_RLD: Array, table_VD: Array, bias_V: Array | None, backend: Backend
+) -> Array:
+    """Logits, up to a constant for each position, padded to a width that the hardware likes.
+
+    The padding is so low that it has no probability and gets no gradient.
+    """
+    size, dtype = len(table_VD), backend.dtype
+    padding = -size % VOCABULARY_MULTIPLE
+    if dtype != jnp.float32:
+        # GPT-2's logits share an offset near -100, which would use up bfloat16's precision.
+        table_VD = table_VD - jax.lax.stop_gradient(table_VD.mean(0))
+    table_VD = backend.place(jnp.pad(table_VD.astype(dtype), ((0, padding), (0, 0))), "table")
+    logits_RLV = jnp.einsum("rld,vd->rlv", features_RLD.astype(dtype), table_VD)
+    if bias_V is not None or padding:
+        bias_V = jnp.zeros(size) if bias_V is None else bias_V
+        logits_RLV += jnp.pad(bias_V, (0, padding), constant_values=-1e30).astype(dtype)
+    return backend.place(logits_RLV, "features")
+
+
+@jax.custom_vjp
+def cross_entropy(logits_RLV: Array, labels_RL: Array) -> Array:
+    """Nats for each position, in float32. The backward pass keeps no float32 copy of the logits."""
+    return _forward(logits_RLV, labels_RL)[0]
+
+
+def _is_label(logits_RLV: Array, labels_RL: Array) -> Array:
+    # A comparison, unlike a gather, needs no communication when the vocabulary is sharded.
+    return jnp.arange(logits_RLV.shape[-1]) == labels_RL[..., None]
+
+
+def _forward(logits_RLV: Array, labels_RL: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+    wide_RLV = logits_RLV.astype(jnp.float32)
+    log_total_RL = jax.nn.logsumexp(wide_RLV, axis=-1)
+    label_RL = jnp.where(_is_label(logits_RLV, labels_RL), wide_RLV, 0).sum(-1)
+    return log_total_RL - label_RL, (logits_RLV, labels_RL, log_total_RL)
+
+
+def _backward(saved: tuple[Array, Array, Array], cotangent_RL: Array) -> tuple[Array, None]:
+    logits_RLV, labels_RL, log_total_RL = saved
+    probability_RLV = jnp.exp(logits_RLV.astype(jnp.float32) - log_total_RL[..., None])
+    gradient_RLV = (probability_RLV - _is_label(logits_RLV, labels_RL)) * cotangent_RL[..., None]
+    return gradient_RLV.astype(logits_RLV.dtype), None
+
+
+cross_entropy.defvjp(_forward, _backward)

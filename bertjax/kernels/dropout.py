@@ -1,0 +1,80 @@
+"""Dropout whose mask is a hash of what it drops.
+
+A mask depends on the seed, step, layer and site, the sequence's index in the step, the position
+within that sequence, and the feature. It does not depend on where a value lies in an array, so
+it survives any mesh, packing, accumulation, scan or remat.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+_GOLDEN = np.uint32(0x9E3779B9)
+_FIRST, _SECOND = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
+
+
+def _mix(x: Array) -> Array:
+    x = (x ^ (x >> 16)) * _FIRST
+    x = (x ^ (x >> 13)) * _SECOND
+    return x ^ (x >> 16)
+
+
+def _fold(state: ArrayLike, *coordinates: ArrayLike) -> Array:
+    """Mixes coordinates in one at a time, since a flat index would overflow 32 bits."""
+    hashed = jnp.asarray(state, jnp.uint32)
+    for coordinate in coordinates:
+        hashed = _mix((hashed + _GOLDEN) ^ _mix(jnp.asarray(coordinate, jnp.uint32) + _GOLDEN))
+    return hashed
+
+
+def _apply(x: Array, left: Array, right: Array, rate: float) -> Array:
+    # Both halves are well mixed already, so each element needs only a short finish.
+    bits = (left ^ right) * _FIRST
+    bits = (bits ^ (bits >> 15)) * _SECOND
+    return jnp.where(bits >= np.uint32(rate * 2**32), x / (1 - rate), 0)
+
+
+class Noise(NamedTuple):
+    """The hash so far for each token, and the token's position in its sequence."""
+
+    state_RL: Array
+    positions_RL: Array
+
+    @staticmethod
+    def for_step(
+        seed: ArrayLike, step: ArrayLike, sequence_ids_RL: Array, positions_RL: Array
+    ) -> "Noise":
+        return Noise(_fold(0, seed, step, sequence_ids_RL), positions_RL)
+
+    def at(self, place: ArrayLike) -> "Noise":
+        """Independent noise for a layer, or for a site within one."""
+        return Noise(_fold(self.state_RL, place), self.positions_RL)
+
+
+def drop_features(x_RLD: Array, noise: Noise | None, site: int, rate: float) -> Array:
+    if noise is None or not rate:
+        return x_RLD
+    with jax.named_scope("dropout"):
+        token_RL = _fold(noise.state_RL, site, noise.positions_RL)
+        feature_D = _fold(1, jnp.arange(x_RLD.shape[-1]))
+        token_RL, feature_D = _computed_once(token_RL, feature_D)
+        return _apply(x_RLD, token_RL[..., None], feature_D, rate)
+
+
+def drop_attention(weights_RHLL: Array, noise: Noise | None, site: int, rate: float) -> Array:
+    if noise is None or not rate:
+        return weights_RHLL
+    with jax.named_scope("dropout"):
+        query_RL = _fold(noise.state_RL, site, noise.positions_RL)
+        key_RHL = _fold(2, jnp.arange(weights_RHLL.shape[1])[:, None], noise.positions_RL[:, None])
+        query_RL, key_RHL = _computed_once(query_RL, key_RHL)
+        return _apply(weights_RHLL, query_RL[:, None, :, None], key_RHL[:, :, None], rate)
+
+
+def _computed_once(left: Array, right: Array) -> tuple[Array, Array]:
+    """Keeps the compiler from repeating these small hashes for each element of the mask."""
+    return jax.lax.optimization_barrier((left, right))

@@ -1,0 +1,34 @@
+"""A fixed-size cache of keys and values, as a plain pytree. M is its capacity in tokens."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from bertjax.config import ModelConfig
+
+
+class LayerCache(NamedTuple):
+    keys_RMHK: Array
+    values_RMHK: Array
+
+
+class Cache(NamedTuple):
+    layers: tuple[LayerCache, ...]
+    sequence_ids_RM: Array
+    filled: Array
+    """Columns in use. The caller keeps this within the capacity."""
+
+
+def empty_cache(model: ModelConfig, rows: int, capacity: int, dtype: DTypeLike) -> Cache:
+    shape = (rows, capacity, model.heads, model.head_size)
+    layers = tuple(
+        LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(model.layers)
+    )
+    return Cache(layers, jnp.zeros((rows, capacity), jnp.int32), jnp.zeros((), jnp.int32))
+
+
+def append(stored: Array, new: Array, filled: Array | int) -> Array:
+    return jax.lax.dynamic_update_slice_in_dim(stored, new, filled, axis=1)

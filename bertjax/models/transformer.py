@@ -1,0 +1,107 @@
+"""One transformer for BERT, GPT and GPT-2. layers.py has the legend of shapes."""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bertjax.config import ModelConfig
+from bertjax.kernels.attention import visible
+from bertjax.kernels.backend import Backend
+from bertjax.kernels.dropout import Noise
+from bertjax.models.cache import Cache, append
+from bertjax.models.layers import Context, Embeddings, Layer, layer_norm
+
+
+class Output(NamedTuple):
+    hidden_RLD: Array
+    states: tuple[Array, ...] = ()
+    """On request: the embeddings, then each layer's output. The last is hidden_RLD."""
+    attention: tuple[Array, ...] = ()
+    """On request: each layer's weights, [R, H, L, M]."""
+    cache: Cache | None = None
+
+
+class Transformer(nn.Module):
+    """Reads packed rows. Attention stays within a sequence id, and dropout needs `noise`."""
+
+    model: ModelConfig
+    backend: Backend = Backend()
+
+    @nn.compact
+    def __call__(
+        self,
+        tokens_RL: Array,
+        positions_RL: Array,
+        types_RL: Array,
+        sequence_ids_RL: Array,
+        *,
+        noise: Noise | None = None,
+        cache: Cache | None = None,
+        keep_states: bool = False,
+        keep_attention: bool = False,
+    ) -> Output:
+        model, backend = self.model, self.backend
+        filled = cache.filled if cache else 0
+        key_ids = (
+            append(cache.sequence_ids_RM, sequence_ids_RL, filled) if cache else sequence_ids_RL
+        )
+        mask = visible(sequence_ids_RL, key_ids, model.direction, filled)
+        context = Context(sequence_ids_RL, mask, filled)
+
+        embed = Embeddings(model, backend, name="embeddings")
+        x_RLD = embed(tokens_RL, positions_RL, types_RL, _at(noise, 0))
+        states, weights, caches = [x_RLD], [], []
+        if backend.scan and not (self.is_initializing() or cache or keep_states or keep_attention):
+            x_RLD = self._scan_layers(x_RLD, context, noise)
+        else:
+            for index in range(model.layers):
+                layer = (nn.remat(Layer) if backend.remat else Layer)(
+                    model, backend, keep_attention, name=f"layer_{index}"
+                )
+                x_RLD, layer_weights, layer_cache = layer(
+                    x_RLD, context, _at(noise, index + 1), cache.layers[index] if cache else None
+                )
+                states.append(x_RLD)
+                weights.append(layer_weights)
+                caches.append(layer_cache)
+        if model.norm == "pre":
+            x_RLD = states[-1] = layer_norm(model, backend, "final_norm")(x_RLD)
+        return Output(
+            x_RLD,
+            tuple(states) if keep_states else (),
+            tuple(weights) if keep_attention else (),
+            Cache(tuple(caches), key_ids, filled + tokens_RL.shape[1]) if cache else None,
+        )
+
+    @nn.nowrap
+    def _scan_layers(self, x_RLD: Array, context: Context, noise: Noise | None) -> Array:
+        """Stacks the layers here, so parameters are the same tree whether or not a run scans."""
+        layer, count = Layer(self.model, self.backend, parent=None), self.model.layers
+
+        def stack(path: Any, *leaves: Array) -> Array:
+            # The cast has to copy the kernels anyway, so stacking them costs nothing more.
+            dtype = self.backend.dtype if path[-1].key == "kernel" else jnp.float32
+            return jnp.stack([leaf.astype(dtype) for leaf in leaves])
+
+        def body(x_RLD: Array, scanned: tuple[Any, Array]) -> tuple[Array, None]:
+            params, number = scanned
+            outputs: Any = layer.apply({"params": params}, x_RLD, context, _at(noise, number), None)
+            return outputs[0], None
+
+        layers = [self.variables["params"][f"layer_{index}"] for index in range(count)]
+        scanned = (jax.tree.map_with_path(stack, *layers), jnp.arange(1, count + 1))
+        step = jax.checkpoint(body, prevent_cse=False) if self.backend.remat else body
+        return jax.lax.scan(step, x_RLD, scanned)[0]
+
+
+def _at(noise: Noise | None, layer: Array | int) -> Noise | None:
+    return noise and noise.at(layer)
+
+
+def flops_per_token(model: ModelConfig, length: int, predicted_share: float) -> float:
+    """Forward and backward, counting attention over the whole length, as PaLM's MFU does."""
+    layer = 4 * model.hidden**2 + 2 * model.hidden * (model.feed_forward_size + length)
+    return 6 * (model.layers * layer + predicted_share * model.hidden * (model.vocab_size or 0))

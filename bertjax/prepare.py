@@ -1,0 +1,43 @@
+"""Builds a vocabulary or a token store by itself. `pretrain` does both when it must."""
+
+from typing import Any
+
+from bertjax import files
+from bertjax.checkpoints.locate import find_tokenizer
+from bertjax.config import PrepareConfig
+from bertjax.data import store
+from bertjax.data.prepare import describe, ensure_tokenizer, learn_vocabulary, prepare
+from bertjax.data.sources import find_sources
+from bertjax.errors import UserError
+from bertjax.terminal import show_log
+from bertjax.text import tokenizer as saved
+
+__all__ = ["run", "train_tokenizer"]
+
+
+def run(config: PrepareConfig) -> dict[str, Any]:
+    """Builds or completes the token store in config.out, and says what it holds."""
+    show_log()
+    sources, folder = find_sources(config.data), files.output_path(config.out)
+    source = config.tokenizer.source
+    tokenizer = find_tokenizer(source, config.tokenizer) if source else None
+    with files.claim_folder(folder, store.KIND, store.MANIFEST):
+        tokenizer = tokenizer or ensure_tokenizer(
+            folder / "tokenizer", sources, config.tokenizer, config.corpus
+        )
+        built = prepare(sources, folder, tokenizer, config.corpus)
+    return describe(built) | {"vocab_size": tokenizer.vocab_size, "out": config.out}
+
+
+def train_tokenizer(config: PrepareConfig) -> dict[str, Any]:
+    """Learns a vocabulary and saves it in config.out."""
+    show_log()
+    if config.tokenizer.source:
+        raise UserError("train-tokenizer learns a new vocabulary: leave out --tokenizer.source.")
+    sources, folder = find_sources(config.data), files.output_path(config.out)
+    if (folder / saved.RECORD).exists():
+        raise UserError(f"{folder} holds a tokenizer already. Give another --out, or delete it.")
+    with files.claim_folder(folder, saved.KIND, saved.RECORD):
+        tokenizer = learn_vocabulary(sources, config.tokenizer, config.corpus)
+        tokenizer.save(folder)
+    return {"kind": tokenizer.kind, "vocab_size": tokenizer.vocab_size, "out": config.out}

@@ -1,0 +1,109 @@
+"""Configs from TOML presets, TOML files and stored JSON."""
+
+import dataclasses
+import importlib.util
+import tomllib
+import types
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from bertjax.config import PretrainConfig
+from bertjax.errors import UserError, suggestion
+
+
+T = TypeVar("T")
+
+
+def shipped_folder(name: str) -> Path:
+    """configs/ or benchmarks/: inside the package once installed, and beside it in a checkout."""
+    spec = importlib.util.find_spec(f"bertjax.{name}")
+    return Path(spec.origin).parent if spec and spec.origin else Path(__file__).parents[1] / name
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in shipped_folder("configs").glob("*.toml"))
+
+
+def load_config(name: str | Path, **overrides: Any) -> PretrainConfig:
+    """A preset or a TOML file, with changes: load_config("gpt2", model={"dropout": 0.0})."""
+    table = _merge(_read(str(name), Path(), ()), overrides)
+    return from_dict(PretrainConfig, table)
+
+
+def _read(name: str, base: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
+    if name in preset_names():
+        path = shipped_folder("configs") / f"{name}.toml"
+    elif not (path := base / Path(name).expanduser()).is_file():
+        raise UserError(
+            f"{name} is neither a preset nor a file. {suggestion(name, preset_names())}"
+        )
+    if path.resolve() in seen:
+        raise UserError(f"{path} extends itself.")
+    try:
+        content = path.read_bytes()
+        utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        table = tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} as TOML: {error}.") from None
+    parent = table.pop("extends", None)
+    inherited = _read(str(parent), path.parent, (*seen, path.resolve())) if parent else {}
+    return _merge(inherited, table)
+
+
+def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        key = key.replace("-", "_")
+        if isinstance(value, Mapping):
+            value = _merge(merged[key] if isinstance(merged.get(key), dict) else {}, value)
+        merged[key] = value
+    return merged
+
+
+def from_dict(kind: type[T], table: Mapping[str, Any], prefix: str = "") -> T:
+    """Checks names and types. A field that the table lacks keeps its default."""
+    hints = typing.get_type_hints(kind)
+    for name in table:
+        if name not in hints:
+            known = flatten(PretrainConfig())
+            nested = [field for field in known if field.endswith(f".{name}") or field == name]
+            advice = suggestion(prefix + name, nested or [prefix + field for field in hints])
+            raise UserError(f"There is no setting {prefix}{name}. {advice}")
+    return kind(
+        **{name: _convert(hints[name], value, prefix + name) for name, value in table.items()}
+    )
+
+
+def _convert(hint: Any, value: Any, name: str) -> Any:
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        # TOML has no null, so it is spelt as on the command line.
+        return None if value in (None, "None") else _convert(options[0], value, name)
+    if origin is tuple:
+        values = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(options[0], item, name) for item in values)
+    if origin is Literal:
+        if value not in options:
+            raise UserError(f"{name} cannot be {value!r}. {suggestion(str(value), options)}")
+        return value
+    if dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
+        return from_dict(typing.cast(type, hint), value, f"{name}.")
+    if (hint, type(value)) == (float, int) or (hint is str and isinstance(value, Path)):
+        return hint(value)
+    if hint is int and type(value) is float and value.is_integer():
+        return int(value)
+    if type(value) is not hint:
+        words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+        raise UserError(f"{name} must be {words.get(hint, 'a table')}, not {value!r}.")
+    return value
+
+
+def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
+    """Every field of a config by its dotted name."""
+    flat = {}
+    for field in dataclasses.fields(config):
+        name, value = prefix + field.name, getattr(config, field.name)
+        flat |= flatten(value, f"{name}.") if dataclasses.is_dataclass(value) else {name: value}
+    return flat

@@ -1,0 +1,55 @@
+"""The one mesh: data, fsdp and tensor."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh
+
+from bertjax.errors import UserError, suggestion
+
+AXES = ("data", "fsdp", "tensor")
+ROWS = ("data", "fsdp")
+"""The axes that share out a batch's rows."""
+
+
+def make_mesh(spec: str, devices: Sequence[Any] | None = None) -> Mesh:
+    """Builds a mesh from text such as "fsdp=2,tensor=2". Unless named, data takes the rest."""
+    devices = list(devices or jax.devices())
+    sizes = _parse(spec)
+    named = math.prod(sizes.values())
+    if named > len(devices) or ("data" not in sizes and len(devices) % named):
+        raise UserError(
+            f"The mesh {spec} needs {'' if 'data' in sizes else 'a multiple of '}{named} devices, "
+            f"and there {'is' if len(devices) == 1 else 'are'} {len(devices)} "
+            f"({devices[0].device_kind})."
+        )
+    sizes.setdefault("data", len(devices) // named)
+    shape = tuple(sizes.get(axis, 1) for axis in AXES)
+    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * 3, devices=devices[: math.prod(shape)])
+
+
+def _parse(spec: str) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for part in spec.replace(" ", "").split(",") if spec.strip() else []:
+        axis, _, size = part.partition("=")
+        if not size.isdecimal() or not int(size) or axis in sizes:
+            raise UserError(f"Cannot read the mesh {spec!r}. Write it as data=2,fsdp=2,tensor=2.")
+        if axis not in AXES:
+            raise UserError(f"The mesh has no axis {axis}. {suggestion(axis, AXES)}")
+        sizes[axis] = int(size)
+    return sizes
+
+
+def row_shards(mesh: Mesh) -> int:
+    return math.prod(mesh.shape[axis] for axis in ROWS)
+
+
+def local_row_shards(mesh: Mesh) -> list[int]:
+    """The shares of a batch that this host's devices hold."""
+    by_shard = mesh.devices.reshape(row_shards(mesh), -1)
+    host = jax.process_index()
+    return [
+        i for i, devices in enumerate(by_shard) if any(d.process_index == host for d in devices)
+    ]

@@ -1,0 +1,102 @@
+"""Where every parameter, activation and batch lies on the mesh."""
+
+import logging
+import math
+import re
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from bertjax.kernels.backend import Kernel
+from bertjax.sharding.mesh import ROWS
+
+log = logging.getLogger(__name__)
+
+Axes = tuple[str | tuple[str, ...] | None, ...]
+
+# The first pattern that a parameter's path ends with decides. All the others are replicated.
+PARAMETERS: dict[str, Axes] = {
+    r"embeddings/tokens": ("tensor", "fsdp"),
+    r"embeddings/(positions|types)": (None, "fsdp"),
+    r"attention/(query|key|value)/kernel": ("fsdp", "tensor", None),
+    r"attention/(query|key|value)/bias": ("tensor", None),
+    r"attention/output/kernel": ("tensor", None, "fsdp"),
+    r"feed_forward/up/kernel": ("fsdp", "tensor"),
+    r"feed_forward/up/bias": ("tensor",),
+    r"feed_forward/down/kernel": ("tensor", "fsdp"),
+    r"kernel": ("fsdp",),
+}
+
+ACTIVATIONS: dict[str, Axes] = {
+    "hidden": (ROWS, None, None),
+    "features": (ROWS, None, "tensor"),
+    "heads": (ROWS, None, "tensor", None),
+    "table": ("tensor", None),
+    "whole": (),
+}
+
+
+def path_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def parameter_shardings(mesh: Mesh, shapes: Any) -> Any:
+    """A sharding for each leaf. An axis that does not divide is replicated, and logged."""
+    misfits: dict[tuple[Any, int], str] = {}
+
+    def sharding(path: Any, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
+        name = path_name(path)
+        wanted = next((axes for end, axes in PARAMETERS.items() if re.search(f"{end}$", name)), ())
+        spec = _fit(mesh, wanted, leaf.shape)
+        for axis, fitted, size in zip(wanted, spec, leaf.shape, strict=False):
+            if axis and not fitted:
+                misfits.setdefault((axis, size), name)
+        return NamedSharding(mesh, spec)
+
+    shardings = jax.tree.map_with_path(sharding, shapes)
+    for (axis, size), name in misfits.items():
+        log.warning(
+            f"{axis}={mesh.shape[axis]} does not divide {size}, so {name} and its like are "
+            f"replicated over {axis}."
+        )
+    return shardings
+
+
+def batch_sharding(mesh: Mesh) -> NamedSharding:
+    """For every array of a batch: micro-batches first, then rows or shards."""
+    return NamedSharding(mesh, P(None, ROWS))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P())
+
+
+def place(mesh: Mesh, x: Array, role: str) -> Array:
+    if mesh.size == 1:
+        return x
+    spec = _fit(mesh, ACTIVATIONS[role], x.shape)
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+
+def spread(mesh: Mesh, kernel: Kernel) -> Kernel:
+    """Runs an attention kernel, which the compiler cannot split, on each device's rows and heads."""
+
+    def attend(query: Array, key: Array, value: Array, ids_RL: Array) -> Array:
+        heads = _fit(mesh, ACTIVATIONS["heads"], query.shape)
+        specs = (heads, heads, heads, P(heads[0], None))
+        local = jax.shard_map(kernel, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)
+        return local(query, key, value, ids_RL)
+
+    return kernel if mesh.size == 1 else attend
+
+
+def _fit(mesh: Mesh, wanted: Axes, shape: tuple[int, ...]) -> P:
+    def divides(axes: str | tuple[str, ...], size: int) -> bool:
+        names = (axes,) if isinstance(axes, str) else axes
+        return size % math.prod(mesh.shape[name] for name in names) == 0
+
+    pairs = zip(wanted, shape, strict=False)
+    return P(*(axes if axes and divides(axes, size) else None for axes, size in pairs))

@@ -1,0 +1,114 @@
+"""BERT's objective: masked language modelling, with or without next-sentence prediction."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from bertjax.config import ModelConfig, ObjectiveConfig
+from bertjax.data.batches import Batch
+from bertjax.data.corpus import Corpus
+from bertjax.data.masked_examples import MaskedExamples
+from bertjax.kernels.backend import Backend
+from bertjax.kernels.cross_entropy import cross_entropy
+from bertjax.models.layers import activate, dense, layer_norm
+from bertjax.tasks.task import Forward
+from bertjax.text.tokenizer import Tokenizer
+
+
+class MaskedHead(nn.Module):
+    """Gives the features and the bias for logits through the tied token embedding."""
+
+    model: ModelConfig
+    backend: Backend
+
+    @nn.compact
+    def __call__(self, x: Array) -> tuple[Array, Array]:
+        model, backend = self.model, self.backend
+        x = activate(model, dense(model, backend, model.hidden, "dense")(x))
+        bias_V = self.param("bias", nn.initializers.zeros, (model.vocab_size or 0,))
+        return layer_norm(model, backend, "norm")(x), bias_V
+
+
+class Pooler(nn.Module):
+    model: ModelConfig
+    backend: Backend
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return jnp.tanh(dense(self.model, self.backend, self.model.hidden, "dense")(x))
+
+
+class NextSentenceHead(nn.Module):
+    """Class 0 is the true next segment and class 1 a random one, as in the released models."""
+
+    model: ModelConfig
+    backend: Backend
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return dense(self.model, self.backend, 2, "dense")(x)
+
+
+@dataclass(frozen=True)
+class MaskedLM:
+    objective: ObjectiveConfig
+
+    packs: ClassVar[bool] = True
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        return {"mlm_loss": 1.0, "nsp_loss": 1.0} if self.objective.nsp else {"mlm_loss": 1.0}
+
+    @property
+    def predicted_share(self) -> float:
+        return self.objective.mask_rate
+
+    @property
+    def least_documents(self) -> int:
+        return 2 if self.objective.nsp else 1
+
+    def examples(
+        self, corpus: Corpus, tokenizer: Tokenizer, length: int, cache: Path
+    ) -> MaskedExamples:
+        return MaskedExamples(corpus, tokenizer, self.objective, length, cache)
+
+    def heads(self, model: ModelConfig, backend: Backend) -> dict[str, nn.Module]:
+        heads: dict[str, nn.Module] = {"mlm": MaskedHead(model, backend)}
+        if self.objective.nsp:
+            heads |= {"pooler": Pooler(model, backend), "nsp": NextSentenceHead(model, backend)}
+        return heads
+
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        mlm = batch.tables["mlm"]
+        counts = dict.fromkeys(["mlm_loss", "mlm_accuracy"], mlm["weight"].sum())
+        counts["mask_loss"] = mlm["masked"].sum()
+        if self.objective.nsp:
+            pairs = batch.tables["nsp"]["weight"].sum()
+            counts |= dict.fromkeys(["nsp_loss", "nsp_accuracy", "nsp_random_share"], pairs)
+        return counts
+
+    def sums(self, forward: Forward) -> dict[str, Array]:
+        mlm = forward.batch.tables["mlm"]
+        logits_STV = forward.logits(*forward.head("mlm", forward.read("mlm")))
+        nats_ST = cross_entropy(logits_STV, mlm["label"])
+        sums = {
+            "mlm_loss": jnp.sum(nats_ST * mlm["weight"]),
+            "mlm_accuracy": jnp.sum((logits_STV.argmax(-1) == mlm["label"]) * mlm["weight"]),
+            # Targets shown unchanged are easy, so a baseline is fair only at [MASK].
+            "mask_loss": jnp.sum(nats_ST * mlm["masked"]),
+        }
+        if self.objective.nsp:
+            nsp = forward.batch.tables["nsp"]
+            logits_ST2 = forward.head("nsp", forward.head("pooler", forward.read("nsp")))
+            sums["nsp_loss"] = jnp.sum(cross_entropy(logits_ST2, nsp["label"]) * nsp["weight"])
+            sums["nsp_accuracy"] = jnp.sum((logits_ST2.argmax(-1) == nsp["label"]) * nsp["weight"])
+            sums["nsp_random_share"] = jnp.sum(nsp["label"])
+        return sums
+
+    def unigram_targets(self, batch: Batch) -> tuple[str, Any]:
+        mlm = batch.tables["mlm"]
+        return "mask_loss", mlm["label"][mlm["masked"] > 0]

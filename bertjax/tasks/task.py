@@ -1,0 +1,108 @@
+"""What the loop asks of a task, and what it lends to one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bertjax.config import ModelConfig
+from bertjax.data.batches import Batch
+from bertjax.data.corpus import Corpus
+from bertjax.data.examples import Examples
+from bertjax.kernels.backend import Backend
+from bertjax.kernels.cross_entropy import vocabulary_logits
+from bertjax.kernels.dropout import Noise
+from bertjax.models.transformer import Transformer
+from bertjax.text.tokenizer import Tokenizer
+
+Params = dict[str, Any]
+"""{"encoder": the transformer's tree, "heads": {name: that head's tree}}"""
+
+
+@dataclass(frozen=True)
+class Forward:
+    """One micro-batch after the transformer has read it."""
+
+    batch: Batch
+    hidden_RLD: Array
+    params: Params
+    heads: Mapping[str, nn.Module]
+    backend: Backend
+
+    def read(self, table: str) -> Array:
+        """The hidden states at a table's marks, [S, T, D]. Each shard reads only its own rows."""
+        slots_ST = self.batch.tables[table]["slot"]
+        by_shard = self.hidden_RLD.reshape(len(slots_ST), -1, self.hidden_RLD.shape[-1])
+        return self.backend.place(jax.vmap(lambda x, slots: x[slots])(by_shard, slots_ST), "hidden")
+
+    def head(self, name: str, x: Array) -> Any:
+        return self.heads[name].apply({"params": self.params["heads"][name]}, x)
+
+    def logits(self, features: Array, bias_V: Array | None = None) -> Array:
+        """Scores for every piece, through the token embedding."""
+        table_VD = self.params["encoder"]["embeddings"]["tokens"]
+        return vocabulary_logits(features, table_VD, bias_V, self.backend)
+
+
+class Task(Protocol):
+    """A task's terms are (sum, count) pairs. Each is reported as sum over count for the whole
+    batch, and the loss is the weighted total of those that `loss_weights` names."""
+
+    @property
+    def loss_weights(self) -> Mapping[str, float]: ...
+
+    @property
+    def packs(self) -> bool:
+        """Whether short sequences are common enough to be worth sharing rows."""
+
+    @property
+    def predicted_share(self) -> float:
+        """The share of tokens that get logits over the vocabulary, for counting FLOPs."""
+
+    @property
+    def least_documents(self) -> int:
+        """How many documents a corpus needs."""
+
+    def examples(self, corpus: Corpus, tokenizer: Tokenizer, length: int, cache: Path) -> Examples:
+        """Examples of at most `length` tokens. `cache` is a folder for any index they need."""
+
+    def heads(self, model: ModelConfig, backend: Backend) -> Mapping[str, nn.Module]:
+        """Modules that take hidden states [..., D]."""
+
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        """Each term's count, from the batch alone."""
+
+    def sums(self, forward: Forward) -> dict[str, Array]: ...
+
+    def unigram_targets(self, batch: Batch) -> tuple[str, Any] | None:
+        """A term's name and its target ids in a NumPy batch, to set a unigram model beside it."""
+
+
+def init_params(model: ModelConfig, task: Task, key: Array) -> Params:
+    blank_RL = jnp.zeros((1, 1), jnp.int32)
+    encoder = Transformer(model).init(key, blank_RL, blank_RL, blank_RL, blank_RL)["params"]
+    heads = {
+        name: head.init(jax.random.fold_in(key, number), jnp.zeros((1, 1, model.hidden)))["params"]
+        for number, (name, head) in enumerate(sorted(task.heads(model, Backend()).items()))
+    }
+    return {"encoder": encoder, "heads": heads}
+
+
+def run_forward(
+    model: ModelConfig,
+    task: Task,
+    backend: Backend,
+    params: Params,
+    batch: Batch,
+    noise: Noise | None = None,
+) -> Forward:
+    rows = (batch.tokens, batch.positions, batch.types, batch.sequence_ids)
+    output: Any = Transformer(model, backend).apply(
+        {"params": params["encoder"]}, *rows, noise=noise
+    )
+    return Forward(batch, output.hidden_RLD, params, task.heads(model, backend), backend)

@@ -1,0 +1,100 @@
+"""A run's metrics.jsonl, and the TensorBoard events and plot that are drawn from it."""
+
+import io
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from bertjax import files
+
+Entry = dict[str, Any]
+
+EVENTS = "events.out.tfevents.bertjax"
+SECONDS_BETWEEN_PLOTS = 600
+
+
+def read_entries(run: Path, last_step: int) -> list[Entry]:
+    """The entries up to a step. A kill may have cut the last line, but never one that was saved."""
+    path = run / "metrics.jsonl"
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    entries = []
+    for line in lines:
+        try:
+            entries.append(json.loads(line))
+        except ValueError:
+            continue
+    return [entry for entry in entries if entry["step"] <= last_step]
+
+
+class History:
+    def __init__(self, run: Path, step: int) -> None:
+        """Forgets what followed `step`, since those steps are about to run again."""
+        from tensorboardX.record_writer import RecordWriter
+
+        self._run, self._plotted = run, time.monotonic()
+        self.entries = read_entries(run, step)
+        files.write_atomically(run / "metrics.jsonl", b"".join(map(_line, self.entries)))
+        self._metrics = (run / "metrics.jsonl").open("ab")
+        (run / "tensorboard").mkdir(exist_ok=True)
+        for earlier in (run / "tensorboard").glob(f"{EVENTS}.*"):
+            earlier.unlink()
+        # A new name tells a TensorBoard that is already running to read it from the start.
+        self._events = RecordWriter(
+            str((run / "tensorboard").resolve() / f"{EVENTS}.{time.time_ns()}")
+        )
+        for entry in self.entries:
+            self._events.write(_event(entry))
+
+    def add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self._metrics.write(_line(entry))
+        self._metrics.flush()
+        self._events.write(_event(entry))
+        self._events.flush()
+
+    def refresh_plot(self, force: bool = False) -> None:
+        if self.entries and (force or time.monotonic() > self._plotted + SECONDS_BETWEEN_PLOTS):
+            files.write_atomically(self._run / "curves.png", _plot(self.entries))
+            self._plotted = time.monotonic()
+
+    def close(self) -> None:
+        self._metrics.close()
+        self._events.close()
+        self.refresh_plot(force=True)
+
+
+def _line(entry: Entry) -> bytes:
+    return json.dumps(entry).encode() + b"\n"
+
+
+def _event(entry: Entry) -> bytes:
+    from tensorboardX.proto import event_pb2
+
+    event: Any = event_pb2.Event(step=entry["step"], wall_time=entry["time"])
+    for name, value in entry.items():
+        if name not in ("step", "time"):
+            event.summary.value.add(tag=name, simple_value=value)
+    return event.SerializeToString()
+
+
+def _plot(entries: list[Entry]) -> bytes:
+    from matplotlib.figure import Figure
+
+    names = list(dict.fromkeys(name for entry in entries for name in entry))
+    terms = [name for name in names if name.endswith("_loss") and not name.startswith("eval_")]
+    terms = [name.removeprefix("unigram_") for name in terms] or ["loss"]
+    panels = [*dict.fromkeys(terms), "learning_rate", "tokens_per_second"]
+    figure = Figure(figsize=(3.6 * len(panels), 3.2), layout="constrained")
+    styles = {"": ("training", "C0-"), "eval_": ("held out", "C1o-"), "unigram_": ("unigram", "k:")}
+    for axes, panel in zip(figure.subplots(1, len(panels)), panels, strict=True):
+        for prefix, (label, style) in styles.items():
+            if points := [(e["step"], e[prefix + panel]) for e in entries if prefix + panel in e]:
+                axes.plot(*zip(*points, strict=True), style, label=label, markersize=3, linewidth=1)
+        axes.set(title=panel.replace("_", " "), xlabel="step")
+        axes.locator_params(axis="x", nbins=5)
+        if panel.endswith("loss"):
+            axes.legend(frameon=False)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110)
+    return image.getvalue()

@@ -1,0 +1,171 @@
+"""The one training loop."""
+
+import contextlib
+import functools
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from bertjax.checkpoints.steps import Saver
+from bertjax.config import PretrainConfig
+from bertjax.data.batches import Batches, Loaded
+from bertjax.data.prefetch import prefetch
+from bertjax.errors import Stopped, UserError
+from bertjax.models.transformer import flops_per_token
+from bertjax.tasks.task import Task
+from bertjax.training.evaluation import evaluate
+from bertjax.training.history import Entry
+from bertjax.training.monitor import Launched, Monitor, check_finite
+from bertjax.training.peak import peak_flops
+from bertjax.training.programs import Programs
+from bertjax.training.state import State, is_finite
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A range of steps with one sequence length."""
+
+    steps: range
+    batches: Batches
+    held_out: Batches | None
+    baseline: dict[str, float]
+    """Figures to log beside each evaluation."""
+
+
+def train(
+    config: PretrainConfig,
+    task: Task,
+    mesh: Mesh,
+    phases: Sequence[Phase],
+    state: State,
+    run: Path,
+    start: int,
+) -> Entry:
+    """Trains from step `start` to the end or the pause, and returns the last entry of the log."""
+    end = min(config.steps, config.stop_at or config.steps)
+    with (
+        _stop_requests() as stops,
+        contextlib.closing(Monitor(run, start, end, config.log.every)) as monitor,
+        contextlib.closing(Saver(run, config.checkpoint)) as saver,
+        _explained_memory_errors(),
+    ):
+        saved_at = time.monotonic()
+        for phase in phases:
+            steps = range(max(start, phase.steps.start), min(end, phase.steps.stop))
+            if not steps:
+                continue
+            programs = Programs(config, task, mesh, phase.batches.layout, state)
+            ideal_seconds = _announce(config, task, mesh, phase, programs)
+            loader = prefetch(functools.partial(_load, phase, programs), steps)
+            monitor.restart_clock()
+            for step, (batch, tokens) in zip(steps, loader, strict=True):
+                compiled = programs.compile_seconds
+                state, metrics = programs.train(state, batch, step)
+                done, compiling = step + 1, programs.compile_seconds - compiled
+                monitor.launched(Launched(done, metrics, tokens, tokens * ideal_seconds, compiling))
+
+                stopping = bool(stops)
+                evaluating = done == steps.stop or _due(done, config.evaluation.every)
+                saving = stopping or done == end or _save_due(config, done, saved_at)
+                if not (evaluating or saving):
+                    continue
+                entry = monitor.finish()
+                if evaluating and phase.held_out:
+                    entry |= _evaluated(programs, task, state, phase, done)
+                # Logged first, so that every checkpoint's step is in the log.
+                monitor.record(entry)
+                if saving:
+                    check_finite(done, {"a_weight": 0.0 if is_finite(state) else math.nan})
+                    saver.save(done, *state)
+                    monitor.history.refresh_plot()
+                    saved_at = time.monotonic()
+                if stopping and done < end:
+                    raise Stopped(stops[0], f"Saved step {done}. The same command resumes.")
+                monitor.restart_clock()
+    return monitor.history.entries[-1] if monitor.history.entries else {"step": start}
+
+
+def _load(phase: Phase, programs: Programs, step: int) -> Loaded:
+    batch, tokens = phase.batches.load(step - phase.steps.start)
+    return Loaded(programs.put(batch), tokens)
+
+
+def _announce(
+    config: PretrainConfig, task: Task, mesh: Mesh, phase: Phase, programs: Programs
+) -> float:
+    """Logs how a phase will run, and returns the seconds that a token takes at an MFU of 1."""
+    length, examples = phase.batches.layout.length, sum(map(len, phase.batches.sources))
+    epochs = len(phase.steps) * config.batch_size / examples
+    log.info(
+        f"Steps {phase.steps.start + 1:,} to {phase.steps.stop:,}: {config.batch_size} examples of "
+        f"up to {length} tokens a step, {epochs:,.2f} epochs over {examples:,} examples."
+    )
+    peak, origin = peak_flops(mesh, programs.backend.dtype)
+    log.info(f"Kernels: {programs.description}. MFU is of {origin}, {peak / 1e12:,.2f} TFLOP/s.")
+    return flops_per_token(config.model, length, task.predicted_share) / peak
+
+
+def _evaluated(programs: Programs, task: Task, state: State, phase: Phase, step: int) -> Entry:
+    assert phase.held_out
+    means = evaluate(programs, task, state.params, phase.held_out)
+    check_finite(step, means)
+    shown = "  ".join(f"{name.removeprefix('eval_')} {value:.3f}" for name, value in means.items())
+    log.info(f"Held out at step {step}: {shown}")
+    return means | phase.baseline
+
+
+def _due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
+def _save_due(config: PretrainConfig, step: int, saved_at: float) -> bool:
+    rule = config.checkpoint
+    overdue = rule.minutes is not None and time.monotonic() > saved_at + 60 * rule.minutes
+    return overdue or _due(step, rule.every) or _due(step, rule.milestone)
+
+
+@contextlib.contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """Collects Ctrl-C and SIGTERM, for the loop to act on between steps."""
+    stops: list[int] = []
+
+    def request(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in stops:
+            raise KeyboardInterrupt
+        stops.append(number)
+
+    main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
+    earlier: dict[int, Callable[..., Any] | int | None] = {
+        n: signal.signal(n, request) for n in numbers
+    }
+    try:
+        yield stops
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def _explained_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise UserError(
+            "A step does not fit the device's memory. Raise --compute.accumulation, or give "
+            "--compute.remat or a mesh with fsdp: none of them changes the result. "
+            f"({str(error).splitlines()[0][:200]})"
+        ) from error

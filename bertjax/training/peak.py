@@ -1,0 +1,52 @@
+"""The most arithmetic that a mesh can do, which MFU is a share of."""
+
+import functools
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+# Dense bfloat16 TFLOP/s for one device, from the vendors. The first match in a name decides.
+PEAKS = {
+    "TPU v3": 61.5,
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5": 459,
+    "TPU v6 lite": 918,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+}
+
+
+def peak_flops(mesh: Mesh, dtype: Any) -> tuple[float, str]:
+    """FLOP/s, and where the figure comes from."""
+    device = mesh.local_devices[0]
+    rated = next((peak for name, peak in PEAKS.items() if name in device.device_kind), None)
+    if rated and dtype == jnp.bfloat16:
+        return rated * 1e12 * mesh.size, "the rated peak"
+    # Simulated CPU devices share the same cores.
+    devices = 1 if device.platform == "cpu" else mesh.size
+    return _measured(device, dtype) * devices, "a timed matrix product"
+
+
+@functools.cache
+def _measured(device: Any, dtype: Any) -> float:
+    size = 1024 if device.platform == "cpu" else 8192
+    x = jax.device_put(
+        np.random.default_rng(0).random((size, size), np.float32).astype(dtype), device
+    )
+    precision = "highest" if dtype == jnp.float32 else "default"
+    multiply = jax.jit(functools.partial(jnp.matmul, precision=precision))
+    seconds = []
+    for _ in range(6):
+        started = time.perf_counter()
+        multiply(x, x).block_until_ready()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

@@ -1,0 +1,75 @@
+"""From a run's token stores to the batches of each of its phases."""
+
+import logging
+from pathlib import Path
+
+from jax.sharding import Mesh
+
+from bertjax.config import PretrainConfig
+from bertjax.data.batches import Batches
+from bertjax.data.corpus import Corpus, join
+from bertjax.data.order import Order
+from bertjax.data.packing import Layout
+from bertjax.errors import UserError
+from bertjax.sharding.mesh import local_row_shards, row_shards
+from bertjax.tasks.task import Task
+from bertjax.text.tokenizer import Tokenizer
+from bertjax.training.evaluation import unigram_baseline, unigram_nats
+from bertjax.training.loop import Phase
+from bertjax.training.run_data import RunData
+
+log = logging.getLogger(__name__)
+
+
+def lengths_by_step(config: PretrainConfig) -> list[tuple[range, int]]:
+    objective = config.objective
+    if objective.final_length in (None, objective.length):
+        return [(range(config.steps), objective.length)]
+    switch = round(config.steps * (1 - objective.final_share))
+    return [
+        (range(switch), objective.length),
+        (range(switch, config.steps), objective.final_length or 0),
+    ]
+
+
+def split_corpora(
+    config: PretrainConfig, task: Task, data: RunData
+) -> tuple[list[Corpus], Corpus | None]:
+    """The training text of each source, and the held-out text of all."""
+    corpora = [Corpus(stores) for stores in data.train]
+    if data.evaluation:
+        return corpora, Corpus(data.evaluation)
+    if not config.holdout:
+        return corpora, None
+    splits = [corpus.hold_out(config.holdout, task.least_documents) for corpus in corpora]
+    return [kept for kept, _ in splits], join([held for _, held in splits])
+
+
+def build_phases(
+    config: PretrainConfig, task: Task, tokenizer: Tokenizer, data: RunData, mesh: Mesh, cache: Path
+) -> list[Phase]:
+    corpora, held = split_corpora(config, task, data)
+    log.info(
+        f"Training on {sum(map(len, corpora)):,} tokens, with {len(held or ()):,} for evaluation."
+    )
+    weights = list(config.data_weights or [1.0])
+    shards, size, compute = local_row_shards(mesh), config.batch_size, config.compute
+    nats = unigram_nats(corpora, weights, tokenizer.vocab_size)
+    phases = []
+    for number, (steps, length) in enumerate(lengths_by_step(config)):
+        layout = Layout(length, row_shards(mesh), compute.accumulation, compute.pack and task.packs)
+        sources = [task.examples(corpus, tokenizer, length, cache) for corpus in corpora]
+        order = Order([len(source) for source in sources], weights, config.seed, number)
+        batches, held_out, baseline = Batches(sources, order, size, layout, shards), None, {}
+        if held and config.evaluation.examples:
+            try:
+                examples = task.examples(held, tokenizer, length, cache)
+            except UserError as error:
+                raise UserError(f"In the text for evaluation: {error}") from None
+            limit = min(len(examples), config.evaluation.examples)
+            # One seed for all runs, so that their held-out losses can be compared.
+            order = Order([len(examples)], [1.0], seed=0)
+            held_out = Batches([examples], order, size, layout, shards, limit)
+            baseline = unigram_baseline(task, held_out, nats)
+        phases.append(Phase(steps, batches, held_out, baseline))
+    return phases

@@ -1,0 +1,77 @@
+"""The training state: created, loaded and restored already sharded."""
+
+import functools
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from bertjax.checkpoints import steps
+from bertjax.checkpoints.pretrained import Pretrained
+from bertjax.config import ModelConfig
+from bertjax.sharding.rules import parameter_shardings
+from bertjax.tasks.task import Params, Task, init_params
+from bertjax.training.optimizers import zero_moments
+
+log = logging.getLogger(__name__)
+
+
+class State(NamedTuple):
+    """Always float32, with one entry for each layer and the true vocabulary."""
+
+    params: Params
+    moments: dict[str, Params]
+
+
+def abstract_state(model: ModelConfig, task: Task, mesh: Mesh) -> State:
+    """Shapes and shardings, with no memory behind them."""
+    shapes = jax.eval_shape(functools.partial(init_params, model, task), jax.random.key(0))
+    params = jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        shapes,
+        parameter_shardings(mesh, shapes),
+    )
+    return State(params, {"mu": params, "nu": params})
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.sharding, tree)
+
+
+def new_state(
+    model: ModelConfig, task: Task, like: State, seed: int, pretrained: Pretrained | None = None
+) -> State:
+    def random(select: Any) -> Any:
+        shardings = shardings_of(select(like.params))
+        make = jax.jit(lambda key: select(init_params(model, task, key)), out_shardings=shardings)
+        return make(jax.random.key(seed))
+
+    if pretrained is None:
+        params = random(lambda tree: tree)
+    else:
+        stored, heads = pretrained.heads(like.params), like.params["heads"]
+        params = pretrained.load(
+            {**like.params, "heads": {k: heads[k] for k in heads if k in stored}}
+        )
+        if fresh := [name for name in heads if name not in stored]:
+            log.warning(
+                f"The initial model lacks these heads, which start random: {', '.join(fresh)}."
+            )
+            params["heads"] |= random(lambda tree: {name: tree["heads"][name] for name in fresh})
+    moments = jax.jit(zero_moments, out_shardings=shardings_of(like.moments))(params)
+    return State(params, moments)
+
+
+def restore_state(run: Path, step: int, like: State) -> State:
+    return State(
+        steps.restore(run, step, "params", like.params),
+        steps.restore(run, step, "optimizer", like.moments),
+    )
+
+
+@jax.jit
+def is_finite(state: State) -> jax.Array:
+    return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(state)]).all()
