@@ -41,7 +41,7 @@ def find_layout(source: Source, config: CorpusConfig) -> Layout:
         raise _unsupported(source, source.foreign_kind or "a binary file")
     if kind == "tokens" or token_shards.has_header(head):
         return Layout("tokens")
-    if kind == "auto" and source.suffix == ".bin":
+    if kind == "auto" and source.suffix == ".bin" and re.search(rb"[\0-\x08\x80-\xff]", head):
         return Layout("tokens")
     if kind == "auto" and source.foreign_kind:
         raise _unsupported(source, source.foreign_kind)
@@ -102,12 +102,14 @@ def _plain_format(all_lines: list[str]) -> CorpusFormat:
         return "lines"
     if len(lines) == 1:
         return "prose"
-    counts = [len(sentence_starts(line)) for line in lines]
-    stops = sum(counts) - len(lines) + sum(map(ends_with_stop, lines))
-    if stops >= len(lines) / 10 and _breaks_mid_sentence(all_lines):
+    # Splitting every line would make a folder of many files slow to start.
+    some = lines[:: 1 + sum(map(len, lines)) // 16_000]
+    counts = [len(sentence_starts(line)) for line in some]
+    stops = sum(counts) - len(some) + sum(map(ends_with_stop, some))
+    if stops >= len(some) / 10 and _breaks_mid_sentence(all_lines):
         return "prose"
-    alone = sum(len(line) for line, count in zip(lines, counts, strict=True) if count == 1)
-    if alone > 0.7 * sum(map(len, lines)) and typical < 600:
+    alone = sum(len(line) for line, count in zip(some, counts, strict=True) if count == 1)
+    if alone > 0.7 * sum(map(len, some)) and typical < 600:
         return "sentences"
     if len(lines) < 0.98 * len(all_lines):
         return "prose"

@@ -1,5 +1,6 @@
 """From stretches of text to passages of tokens: the work that is spread over processes."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ def _columns(tokenizer: Tokenizer, stretch: Stretch) -> tuple[np.ndarray, np.nda
     # The text before is encoded again and dropped, so this start is not taken for a document's.
     text, skip = stretch.before + stretch.content, len(stretch.before)
     encoding = tokenizer.encode(text)
-    offsets = np.asarray(encoding.offsets).reshape(-1, 2)
+    offsets = np.fromiter(itertools.chain.from_iterable(encoding.offsets), int).reshape(-1, 2)
     if stretch.format == "sentences":
         starts = line_starts(text)
     else:

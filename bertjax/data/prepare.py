@@ -1,6 +1,8 @@
 """From sources to a vocabulary and a token store, each made once for the same content."""
 
 import dataclasses
+import functools
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +12,7 @@ from bertjax import files
 from bertjax.config import CorpusConfig, TokenizerConfig
 from bertjax.data import building, readers, store, workers
 from bertjax.data.layouts import Layout, find_layout
+from bertjax.data.progress import show_progress
 from bertjax.data.sources import Source, content_hash, name_some
 from bertjax.errors import UserError
 from bertjax.text.loading import load_tokenizer
@@ -46,7 +49,15 @@ def learn_vocabulary(
             f"A new vocabulary would not match the token ids in {name_some(shards)}. Give the "
             "tokenizer that made them, as in --tokenizer.source openai-community/gpt2."
         )
-    return train_tokenizer([_texts(*entry) for entry in corpus], tokenizer_config)
+    *starts, total = itertools.accumulate((source.size for source in sources), initial=0)
+    with show_progress("Learning the vocabulary", total) as progress:
+
+        def texts(start: int, source: Source, layout: Layout) -> Iterator[str]:
+            for stretch in readers.read_text(source, layout, lambda at: progress(start + at)):
+                yield str(stretch.content)
+
+        streams = [texts(start, *entry) for start, entry in zip(starts, corpus, strict=True)]
+        return train_tokenizer(streams, tokenizer_config)
 
 
 def ensure_tokenizer(
@@ -141,16 +152,22 @@ def describe(token_store: store.TokenStore) -> dict[str, Any]:
 
 
 def _with_layouts(sources: Sequence[Source], config: CorpusConfig) -> list[tuple[Source, Layout]]:
-    return [(source, find_layout(source, config)) for source in sources]
+    corpus, done = [], 0
+    with show_progress("Checking the files", sum(source.size for source in sources)) as progress:
+        for source in sources:
+            corpus.append((source, _layout(source, config, content_hash(source))))
+            progress(done := done + source.size)
+    return corpus
+
+
+@functools.cache
+def _layout(source: Source, config: CorpusConfig, sha256: str) -> Layout:
+    return find_layout(source, config)
 
 
 def _contents(corpus: Sequence[tuple[Source, Layout]]) -> list[Any]:
     """What decides the documents. Names do not, so files may move."""
     return [[content_hash(source), dataclasses.asdict(layout)] for source, layout in corpus]
-
-
-def _texts(source: Source, layout: Layout) -> Iterator[str]:
-    return (str(stretch.content) for stretch in readers.read_text(source, layout))
 
 
 def _log_layouts(corpus: Sequence[tuple[Source, Layout]]) -> None:

@@ -85,7 +85,7 @@ def _split(blocks: Iterable[str], separator: re.Pattern[str]) -> Iterator[tuple[
     for block in blocks:
         text = held + block
         # White space at the end of a block may be the start of a separator.
-        end = len(text.rstrip()) or max(0, len(text) - 2 * decoding.BLOCK)
+        end = len(text.rstrip()) or max(0, len(text) - STRETCH)
         parts, held = separator.split(text[:end]), text[end:]
         yield from ((document + i, part) for i, part in enumerate(parts) if part)
         document += len(parts) - 1

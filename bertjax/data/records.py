@@ -49,8 +49,9 @@ def parquet_texts(source: Source, field: str | None, progress: decoding.Progress
         with pyarrow.parquet.ParquetFile(source.name, buffer_size=2**20, pre_buffer=False) as file:
             is_text = {column.name: "string" in str(column.type) for column in file.schema_arrow}
             field = _choose_field(source.name, is_text, field)
-            row = 0
-            for batch in file.iter_batches(256, columns=[field], use_threads=False):
+            # About 1 MB of the file at a time, since a row may be a whole book.
+            row, rows = 0, min(256, 1 + 2**20 * file.metadata.num_rows // source.size)
+            for batch in file.iter_batches(rows, columns=[field], use_threads=False):
                 for value in batch.column(0).to_pylist():
                     row += 1
                     yield _as_text(f"{source.name}, row {row:,},", field, value)

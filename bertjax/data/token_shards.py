@@ -13,6 +13,7 @@ from bertjax.text.tokenizer import Tokenizer
 _HEADER_BYTES = 1024
 # llm.c's magic number and version, for GPT-2 and for Llama 3.
 _DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_NONE, _ANY, _LETTER, _DIGIT, _SYMBOL = range(5)
 
 
 def has_header(head: bytes) -> bool:
@@ -41,35 +42,38 @@ def read_ids(
 def word_starts(tokenizer: Tokenizer, ids: np.ndarray) -> np.ndarray:
     """Judged by the pieces alone, since there is no text."""
     first, last = _edges(tokenizer)
-    starts = first[ids] < 0
-    starts[1:] |= first[ids[1:]] != last[ids[:-1]]
-    return starts
+    left, right = np.append(_ANY, last[ids[:-1]]), first[ids]
+    return (right == _NONE) | ((left != right) & (left != _ANY))
 
 
 @functools.lru_cache(maxsize=1)
 def _edges(tokenizer: Tokenizer) -> np.ndarray:
-    """A class for each piece's two edges. Pieces join where these match, and -1 joins nothing."""
+    """A class for each piece's two edges. Pieces are in one word where these match."""
 
     def edges(index: int) -> tuple[int, int]:
         piece = tokenizer.piece(index)
+        if index == tokenizer.specials.unk:
+            return _NONE, _NONE
         match tokenizer.kind:
             case "wordpiece":
-                return 0 if piece.startswith("##") else -1, 0
+                return _LETTER if piece.startswith("##") else _NONE, _ANY
             case "word-bpe":
-                return 0, -1 if piece.endswith("</w>") else 0
+                return _LETTER, _NONE if piece.endswith("</w>") else _ANY
             case "sentencepiece":
-                return -1 if piece.startswith("▁") else 0, 0
+                return _NONE if piece.startswith("▁") else _LETTER, _ANY
         text = tokenizer.decode([index]) or " "
-        return _character_class(text[0]), _character_class(text[-1])
+        return _character_class(text[0]), _ANY if text == " " else _character_class(text[-1])
 
     return np.array([edges(index) for index in range(tokenizer.vocab_size)], np.int8).T
 
 
 def _character_class(character: str) -> int:
     if character.isspace():
-        return -1
+        return _NONE
     # Part of a character decodes to U+FFFD, and is most often part of a letter.
-    return 0 if character.isalpha() or character == "\ufffd" else 1 + character.isnumeric()
+    if character.isalpha() or character == "\ufffd":
+        return _LETTER
+    return _DIGIT if character.isnumeric() else _SYMBOL
 
 
 def _blocks(source: Source, progress: decoding.Progress) -> Iterator[np.ndarray]:

@@ -1,22 +1,19 @@
 """Sentence splitting for any script, by rule and in linear time."""
 
+import functools
+
 import regex
 
-_TERMINAL = r"[\p{Sentence_Terminal}…\u037e།]"
+_TERMINALS = r"\p{Sentence_Terminal}…\u037e།"
 # Keyboards give ; for the Greek question mark, and : for the Armenian and Amharic full stops.
 _STAND_IN = r"(?<=\p{Greek});|(?<=\p{Armenian}):|(?<=\p{Ethiopic})(?:::|፡፡)"
 # Quotes that open in one language close in another, so those count only before a space.
 _CLOSERS = (
-    r"(?:[\p{Pe}”’»›]|[\p{Pi}\"'*_]{1,3}(?!\S)|[ \xa0\u202f][\p{Pe}”’»›](?!\S)"
+    r"(?:[\p{Pe}”’»›]|[\p{Pi}\"'*_]{1,3}(?!\S)|[ \xa0\u202f][\p{Pe}”’»›](?!\w)"
     r"|\[\d{1,3}\](?!\w))*+"
 )
-_STOP = rf"(?P<stop>{_TERMINAL}++|{_STAND_IN})(?P<closers>{_CLOSERS})"
+_STOP = rf"(?P<stop>[{_TERMINALS}]++|{_STAND_IN})(?P<closers>{_CLOSERS})"
 _THAI = r"[\p{Thai}\p{Lao}]"
-# The lookahead lets the engine skip ahead to the few characters that can matter.
-_CANDIDATE = regex.compile(rf"(?=[{_TERMINAL[1:-1]};:፡\n])(?:{_STOP}|(?=\n))(?P<gap>\s*+)")
-_THAI_CANDIDATE = regex.compile(
-    rf"(?:{_STOP}|(?=\n)|(?<={_THAI})(?= ++{_THAI}))(?P<gap>\s*+)",
-)
 _LINE = regex.compile(r"\S[^\n]*")
 _HAS_THAI = regex.compile(_THAI)
 _ENDED = regex.compile(rf"{_STOP}[\s\"']*+$")
@@ -41,7 +38,7 @@ _NEVER_LAST = _words(
     "mme mlle mm sra srta dra dott hr hrn bzw vgl ggf z.b d.h ул им проф डॉ"
 )
 _SELDOM_LAST = _words(
-    "st sr jr etc inc ltd co corp bros esq dept univ ave blvd al gen col maj sen rep ft "
+    "st sr jr inc ltd co corp bros esq dept univ ave blvd al gen col maj sen rep ft "
     "jan feb apr jun jul aug sep sept oct nov dec usw гг др"
 )
 _BEFORE_NUMBER = _words("no nos nr vol vols pp fig figs eq ch chap sec art op ca mar стр рис")
@@ -63,8 +60,8 @@ def sentence_starts(text: str, *, wrapped: bool = True) -> list[int]:
     if first == len(text):
         return []
     starts = [first]
-    candidate = _THAI_CANDIDATE if _HAS_THAI.search(text) else _CANDIDATE
-    for match in candidate.finditer(text, first):
+    thai = not text.isascii() and _HAS_THAI.search(text) is not None
+    for match in _candidates(wrapped, thai).finditer(text, first):
         if match.end() < len(text) and _ends_here(text, match, starts[-1], wrapped):
             starts.append(match.end())
     return starts
@@ -79,14 +76,23 @@ def ends_with_stop(line: str) -> bool:
     return _ENDED.search(line.rstrip()[-12:]) is not None
 
 
+@functools.cache
+def _candidates(wrapped: bool, thai: bool) -> regex.Pattern[str]:
+    """Matches where a sentence may end, up to where the next would start."""
+    line_end = r"(?=\n\s*?\n)" if wrapped else r"(?=\n)"
+    if thai:
+        return regex.compile(rf"(?:{_STOP}|{line_end}|(?<={_THAI})(?= ++{_THAI}))(?P<gap>\s*+)")
+    # The lookahead lets the engine skip to the few characters that can matter.
+    return regex.compile(rf"(?=[{_TERMINALS};:፡\n])(?:{_STOP}|{line_end})(?P<gap>\s*+)")
+
+
 def _ends_here(text: str, match: regex.Match[str], start: int, wrapped: bool) -> bool:
     stop, closers, gap = match.group("stop", "closers", "gap")
     at, end = match.span()
     if gap.count("\n") > wrapped:
         return True
     if stop is None:
-        between_thai = _HAS_THAI.match(text, at - 1) and _HAS_THAI.match(text, end)
-        return bool(between_thai) and at - start >= _THAI_SENTENCE and text[end] not in "ๆฯ"
+        return at - start >= _THAI_SENTENCE and text[end] not in "ๆฯ"
     if text[end] in ",;:，、":
         return False
     if not stop.isascii() and stop[-1] != "…":
