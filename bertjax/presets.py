@@ -12,7 +12,6 @@ from typing import Any, Literal, TypeVar
 from bertjax.config import PretrainConfig
 from bertjax.errors import UserError, suggestion
 
-
 T = TypeVar("T")
 
 

@@ -3,6 +3,7 @@
 The work is imported only after parsing, so that --help is quick.
 """
 
+import os
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -48,11 +49,12 @@ def pretrain(flags: list[str]) -> Results:
     if result["step"] < config.steps:
         console.print("Next: run the same command without --stop-at, to go on.")
     elif name == "quickstart":
+        command = shlex.quote(os.environ.get("BERTJAX_COMMAND", "bertjax"))
         console.print(
             "Next, train on your own text:\n"
-            "  bertjax pretrain --config bert-tiny --data YOUR_FOLDER --out runs/mine\n"
+            f"  {command} pretrain --config bert-tiny --data YOUR_FOLDER --out runs/mine\n"
             "or see how this run's vocabulary cuts a sentence:\n"
-            f"  bertjax tokenize --model {shlex.quote(config.out)} --text 'Return a sorted list.'"
+            f"  {command} tokenize --model {shlex.quote(config.out)} --text 'Sort the list.'"
         )
 
 

@@ -84,7 +84,7 @@ def _bounds(corpus: Corpus, block: Structure, unit: int) -> tuple[np.ndarray, np
 
 
 def _cuts(corpus: Corpus, starts: np.ndarray, lengths: np.ndarray, unit: int) -> np.ndarray:
-    """Cuts long sentences into even parts, moving each cut back to a word's start if one is near."""
+    """Cuts long sentences into even parts, at the start of a word where one is near."""
     reach = min(WORD_SEARCH, unit // 4)
     parts = -(-lengths // (unit - reach))
     sentence = np.repeat(np.arange(len(starts)), parts - 1)

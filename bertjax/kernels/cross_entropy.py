@@ -35,22 +35,17 @@ def cross_entropy(logits_RLV: Array, labels_RL: Array) -> Array:
     return _forward(logits_RLV, labels_RL)[0]
 
 
-def _is_label(logits_RLV: Array, labels_RL: Array) -> Array:
-    # A comparison, unlike a gather, needs no communication when the vocabulary is sharded.
-    return jnp.arange(logits_RLV.shape[-1]) == labels_RL[..., None]
-
-
 def _forward(logits_RLV: Array, labels_RL: Array) -> tuple[Array, tuple[Array, Array, Array]]:
-    wide_RLV = logits_RLV.astype(jnp.float32)
-    log_total_RL = jax.nn.logsumexp(wide_RLV, axis=-1)
-    label_RL = jnp.where(_is_label(logits_RLV, labels_RL), wide_RLV, 0).sum(-1)
+    log_total_RL = jax.nn.logsumexp(logits_RLV.astype(jnp.float32), axis=-1)
+    label_RL = jnp.take_along_axis(logits_RLV, labels_RL[..., None], axis=-1)[..., 0]
     return log_total_RL - label_RL, (logits_RLV, labels_RL, log_total_RL)
 
 
 def _backward(saved: tuple[Array, Array, Array], cotangent_RL: Array) -> tuple[Array, None]:
     logits_RLV, labels_RL, log_total_RL = saved
     probability_RLV = jnp.exp(logits_RLV.astype(jnp.float32) - log_total_RL[..., None])
-    gradient_RLV = (probability_RLV - _is_label(logits_RLV, labels_RL)) * cotangent_RL[..., None]
+    is_label_RLV = jnp.arange(logits_RLV.shape[-1]) == labels_RL[..., None]
+    gradient_RLV = (probability_RLV - is_label_RLV) * cotangent_RL[..., None]
     return gradient_RLV.astype(logits_RLV.dtype), None
 
 

@@ -73,7 +73,7 @@ class Embeddings(nn.Module):
         x_RLD = table("tokens", model.vocab_size)[tokens_RL]
         x_RLD += table("positions", model.max_positions, position_init)[positions_RL]
         if model.token_types:
-            # With so few rows, the gradient is a cheap sum this way and a crowded scatter otherwise.
+            # With so few rows, a lookup's gradient would be a crowded scatter; this one is a sum.
             chosen_RLT1 = (types_RL[..., None] == jnp.arange(model.token_types))[..., None]
             x_RLD += jnp.where(chosen_RLT1, table("types", model.token_types), 0).sum(-2)
         x_RLD = place(x_RLD, "hidden")

@@ -82,7 +82,7 @@ def place(mesh: Mesh, x: Array, role: str) -> Array:
 
 
 def spread(mesh: Mesh, kernel: Kernel) -> Kernel:
-    """Runs an attention kernel, which the compiler cannot split, on each device's rows and heads."""
+    """Runs a kernel that the compiler cannot split on each device's rows and heads."""
 
     def attend(query: Array, key: Array, value: Array, ids_RL: Array) -> Array:
         heads = _fit(mesh, ACTIVATIONS["heads"], query.shape)

@@ -16,6 +16,7 @@ from bertjax.data.packing import Layout
 from bertjax.kernels.backend import Backend, choose_attention, choose_dtype
 from bertjax.sharding import rules
 from bertjax.tasks.task import Params, Task
+from bertjax.training.allocator import keep_freed_memory
 from bertjax.training.state import State, shardings_of
 from bertjax.training.step import Terms, evaluation_step, train_step
 
@@ -51,7 +52,10 @@ class Programs:
         self.compile_seconds = 0.0
         self._mesh = mesh
         self._compiled: dict[Any, Any] = {}
-        gpu = mesh.devices.flat[0].platform == "gpu"
+        platform = mesh.devices.flat[0].platform
+        if platform == "cpu":
+            keep_freed_memory()
+        gpu = platform == "gpu"
         self._options = {"xla_gpu_deterministic_ops": True} if config.deterministic and gpu else {}
         self._train = jax.jit(
             functools.partial(train_step, config, task, self.backend),

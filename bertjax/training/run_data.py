@@ -67,8 +67,10 @@ def prepare_data(config: PretrainConfig, tokenizer: Tokenizer, run: Path) -> Run
                     f"again, or, without --init, give --tokenizer.source {store.folder}."
                 )
             log.info(
-                "{folder}: {documents:,} documents, {tokens:,} tokens, {pieces_per_word:.2f} pieces "
-                "a word, {unknown_rate:.2%} unknown.".format(folder=store.folder, **describe(store))
+                "{folder}: {documents:,} documents, {tokens:,} tokens, "
+                "{pieces_per_word:.2f} pieces a word, {unknown_rate:.2%} unknown.".format(
+                    folder=store.folder, **describe(store)
+                )
             )
         return stores
 

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Installs what the tests need, and runs them. Arguments go to pytest.
+set -euo pipefail
+# shellcheck source=launch/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../launch/environment.sh"
+
+install test
+cd "$root"
+exec "$venv/bin/python" -m pytest --numprocesses 2 --dist loadfile "$@"
