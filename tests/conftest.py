@@ -53,3 +53,25 @@ def released():
         return folder
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    """A JSONL file of 60 invented documents."""
+    from tests.support import documents, write_jsonl
+
+    return write_jsonl(tmp_path_factory.mktemp("text") / "corpus.jsonl", documents(60))
+
+
+@pytest.fixture(scope="session")
+def prepared(text, tmp_path_factory):
+    """That text as a corpus, and its WordPiece tokenizer."""
+    import bertjax
+    from bertjax.config import PrepareConfig, TokenizerConfig
+    from bertjax.data.corpus import Corpus
+    from bertjax.data.store import open_store
+    from bertjax.text.loading import load_tokenizer
+
+    folder, tokenizer = tmp_path_factory.mktemp("store"), TokenizerConfig(vocab_size=150)
+    bertjax.prepare.run(PrepareConfig(out=str(folder), data=(str(text),), tokenizer=tokenizer))
+    return Corpus([open_store(folder)]), load_tokenizer(folder / "tokenizer")

@@ -63,9 +63,10 @@ def prepare(flags: list[str]) -> Results:
     config = parse("prepare", PrepareConfig(), flags, prepare.__doc__)
 
     from bertjax import prepare as entry_point
+    from bertjax.data.prepare import summary
 
     result = entry_point.run(config)
-    yield result, reports.prepared(result)
+    yield result, f"{config.out}: {summary(result)}"
 
 
 def train_tokenizer(flags: list[str]) -> Results:
@@ -82,7 +83,8 @@ def train_tokenizer(flags: list[str]) -> Results:
 class TokenizeFlags:
     model: str = ""
     """A run folder, token store, tokenizer, Hugging Face folder or Hub id."""
-    text: str | None = None
+    text: str = ""
+    """One input."""
     input: str | None = None
     """A text file, with one input a line."""
     encoding: str | None = None
@@ -92,14 +94,14 @@ class TokenizeFlags:
 def tokenize(flags: list[str]) -> Results:
     """Show a text's pieces, ids and offsets. No special tokens are added."""
     options = parse("tokenize", TokenizeFlags(), flags, tokenize.__doc__)
-    if not options.model or (options.text is None) == (options.input is None):
+    if not options.model or (take("--text", flags)[0] is None) == (options.input is None):
         raise UserError("tokenize needs --model MODEL, and either --text TEXT or --input FILE.")
 
     from bertjax.checkpoints.locate import find_tokenizer
     from bertjax.data.lines import read_lines
 
     tokenizer = find_tokenizer(options.model, TokenizerConfig())
-    texts = read_lines(options.input, options.encoding) if options.input else [options.text or ""]
+    texts = read_lines(options.input, options.encoding) if options.input else [options.text]
     for text in texts:
         encoding = tokenizer.encode(text)
         pieces = [tokenizer.piece(index) for index in encoding.ids]

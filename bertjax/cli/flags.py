@@ -22,6 +22,12 @@ def parse(command: str, default: T, flags: list[str], description: str | None = 
     )
 
 
+def bind_text(flags: list[str]) -> list[str]:
+    """Joins --text to its value, which is the user's text even if it looks like a flag."""
+    text, others = take("--text", flags)
+    return flags if text is None else [f"--text={text}", *others]
+
+
 def field_name(flag: str) -> str:
     return flag.removeprefix("--").partition("=")[0].replace("-", "_")
 

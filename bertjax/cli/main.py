@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from bertjax import __version__
 from bertjax.cli.commands import COMMANDS
+from bertjax.cli.flags import bind_text
 from bertjax.errors import DivergedError, Stopped, UserError, suggestion
 
 
@@ -41,6 +42,7 @@ def _run(arguments: list[str]) -> None:
     elif name not in COMMANDS:
         raise UserError(f"There is no command {name}. {suggestion(name, COMMANDS)}")
     else:
+        flags = bind_text(flags)
         as_json = "--json" in flags
         for result, text in COMMANDS[name]([flag for flag in flags if flag != "--json"]):
             print(json.dumps(result) if as_json else text, flush=True)

@@ -19,13 +19,6 @@ def pretrained(result: dict[str, Any], config: PretrainConfig) -> str:
     return "\n".join(lines)
 
 
-def prepared(result: dict[str, Any]) -> str:
-    return (
-        "{out}: {documents:,} documents, {sentences:,} sentences, {tokens:,} tokens, "
-        "{pieces_per_word:.2f} pieces a word, {unknown_rate:.2%} unknown"
-    ).format(**result)
-
-
 def benchmarked(result: dict[str, Any]) -> str:
     def row(name: str, speed: dict[str, Any]) -> str:
         return (

@@ -151,6 +151,13 @@ def describe(token_store: store.TokenStore) -> dict[str, Any]:
     }
 
 
+def summary(description: dict[str, Any]) -> str:
+    return (
+        "{documents:,} documents, {sentences:,} sentences, {tokens:,} tokens, "
+        "{pieces_per_word:.2f} pieces a word, {unknown_rate:.2%} unknown"
+    ).format(**description)
+
+
 def _with_layouts(sources: Sequence[Source], config: CorpusConfig) -> list[tuple[Source, Layout]]:
     corpus, done = [], 0
     with show_progress("Checking the files", sum(source.size for source in sources)) as progress:

@@ -10,7 +10,7 @@ from typing import Any
 from bertjax import files
 from bertjax.checkpoints.locate import find_tokenizer
 from bertjax.config import PretrainConfig
-from bertjax.data.prepare import describe, ensure_tokenizer, prepare
+from bertjax.data.prepare import describe, ensure_tokenizer, prepare, summary
 from bertjax.data.sources import find_sources
 from bertjax.data.store import TokenStore, is_store, open_store
 from bertjax.errors import UserError
@@ -66,12 +66,7 @@ def prepare_data(config: PretrainConfig, tokenizer: Tokenizer, run: Path) -> Run
                     f"{store.folder} was made with another tokenizer than this run's. Prepare it "
                     f"again, or, without --init, give --tokenizer.source {store.folder}."
                 )
-            log.info(
-                "{folder}: {documents:,} documents, {tokens:,} tokens, "
-                "{pieces_per_word:.2f} pieces a word, {unknown_rate:.2%} unknown.".format(
-                    folder=store.folder, **describe(store)
-                )
-            )
+            log.info(f"{store.folder}: {summary(describe(store))}.")
         return stores
 
     train = [stores_for(entries, f"train-{i}") for i, entries in enumerate(_sources(config))]

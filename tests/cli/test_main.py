@@ -1,0 +1,142 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bertjax import pretrain
+from bertjax.cli.commands import COMMANDS
+from bertjax.cli.main import main
+from tests.support import read_metrics
+
+ROOT = Path(__file__).parents[2]
+
+
+def results(capsys, *arguments):
+    assert main([*map(str, arguments), "--json"]) == 0
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
+def test_help_does_not_import_jax(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "bertjax", *command, "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "usage: bertjax" in done.stdout
+    assert "bertjax.config" in done.stderr
+    assert " jax\n" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("pretrian", "Did you mean pretrain"),
+        ("pretrain --out x", "needs --config"),
+        ("pretrain --config bert-tny", "Did you mean bert-tiny"),
+        ("pretrain --config gpt2 --optimizer.learning-rat 1", "mean --optimizer.learning-rate"),
+        ("pretrain --config gpt2 --learning-rate 1", "mean --optimizer.learning-rate"),
+        ("pretrain --config gpt2 --steps 0", "steps is 0"),
+        ("pretrain --config gpt2 --data a --data b", "given twice"),
+        ("pretrain --config gpt2 --data a", "Give --out"),
+        ("pretrain --config gpt2 --out run", "Give --data"),
+        ("pretrain --config gpt2 --out gs://bucket/run", "remote address"),
+        ("pretrain --config gpt2 --tokenizer.vocab-size 99", "--tokenizer.source None"),
+        ("pretrain --config gpt2 --init gpt2 --model.layers 3", "decides model.layers"),
+        ("pretrain --config gpt2 --out run --data a --init ./absent", "no model at ./absent"),
+        ("pretrain --config bert-tiny --out run --data absent.txt", "absent.txt"),
+        ("pretrain --config bert-tiny --out run --objective.length 99", "64 positions"),
+        ("tokenize --model x", "either --text TEXT or --input FILE"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_names_the_cause(
+    capsys, tmp_path, monkeypatch, arguments, message
+):
+    monkeypatch.chdir(tmp_path)
+    assert main(arguments.split()) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert not printed.out
+
+
+def test_switches_and_dotted_flags_reach_the_config(capsys, monkeypatch):
+    seen = []
+    monkeypatch.setattr(pretrain, "run", lambda config: seen.append(config) or {"step": 1})
+    flags = "--deterministic --objective.nsp false --compute.scan --optimizer.learning-rate=3e-4"
+    results(capsys, "pretrain", "--config=bert-large", *flags.split(), "--data", "a", "true")
+    [config] = seen
+    assert (config.deterministic, config.objective.nsp, config.compute.scan) == (True, False, True)
+    assert (config.optimizer.learning_rate, config.model.layers) == (3e-4, 24)
+    assert config.data == ("a", "true")
+
+
+def test_from_text_to_a_vocabulary_a_store_and_a_run(capsys, text, tmp_path):
+    vocabulary, store, run = tmp_path / "vocabulary", tmp_path / "store", tmp_path / "run"
+    kind = ["--tokenizer.kind", "byte-bpe", "--tokenizer.vocab-size", 300]
+    [trained] = results(capsys, "train-tokenizer", "--data", text, "--out", vocabulary, *kind)
+    assert trained["vocab_size"] == 300
+    assert main(["train-tokenizer", "--data", str(text), "--out", str(vocabulary)]) == 2
+    [held] = results(
+        capsys, "prepare", "--data", text, "--out", store, "--tokenizer.source", vocabulary
+    )
+    assert (held["documents"], held["unknown_rate"]) == (60, 0)
+    small = "--steps 2 --mesh data=1 --model.layers 1 --evaluation.examples 0"
+    [result] = results(
+        capsys, "pretrain", "--config", "gpt2-tiny", "--data", store, "--out", run, *small.split()
+    )
+    assert result == read_metrics(run)[-1]
+    assert result["step"] == 2
+
+    (tmp_path / "lines.txt").write_bytes("\ufeffkalo\r\n\r\n--json".encode())
+    rows = results(capsys, "tokenize", "--model", run, "--input", tmp_path / "lines.txt")
+    assert ["".join(row["pieces"]) for row in rows] == ["kalo", "", "--json"]
+
+
+@pytest.mark.parametrize(
+    ("text", "ids"),
+    [("a [SEP] b", [1037, 1031, 19802, 1033, 1038]), ("--json", [1011, 1011, 1046, 3385])],
+)
+def test_tokenize_keeps_text_as_text(capsys, released, text, ids):
+    released("google-bert/bert-base-uncased")
+    [row] = results(capsys, "tokenize", "--model", "google-bert/bert-base-uncased", "--text", text)
+    assert row["ids"] == ids
+    assert row["offsets"][0] == [0, 1]
+
+
+def test_the_quickstart_learns_and_names_the_next_command(capsys, tmp_path):
+    short = "--steps 30 --optimizer.warmup-steps 5 --mesh data=1 --evaluation.examples 64"
+    assert main(["pretrain", "--config", "quickstart", "--out", str(tmp_path), *short.split()]) == 0
+    printed, entries = capsys.readouterr(), read_metrics(tmp_path)
+    assert entries[-1]["loss"] < entries[0]["loss"] - 0.5
+    assert f"against {entries[-1]['unigram_mask_loss']:.3f} for a unigram model" in printed.out
+    assert "bertjax pretrain --config bert-tiny" in printed.err
+
+
+def test_bench_gives_both_sides_the_same_tokens(capsys, text):
+    flags = "--workloads bert-base --layers 1 --batch-size 2 --steps 2"
+    [result] = results(capsys, "bench", "--data", text, *flags.split())
+    speeds = [peer["tokens_per_second"] for peer in result["peers"].values()]
+    assert [peer["tokens"] for peer in result["peers"].values()] == [result["ours"]["tokens"]] * 2
+    assert result["ratio"] == result["ours"]["tokens_per_second"] / max(speeds)
+
+
+@pytest.mark.parametrize(("has_gpu", "extra"), [(True, "[cuda]"), (False, "")])
+def test_the_launcher_installs_once_and_passes_arguments_on(tmp_path, has_gpu, extra):
+    checkout = tmp_path / "a checkout"
+    shutil.copytree(ROOT / "launch", checkout / "launch")
+    shutil.copy(ROOT / "setup.cfg", checkout)
+    tools = checkout / ".venv" / "bin"
+    tools.mkdir(parents=True)
+    scripts = dict.fromkeys(["pip", "python", "bertjax"], f'printf "%s|" "$@" >>"{tmp_path}/log"')
+    scripts["nvidia-smi"] = "echo GPU 0: a card" if has_gpu else "exit 9"
+    for name, body in scripts.items():
+        (tools / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tools / name).chmod(0o755)
+    environment = {"PATH": f"{tools}:{os.environ['PATH']}"}
+    for arguments in ([], ["tokenize", "--text", "a $(b) *"]):
+        subprocess.run([checkout / "launch" / "local.sh", *arguments], env=environment, check=True)
+    assert (tmp_path / "log").read_text() == (
+        f"-m|pip|install|--quiet|--editable|{checkout}{extra}|"
+        "pretrain|--config|quickstart|--out|runs/quickstart|tokenize|--text|a $(b) *|"
+    )

@@ -1,0 +1,83 @@
+import dataclasses
+import json
+
+import jax
+import pytest
+
+from bertjax import UserError, load_config
+from bertjax.config import PretrainConfig
+from bertjax.presets import from_dict, preset_names
+from bertjax.sharding.mesh import make_mesh
+from bertjax.training.phases import lengths_by_step
+from bertjax.training.resolving import check_lengths, default_task
+from bertjax.training.state import abstract_state
+from tests.support import changed
+
+# As transformers counts BertModel (with its pooler), OpenAIGPTModel and GPT2Model.
+RELEASED = {
+    "bert-base": 109_482_240,
+    "bert-large": 335_141_888,
+    "gpt": 116_534_784,
+    "gpt2": 124_439_808,
+    "gpt2-fineweb": 124_439_808,
+    "gpt2-medium": 354_823_168,
+    "gpt2-large": 774_030_080,
+    "gpt2-xl": 1_557_611_200,
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_presets_have_the_released_parameter_counts(name):
+    config = load_config(name)
+    model = changed(config, model={"vocab_size": config.tokenizer.vocab_size}).model
+    params = abstract_state(model, default_task(config), make_mesh("data=1")).params
+    counted = jax.tree.leaves([params["encoder"], params["heads"].get("pooler")])
+    assert sum(leaf.size for leaf in counted) == RELEASED[name]
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_every_preset_is_consistent_and_survives_being_stored(name, caplog):
+    config = load_config(name)
+    check_lengths(config)
+    default_task(config)
+    assert not caplog.text
+    assert from_dict(PretrainConfig, json.loads(json.dumps(dataclasses.asdict(config)))) == config
+
+
+def test_bert_spends_its_last_tenth_on_512_tokens():
+    expected = [(range(900_000), 128), (range(900_000, 1_000_000), 512)]
+    assert lengths_by_step(load_config("bert-large")) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_extends_a_preset(tmp_path, encoding):
+    lines = ['extends = "gpt2"', 'data = "a"', "steps = 1e4", "[optimizer]", "learning-rate = 1"]
+    (tmp_path / "mine.toml").write_text("\r\n".join([*lines, 'clip_norm = "None"']), encoding)
+    config = load_config(tmp_path / "mine.toml", seed=5)
+    optimizer = {"learning_rate": 1.0, "clip_norm": None}
+    assert config == changed(
+        load_config("gpt2"), data=("a",), steps=10_000, seed=5, optimizer=optimizer
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("[optimizer]\nlearning_rat = 1", "Did you mean optimizer.learning_rate"),
+        ("learning_rate = 1", "Did you mean optimizer.learning_rate"),
+        ('steps = "ten"', "steps must be a whole number"),
+        ("steps = true", "steps must be a whole number"),
+        ("model = 3", "model must be a table"),
+        ('[optimizer]\nkind = "adam"', "Did you mean adamw"),
+        ("[model]\ndropout = 1.0", "model.dropout is 1.0, but must be at least 0 and below 1"),
+        ("[optimizer]\nlearning_rate = nan", "optimizer.learning_rate is nan"),
+        ("[model]\nheads = 5", "must divide"),
+        ("steps = 1\nsteps = = 2", "line 2"),
+        ('extends = "mine.toml"', "extends itself"),
+        ('extends = "bert-bsae"', "Did you mean bert-base"),
+    ],
+)
+def test_a_mistake_in_a_file_is_named(tmp_path, content, message):
+    (tmp_path / "mine.toml").write_text(content)
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "mine.toml")

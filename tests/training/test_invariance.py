@@ -1,0 +1,143 @@
+"""With dropout on, how a step is computed changes nothing but rounding."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from bertjax.sharding.mesh import make_mesh, row_shards
+from bertjax.training.programs import Programs
+from bertjax.training.resolving import default_task
+from bertjax.training.state import abstract_state, new_state
+from bertjax.training.step import loss_and_gradients
+from tests.support import assert_trees_close, batches_of, changed, small_config
+
+# Five heads do not divide over tensor=2, nor three examples over eight devices.
+MODELS = {
+    "bert": small_config(batch_size=24, objective={"short_share": 0.6}, model={"heads": 4}),
+    "bert, 5 heads, 3 examples": small_config(batch_size=3, optimizer={"kind": "bert-adam"}),
+    "gpt2, 5 heads, 3 examples": small_config(
+        "gpt2-tiny", batch_size=3, optimizer={"kind": "lamb"}
+    ),
+}
+EVERYTHING = {"accumulation": 4, "scan": True, "remat": True}
+CASES = [
+    ("bert", "data=8", {}),
+    ("bert", "fsdp=8", {}),
+    ("bert", "data=2,fsdp=2,tensor=2", {}),
+    ("bert", "data=1", {"accumulation": 4}),
+    ("bert", "data=1", {"pack": False}),
+    ("bert", "data=1", {"scan": True}),
+    ("bert", "data=1", {"remat": True}),
+    ("bert, 5 heads, 3 examples", "data=8", {"pack": False}),
+    ("bert, 5 heads, 3 examples", "data=2,fsdp=2,tensor=2", EVERYTHING),
+    ("gpt2, 5 heads, 3 examples", "fsdp=8", {}),
+    ("gpt2, 5 heads, 3 examples", "data=2,fsdp=2,tensor=2", EVERYTHING),
+]
+
+
+def set_up(config, prepared, cache):
+    config = changed(config, model={"vocab_size": 150})
+    task, mesh, compute = default_task(config), make_mesh(config.mesh), config.compute
+    length = config.objective.length
+    batches = batches_of(
+        task.examples(*prepared, length, cache),
+        config.batch_size,
+        length,
+        shards=row_shards(mesh),
+        accumulation=compute.accumulation,
+        pack=compute.pack and task.packs,
+    )
+    state = new_state(config.model, task, abstract_state(config.model, task, mesh), config.seed)
+    return config, task, batches, state, Programs(config, task, mesh, batches.layout, state)
+
+
+@pytest.fixture(scope="module")
+def ten_steps(prepared, tmp_path_factory):
+    @functools.cache
+    def run(config):
+        config = changed(config, optimizer={"warmup_steps": 0, "clip_norm": None})
+        _, _, batches, state, programs = set_up(config, prepared, tmp_path_factory.mktemp("index"))
+        losses = []
+        for step in range(10):
+            batch = batches.load(step).batch
+            state, metrics = programs.train(state, programs.put(batch), step)
+            losses.append(float(metrics["loss"]))
+            if step == 0:
+                # With no clipping, the first moment is now a tenth of the gradient.
+                gradients = jax.tree.map(lambda mu: 10 * np.array(mu), state.moments["mu"])
+        return losses, gradients, jax.device_get(state.params), batch.tokens.shape
+
+    return run
+
+
+@pytest.mark.parametrize(("name", "mesh", "compute"), CASES, ids=str)
+def test_losses_gradients_and_parameters_agree(ten_steps, name, mesh, compute):
+    expected = ten_steps(MODELS[name])
+    actual = ten_steps(changed(MODELS[name], mesh=mesh, compute=compute))
+    gaps = [
+        max(jax.tree.leaves(jax.tree.map(lambda a, b: float(np.abs(a - b).max()), *pair)))
+        for pair in zip(actual[:3], expected[:3], strict=True)
+    ]
+    print("largest differences in loss, gradient and parameter:", gaps)
+    np.testing.assert_allclose(actual[0], expected[0], rtol=2e-6)
+    assert_trees_close(actual[1], expected[1], 5e-6)
+    assert_trees_close(actual[2], expected[2], 1e-5)
+
+
+def test_packing_and_dropout_are_really_in_play(ten_steps):
+    losses, *_, (_, rows, _) = ten_steps(MODELS["bert"])
+    assert rows < MODELS["bert"].batch_size
+    for site in ("dropout", "attention_dropout"):
+        assert abs(ten_steps(changed(MODELS["bert"], model={site: 0.0}))[0][0] - losses[0]) > 1e-4
+
+
+def test_fsdp_divides_each_devices_bytes_before_and_after_a_step(prepared, tmp_path):
+    config = small_config(mesh="fsdp=8", model={"hidden": 256, "heads": 4, "layers": 1})
+    _, _, batches, state, programs = set_up(config, prepared, tmp_path)
+
+    def share(state):
+        leaves = jax.tree.leaves(state)
+        held = sum(leaf.addressable_shards[0].data.nbytes for leaf in leaves)
+        return held / sum(leaf.nbytes for leaf in leaves)
+
+    assert 1 / 8 <= share(state) < 0.131
+    state, _ = programs.train(state, programs.put(batches.load(0).batch), 0)
+    print("one device's share of the state:", share(state))
+    assert 1 / 8 <= share(state) < 0.131
+
+
+def test_an_axis_that_does_not_divide_is_logged(caplog):
+    config = small_config(model={"vocab_size": 150})
+    abstract_state(config.model, default_task(config), make_mesh("tensor=2"))
+    assert "tensor=2 does not divide 5" in caplog.text
+
+
+def test_no_device_holds_the_logits_of_the_whole_vocabulary(prepared, tmp_path):
+    config = small_config("gpt2-tiny", mesh="data=4,tensor=2", model={"layers": 1})
+    config, task, batches, state, programs = set_up(config, prepared, tmp_path)
+    function = jax.jit(functools.partial(loss_and_gradients, config, task, programs.backend))
+    text = function.lower(state.params, programs.put(batches.load(0).batch), 0).compile().as_text()
+    assert "f32[2,32,128]" in text
+    assert not re.search(r"f32\[\d+,32,256\]", text)
+
+
+def test_splash_attention_matches_xla_through_the_model_on_a_mesh(prepared, tmp_path):
+    config = small_config(
+        mesh="data=2,tensor=2",
+        batch_size=6,
+        model={"layers": 1, "heads": 4, "max_positions": 128, "attention_dropout": 0.0},
+        objective={"length": 128, "short_share": 0.9},
+    )
+    results = []
+    for attention in ("xla", "splash"):
+        chosen = changed(config, compute={"attention": attention})
+        _, _, batches, state, programs = set_up(chosen, prepared, tmp_path)
+        assert attention in programs.description.lower()
+        state, metrics = programs.train(state, programs.put(batches.load(0).batch), 0)
+        results.append((float(metrics["loss"]), state.moments["mu"]))
+    assert batches.shape.rows * 2 <= config.batch_size
+    assert results[1][0] == pytest.approx(results[0][0], rel=1e-5)
+    assert_trees_close(results[1][1], results[0][1], 1e-4)
