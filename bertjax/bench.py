@@ -26,6 +26,7 @@ from bertjax.presets import load_config, shipped_folder
 from bertjax.sharding.mesh import make_mesh
 from bertjax.terminal import show_log
 from bertjax.text.loading import load_tokenizer
+from bertjax.training.allocator import keep_freed_memory
 from bertjax.training.history import read_entries
 from bertjax.training.phases import build_phases
 from bertjax.training.programs import choose_backend
@@ -91,6 +92,7 @@ def _workload_config(config: BenchConfig, workload: str, folder: Path) -> Pretra
 
 def _time_ours(bench: BenchConfig, workload: str, folder: Path) -> dict[str, Any]:
     logging.getLogger("bertjax").setLevel(logging.ERROR)
+    keep_freed_memory()  # As pretrain does first; here, the config needs JAX before that.
     pretrain.run(_workload_config(bench, workload, folder))
     config = read_run_record(folder / "run").config
     entries = read_entries(folder / "run", config.steps - 1)

@@ -101,7 +101,7 @@ def _convert(hint: Any, value: Any, name: str) -> Any:
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     """Every field of a config by its dotted name."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for field in dataclasses.fields(config):
         name, value = prefix + field.name, getattr(config, field.name)
         flat |= flatten(value, f"{name}.") if dataclasses.is_dataclass(value) else {name: value}

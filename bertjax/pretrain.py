@@ -23,6 +23,7 @@ from bertjax.tasks.task import Task
 from bertjax.terminal import show_log
 from bertjax.text.loading import load_tokenizer
 from bertjax.training import resolving, run_data
+from bertjax.training.allocator import keep_freed_memory
 from bertjax.training.loop import train
 from bertjax.training.phases import build_phases
 from bertjax.training.state import abstract_state, new_state, restore_state
@@ -35,6 +36,7 @@ log = logging.getLogger("bertjax.pretrain")
 def run(config: PretrainConfig, task: Task | None = None) -> dict[str, Any]:
     """Trains to the end or to config.stop_at, and returns the last entry of metrics.jsonl."""
     show_log()
+    keep_freed_memory()
     folder, mesh = files.output_path(config.out), make_mesh(config.mesh)
     with files.claim_folder(folder, RUN_KIND, RUN_RECORD):
         steps = saved_steps(folder)

@@ -17,7 +17,7 @@ from tests.support import (
 )
 
 STEPS = 150
-TIMING = {"time", "tokens_per_second", "mfu", "compile_seconds"}
+TRAINING = ["step", "tokens", "mlm_loss", "nsp_loss", "gradient_norm", "learning_rate"]
 
 
 class Run:
@@ -56,7 +56,8 @@ class Run:
     def finish(self):
         assert self.start().wait(200) == 0, self.stderr()
         entries = read_metrics(self.folder)
-        return [{k: entry[k] for k in entry.keys() - TIMING} for entry in entries]
+        # A pause adds an evaluation, so only the last one is in every run.
+        return [{k: entry[k] for k in TRAINING} for entry in entries], entries[-1]["eval_loss"]
 
 
 @pytest.fixture(scope="module")

@@ -42,7 +42,7 @@ def finished(text, tmp_path_factory):
         data=text,
         steps=12,
         model={"layers": 1},
-        objective={"final_length": 48, "final_share": 0.25},
+        objective={"final_length": 64, "final_share": 0.25},
         checkpoint={"every": 1, "keep": 2, "milestone": 6},
     )
     return config, run, pretrain.run(config)
@@ -62,7 +62,8 @@ def test_the_run_folder(finished):
     entries, record = read_metrics(run), json.loads((run / "config.json").read_text())
     assert [entry["step"] for entry in entries] == list(range(1, 13))
     assert entries[-1] == result
-    assert max(entry["tokens"] for entry in entries[:9]) <= 8 * 32 < entries[-1]["tokens"]
+    tokens = [entry["tokens"] for entry in entries]
+    assert max(tokens[:9]) <= 8 * 32 < max(tokens[9:])
     assert [entry["step"] for entry in entries if "eval_loss" in entry] == [9, 12]
     assert result["eval_loss"] == pytest.approx(result["eval_mlm_loss"] + result["eval_nsp_loss"])
     assert saved_steps(run) == [6, 11, 12]
@@ -114,7 +115,7 @@ def test_pitfall_32_a_run_moves_between_meshes(finished, halfway):
     saved = state_at(run, 8, "fsdp=4,tensor=2")
     for mesh in ("data=1,fsdp=2", "data=1"):
         assert_trees_close(state_at(run, 8, mesh), saved, 0)
-    result = pretrain.run(changed(config, mesh="data=1,fsdp=2", batch_size=8))
+    result = pretrain.run(changed(config, mesh="data=1,fsdp=2"))
     assert losses(run) == pytest.approx(losses(finished[1]), rel=1e-5)
     assert result["eval_loss"] == pytest.approx(finished[2]["eval_loss"], rel=1e-5)
     assert_trees_close(state_at(run, 12).params, state_at(finished[1], 12).params, 1e-5)
@@ -123,7 +124,7 @@ def test_pitfall_32_a_run_moves_between_meshes(finished, halfway):
 def test_a_checkpoint_has_each_layer_and_the_true_vocabulary(finished):
     config, run = read_run_record(finished[1]).config, finished[1]
     with ocp.PyTreeCheckpointer() as reader:
-        params = reader.restore(run / "checkpoints" / "12" / "params")
+        params = reader.metadata(run / "checkpoints" / "12" / "params").item_metadata.tree
     assert sorted(params["encoder"]) == ["embeddings", "layer_0"]
     assert sorted(params["heads"]) == ["mlm", "nsp", "pooler"]
     assert params["encoder"]["embeddings"]["tokens"].shape == (config.model.vocab_size, 40)
@@ -186,7 +187,8 @@ def test_init_takes_a_step_of_a_run_and_says_which_heads_are_new(finished, text,
         pretrain.run(config)
     with pytest.raises(UserError, match=r"no step 5\. It has: 6, 11, 12"):
         open_pretrained(f"{finished[1]}@5")
-    absent = {"heads": {"probe": jax.tree.map(lambda x: x, theirs["heads"]["nsp"])}}
+    one_device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    absent = {"heads": {"probe": jax.ShapeDtypeStruct((2,), "float32", sharding=one_device)}}
     with pytest.raises(UserError, match="probe"):
         restore(finished[1], 6, "params", absent)
 

@@ -155,7 +155,8 @@ class Corpus:
         target = share * len(self)
         # A small document limit keeps one book from being the whole of the held-out text.
         for largest in (target / 4, target, max(target, len(self) / 8)):
-            held, total = [], 0
+            held: list[Stretch] = []
+            total = 0
             for document in self._shuffled_documents():
                 if total >= target and len(held) >= documents:
                     break

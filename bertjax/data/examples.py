@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 
-class Picks(NamedTuple):
+@dataclass(frozen=True)
+class Picks:
     """Some examples of one source, with the hashes that decide all that is random about them."""
 
     index: np.ndarray

@@ -61,7 +61,7 @@ def choose_attention(
     if name == "xla":
         return None, fallback
 
-    options = {"direction": model.direction, "packed": packed}
+    options: dict[str, Any] = {"direction": model.direction, "packed": packed}
     obstacle: str | None
     if model.attention_dropout:
         obstacle = f"it has no dropout, and model.attention_dropout is {model.attention_dropout}"

@@ -22,7 +22,7 @@ def vocabulary_logits(
         # GPT-2's logits share an offset near -100, which would use up bfloat16's precision.
         table_VD = table_VD - jax.lax.stop_gradient(table_VD.mean(0))
     table_VD = backend.place(jnp.pad(table_VD.astype(dtype), ((0, padding), (0, 0))), "table")
-    logits_RLV = jnp.einsum("rld,vd->rlv", features_RLD.astype(dtype), table_VD)
+    logits_RLV = features_RLD.astype(dtype) @ table_VD.T
     if bias_V is not None or padding:
         bias_V = jnp.zeros(size) if bias_V is None else bias_V
         logits_RLV += jnp.pad(bias_V, (0, padding), constant_values=-1e30).astype(dtype)

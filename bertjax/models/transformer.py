@@ -53,7 +53,9 @@ class Transformer(nn.Module):
 
         embed = Embeddings(model, backend, name="embeddings")
         x_RLD = embed(tokens_RL, positions_RL, types_RL, _at(noise, 0))
-        states, weights, caches = [x_RLD], [], []
+        states = [x_RLD]
+        weights: list[Any] = []
+        caches: list[Any] = []
         if backend.scan and not (self.is_initializing() or cache or keep_states or keep_attention):
             x_RLD = self._scan_layers(x_RLD, context, noise)
         else:
@@ -73,7 +75,7 @@ class Transformer(nn.Module):
             x_RLD,
             tuple(states) if keep_states else (),
             tuple(weights) if keep_attention else (),
-            Cache(tuple(caches), key_ids, filled + tokens_RL.shape[1]) if cache else None,
+            Cache(tuple(caches), key_ids, cache.filled + tokens_RL.shape[1]) if cache else None,
         )
 
     @nn.nowrap

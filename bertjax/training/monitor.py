@@ -40,6 +40,7 @@ class Monitor:
         self._since, self._tokens, self._ideal, self._compiling = time.perf_counter(), 0, 0.0, 0.0
 
     def launched(self, step: Launched) -> None:
+        self._compiling += step.compile_seconds
         if self._pending:
             entry = self.finish()
             if entry["step"] == 1 or entry["step"] % self._every == 0:
@@ -54,7 +55,6 @@ class Monitor:
         check_finite(done.step, metrics)
         self._tokens += done.tokens
         self._ideal += done.ideal_seconds
-        self._compiling += done.compile_seconds
         seconds = max(time.perf_counter() - self._since - self._compiling, 1e-9)
         entry = {
             "step": done.step,

@@ -16,7 +16,6 @@ from bertjax.data.packing import Layout
 from bertjax.kernels.backend import Backend, choose_attention, choose_dtype
 from bertjax.sharding import rules
 from bertjax.tasks.task import Params, Task
-from bertjax.training.allocator import keep_freed_memory
 from bertjax.training.state import State, shardings_of
 from bertjax.training.step import Terms, evaluation_step, train_step
 
@@ -52,10 +51,7 @@ class Programs:
         self.compile_seconds = 0.0
         self._mesh = mesh
         self._compiled: dict[Any, Any] = {}
-        platform = mesh.devices.flat[0].platform
-        if platform == "cpu":
-            keep_freed_memory()
-        gpu = platform == "gpu"
+        gpu = mesh.devices.flat[0].platform == "gpu"
         self._options = {"xla_gpu_deterministic_ops": True} if config.deterministic and gpu else {}
         self._train = jax.jit(
             functools.partial(train_step, config, task, self.backend),
@@ -81,6 +77,7 @@ class Programs:
     def _call(self, name: str, jitted: Any, batch: Batch, arguments: tuple[Any, ...]) -> Any:
         key = (name, *(x.shape for x in jax.tree.leaves(batch)))
         if key not in self._compiled:
+            jax.block_until_ready(arguments)  # So that no step's time hides in the compiler's.
             started = time.perf_counter()
             # Left alone, a GPU or TPU rounds the inputs of a float32 product to fewer bits.
             exact = self.backend.dtype == jnp.float32

@@ -38,8 +38,8 @@ def loss_and_gradients(
         noise = Noise.for_step(jnp.uint32(config.seed), step, micro.sequence_ids, micro.positions)
         sums = task.sums(run_forward(config.model, task, backend, params, micro, noise))
         terms = {name: sums[name] / jnp.maximum(counts[name], 1) for name in task.loss_weights}
-        total = sum(weight * terms[name] for name, weight in task.loss_weights.items())
-        return jnp.asarray(total), {"loss": total, **terms}
+        total = jnp.asarray(sum(task.loss_weights[name] * term for name, term in terms.items()))
+        return total, {"loss": total, **terms}
 
     gradients, terms = _total(lambda micro: jax.grad(loss, has_aux=True)(params, micro), batch)
     return terms, gradients

@@ -101,7 +101,7 @@ def test_a_step_that_needs_more_room_gets_a_larger_bucket():
 def test_mixed_lengths_fill_their_rows():
     lengths = np.random.default_rng(0).integers(8, 100, (2000, 1))
     batch, tokens = batches_of(Labelled(lengths), 256, 128).load(0)
-    assert tokens / batch.tokens.size > 0.88
+    assert tokens / (128 * batch.sequence_ids.any(axis=-1).sum()) > 0.96
 
 
 def test_a_sequence_longer_than_a_row_is_not_cut():

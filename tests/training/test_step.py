@@ -167,5 +167,5 @@ def test_bfloat16_stays_close_to_float32(prepared, tmp_path):
     exact, rounded = (differentiate(config, task, batch, d) for d in (jnp.float32, jnp.bfloat16))
     assert exact[0]["mlm_loss"] == pytest.approx(math.log(150), abs=0.3)
     assert rounded[0]["loss"] != exact[0]["loss"]
-    assert rounded[0]["loss"] == pytest.approx(exact[0]["loss"], abs=0.02)
+    assert rounded[0]["loss"] == pytest.approx(float(exact[0]["loss"]), abs=0.02)
     assert_trees_close(rounded[1], exact[1], 0.03)
