@@ -70,7 +70,7 @@ class Batches:
     def shape(self) -> Shape:
         """Sampled from the first steps, wherever a run resumes, so that it rounds the same."""
         steps = SAMPLED_STEPS if self.limit is None else min(SAMPLED_STEPS, len(self))
-        return packing.usual_shape(self._plan(step).plan.needs for step in range(steps))
+        return packing.usual_shape(self._plan(step).plan for step in range(steps))
 
     def load(self, step: int) -> Loaded:
         drafts, ids, plan = self._plan(step)
@@ -86,7 +86,8 @@ class Batches:
             np.searchsorted(self._shards, plan.shard[mine]),
             plan.row[mine],
             plan.offset[mine],
-            packing.bucket(self.shape, plan.needs),
+            packing.bucket(self.shape, plan.needs, plan.most_rows),
+            plan.most_rows,
         )
         batch = self._lay_out(_join(parts), lengths[mine], ids[mine], local)
         return Loaded(batch, int(lengths.sum()))

@@ -1,8 +1,7 @@
 """Cuts documents into chunks once, into a memory-mapped index. Every token is in one chunk.
 
-A unit is a sentence, or a part of one that is too long. `bounds` lists each document's unit
-starts and then its end, in the corpus's coordinates. A chunk is a run of units, bounds[first] to
-bounds[last]: as many as fit its budget of tokens.
+Chunks are full but for a document's last one and a share of short ones. So, as with the BERT
+paper's script, an example may begin and end inside a sentence; here, no text is lost by that.
 """
 
 import contextlib
@@ -18,103 +17,64 @@ from bertjax.data.hashing import Salt, below, fold, uniform
 from bertjax.data.store import OFFSET, map_array
 
 VERSION = 1
-COLUMNS = ("bounds", "first", "last", "budget", "document_end")
-WORD_SEARCH = 8
+COLUMNS = ("starts", "ends", "sentences", "document_ends")
 
 
 class Chunks(NamedTuple):
-    bounds: np.ndarray
-    first: np.ndarray
-    last: np.ndarray
-    budget: np.ndarray
-    document_end: np.ndarray
-    """The index in bounds of the end of the chunk's document. It also names the document."""
-    counts: dict[str, int]
+    """Ascending offsets in the corpus's coordinates."""
+
+    starts: np.ndarray
+    ends: np.ndarray
+    sentences: np.ndarray
+    """The start of every sentence but each document's first: those that can be a next sentence."""
+    document_ends: np.ndarray
+    pairable: int
+    """How many chunks have such a start inside them."""
+
+    def inner_sentences(
+        self, starts: np.ndarray, ends: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each span, the first of `sentences` that lies strictly inside, and how many do."""
+        first = np.searchsorted(self.sentences, starts, side="right")
+        return first, np.searchsorted(self.sentences, ends) - first
 
 
-def open_chunks(corpus: Corpus, cache: Path, budget: int, unit: int, short_share: float) -> Chunks:
-    """Builds the index unless `cache` has it. No unit is longer than `unit` tokens."""
-    folder = cache / files.digest([VERSION, corpus.fingerprint, budget, unit, short_share])[:16]
+def open_chunks(corpus: Corpus, cache: Path, budget: int, short_share: float) -> Chunks:
+    """Chunks of at most `budget` tokens. Builds the index unless `cache` has it."""
+    folder = cache / files.digest([VERSION, corpus.fingerprint, budget, short_share])[:16]
     if not folder.exists():
         with files.atomic_folder(folder) as draft:
-            counts = _write(corpus, draft, budget, unit, short_share)
-            files.write_record(draft / "index.json", "chunk-index", VERSION, {"counts": counts})
-    counts = files.read_record(folder / "index.json", "chunk-index", VERSION)["counts"]
-    columns = {
-        name: map_array(
-            folder / f"{name}.bin", OFFSET, counts[name if name == "bounds" else "chunks"]
-        )
-        for name in COLUMNS
-    }
-    return Chunks(**columns, counts=counts)
+            counts = _write(corpus, draft, budget, short_share)
+            files.write_record(draft / "index.json", "chunk-index", VERSION, counts)
+    counts = files.read_record(folder / "index.json", "chunk-index", VERSION)
+    columns = {name: map_array(folder / f"{name}.bin", OFFSET, counts[name]) for name in COLUMNS}
+    return Chunks(**columns, pairable=counts["pairable"])
 
 
-def _write(corpus: Corpus, folder: Path, budget: int, unit: int, short_share: float) -> dict:
-    names = ("bounds", "chunks", "documents", "tokens", "tokens_in_one_sentence_documents")
-    counts = dict.fromkeys(names, 0)
+def _write(corpus: Corpus, folder: Path, budget: int, short_share: float) -> dict[str, int]:
+    counts = dict.fromkeys([*COLUMNS, "pairable"], 0)
     with contextlib.ExitStack() as stack:
-        out = [stack.enter_context((folder / f"{name}.bin").open("wb")) for name in COLUMNS]
+        out = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in COLUMNS}
         for block in corpus.structure():
-            bounds, ends = _bounds(corpus, block, unit)
-            first, last, budgets, end = _cut(bounds, ends, budget, short_share)
-            shift = counts["bounds"]
-            columns = (bounds, first + shift, last + shift, budgets, end + shift)
-            for file, column in zip(out, columns, strict=True):
-                file.write(column.astype(OFFSET).tobytes())
-            sizes = block.document_ends - block.document_starts
-            inner = np.searchsorted(block.sentence_starts, block.document_ends) - np.searchsorted(
-                block.sentence_starts, block.document_starts, side="right"
+            chunks = _cut(block, budget, short_share)
+            counts["pairable"] += int(
+                (chunks.inner_sentences(chunks.starts, chunks.ends)[1] > 0).sum()
             )
-            totals = (len(bounds), len(first), len(sizes), sizes.sum(), sizes[inner == 0].sum())
-            for name, total in zip(names, totals, strict=True):
-                counts[name] += int(total)
+            for name, file in out.items():
+                file.write(getattr(chunks, name).astype(OFFSET).tobytes())
+                counts[name] += len(getattr(chunks, name))
     return counts
 
 
-def _bounds(corpus: Corpus, block: Structure, unit: int) -> tuple[np.ndarray, np.ndarray]:
-    """The bounds, and the index in them of each document's end."""
-    starts = np.union1d(block.sentence_starts, block.document_starts)
-    document = np.searchsorted(block.document_starts, starts, side="right") - 1
-    ends = np.minimum(np.append(starts[1:], len(corpus)), block.document_ends[document])
-    long = ends - starts > unit
-    if long.any():
-        starts = np.union1d(starts, _cuts(corpus, starts[long], (ends - starts)[long], unit))
-    places = np.searchsorted(starts, block.document_ends)
-    return np.insert(starts, places, block.document_ends), places + np.arange(len(places))
-
-
-def _cuts(corpus: Corpus, starts: np.ndarray, lengths: np.ndarray, unit: int) -> np.ndarray:
-    """Cuts long sentences into even parts, at the start of a word where one is near."""
-    reach = min(WORD_SEARCH, unit // 4)
-    parts = -(-lengths // (unit - reach))
-    sentence = np.repeat(np.arange(len(starts)), parts - 1)
-    number = 1 + positions_within(parts - 1)
-    cuts = starts[sentence] + lengths[sentence] * number // parts[sentence]
-    nearby = corpus.word_starts(cuts - reach, np.full(len(cuts), reach + 1)).reshape(-1, reach + 1)
-    return cuts - np.argmax(nearby[:, ::-1], axis=1)
-
-
-def _cut(
-    bounds: np.ndarray, document_ends: np.ndarray, budget: int, short_share: float
-) -> tuple[np.ndarray, ...]:
-    here = np.arange(len(bounds))
-    end = document_ends[np.searchsorted(document_ends, here)]
-    short = uniform(fold(bounds, Salt.SHORT)) < short_share
-    budgets = np.where(short, 1 + below(fold(bounds, Salt.SHORT_LENGTH), budget), budget)
-    # Even a short chunk takes two units if they fit, so that it can be a pair.
-    least = bounds[np.minimum(here + 2, end)] - bounds
-    budgets = np.maximum(budgets, np.minimum(least, budget))
-    reach = np.minimum(np.searchsorted(bounds, bounds + budgets, side="right") - 1, end)
-    # A document's last unit would be no pair alone, so it takes one from the chunk before.
-    reach -= (reach == end - 1) & (reach - here > 2)
-
-    chosen, at, following = [], 0, np.where(here == end, here + 1, reach).tolist()
-    while at < len(following):
-        chosen.append(at)
-        at = following[at]
-    first = np.array(chosen)
-    first = first[first != end[first]]
-    last = reach[first]
-    # A chunk that its document's end cut short must not have a longer random partner.
-    budgets = np.where(last >= end[first] - 1, bounds[last] - bounds[first], budgets[first])
-    return first, last, budgets, end[first]
+def _cut(block: Structure, budget: int, short_share: float) -> Chunks:
+    counts = -(-(block.document_ends - block.document_starts) // budget)
+    starts = np.repeat(block.document_starts, counts) + budget * positions_within(counts)
+    ends = np.minimum(starts + budget, np.repeat(block.document_ends, counts))
+    # Splitting a chunk makes two short ones, hence this chance for that share.
+    chance = short_share / (2 - short_share)
+    split = (ends - starts == budget) & (uniform(fold(starts, Salt.SHORT)) < chance)
+    cuts = starts[split] + 1 + below(fold(starts[split], Salt.SHORT_LENGTH), budget - 1)
+    sentences = np.setdiff1d(block.sentence_starts, block.document_starts)
+    return Chunks(
+        np.union1d(starts, cuts), np.union1d(ends, cuts), sentences, block.document_ends, 0
+    )

@@ -20,12 +20,11 @@ class Salt(enum.IntEnum):
     SPLIT = 6
     IS_RANDOM = 7
     PARTNER = 8
-    PARTNER_START = 9
-    TARGET_COUNT = 10
-    TARGET = 11
-    DISGUISE = 12
-    REPLACEMENT = 13
-    WINDOW = 14
+    TARGET_COUNT = 9
+    TARGET = 10
+    DISGUISE = 11
+    REPLACEMENT = 12
+    WINDOW = 13
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from bertjax.data.hashing import fold
 from bertjax.errors import UserError
 from bertjax.text.tokenizer import Tokenizer
 
-MOST_IN_ONE_SENTENCE_DOCUMENTS = 0.9
+LEAST_PAIRABLE = 0.05
 
 
 class MaskedExamples:
@@ -36,18 +36,15 @@ class MaskedExamples:
         self._ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), list(tokenizer.control_ids))
         self._corpus, self._objective, self._length = corpus, objective, length
         budget = length - (3 if objective.nsp else 2)
-        # With units of half the budget at most, any two make a pair.
-        unit = budget // 2 if objective.nsp else budget
-        self.chunks = open_chunks(corpus, cache, budget, unit, objective.short_share)
+        self.chunks = open_chunks(corpus, cache, budget, objective.short_share)
         if objective.nsp:
             _check_pairs_mean_something(self.chunks)
 
     def __len__(self) -> int:
-        return len(self.chunks.first)
+        return len(self.chunks.starts)
 
     def draft(self, picks: Picks) -> Draft:
-        cut = pairs.sentence_pairs if self._objective.nsp else pairs.whole_chunks
-        segments = cut(self.chunks, picks)
+        segments = pairs.segments(self.chunks, picks, self._objective.nsp)
         pieces, paired = segments.lengths.sum(axis=1), segments.lengths[:, 1] > 0
         counts = masking.target_counts(pieces, picks.key, self._objective.mask_rate)
         slots = {"mlm": counts, "nsp": paired} if self._objective.nsp else {"mlm": counts}
@@ -88,17 +85,18 @@ class MaskedExamples:
 
 
 def _check_pairs_mean_something(chunks: Chunks) -> None:
-    counts, remedy = chunks.counts, "or train without NSP (--objective.nsp False)"
-    if counts["documents"] < 2:
+    remedy = "or train without NSP (--objective.nsp False)"
+    if (share := chunks.pairable / len(chunks.starts)) < LEAST_PAIRABLE:
+        raise UserError(
+            f"Only {share:.0%} of the examples hold two sentences of one document, so nearly every "
+            "pair would be random. Keep blank lines for the ends of documents, give "
+            "--corpus.format prose if each file is one document, raise --objective.length, "
+            f"{remedy}."
+        )
+    first, last = np.searchsorted(chunks.document_ends, chunks.sentences[[0, -1]], side="right")
+    if first == last:
         raise UserError(
             "Next-sentence prediction draws its random half from another document, and there is "
-            "no second document. Put blank lines between documents and give --corpus.format "
-            f"paragraphs (or lines, for a document a line), add files, {remedy}."
-        )
-    alone = counts["tokens_in_one_sentence_documents"] / counts["tokens"]
-    if alone > MOST_IN_ONE_SENTENCE_DOCUMENTS:
-        raise UserError(
-            f"{alone:.0%} of the text is in documents of a single sentence, which has no next "
-            "sentence, so every pair would be random. Keep blank lines for the ends of documents, "
-            f"give --corpus.format prose if each file is one document, {remedy}."
+            "no second document of several sentences. Put blank lines between documents and give "
+            f"--corpus.format paragraphs (or lines, for a document a line), add files, {remedy}."
         )

@@ -38,6 +38,8 @@ class Plan(NamedTuple):
     """Counted within the shard."""
     offset: np.ndarray
     needs: Shape
+    most_rows: int
+    """The rows that a shard would need with no packing."""
 
 
 def plan(
@@ -62,7 +64,8 @@ def plan(
     row, shard = np.divmod(row, layout.shards)
     group = micro * layout.shards + shard
     needs = {name: int(np.bincount(group, counts).max()) for name, counts in slots.items()}
-    return Plan(micro, shard, row, offset, Shape(int(row.max()) + 1, needs))
+    most_rows = -(-int(np.bincount(micro).max()) // layout.shards)
+    return Plan(micro, shard, row, offset, Shape(int(row.max()) + 1, needs), most_rows)
 
 
 def _best_fit(lengths: np.ndarray, capacity: int) -> tuple[list[int], list[int]]:
@@ -78,22 +81,23 @@ def _best_fit(lengths: np.ndarray, capacity: int) -> tuple[list[int], list[int]]
     return rows, offsets
 
 
-def usual_shape(needs: Iterable[Shape]) -> Shape:
-    """A shape that holds every one of a sample of steps, and so nearly every other."""
-    sample = list(needs)
+def usual_shape(plans: Iterable[Plan]) -> Shape:
+    """A shape that holds every one of a sample of steps, and nearly every other."""
+    needs, most_rows = zip(*((plan.needs, plan.most_rows) for plan in plans), strict=True)
 
-    def room(values: list[int]) -> int:
-        return max(1, *values, round(np.mean(values) + 4 * np.std(values)))
+    def room(values: list[int], deviations: int) -> int:
+        return max(1, *values, round(np.mean(values) + deviations * np.std(values)))
 
-    slots = {name: room([shape.slots[name] for shape in sample]) for name in sample[0].slots}
-    rounded = {name: -(-size // TABLE_MULTIPLE) * TABLE_MULTIPLE for name, size in slots.items()}
-    return Shape(max(shape.rows for shape in sample), rounded)
+    # Spare rows cost far more than spare slots.
+    rows = min(room([shape.rows for shape in needs], 3), max(most_rows))
+    slots = {name: room([shape.slots[name] for shape in needs], 4) for name in needs[0].slots}
+    return Shape(rows, {k: -(-n // TABLE_MULTIPLE) * TABLE_MULTIPLE for k, n in slots.items()})
 
 
-def bucket(usual: Shape, needs: Shape) -> Shape:
+def bucket(usual: Shape, needs: Shape, most_rows: int) -> Shape:
     """The first of a fixed ladder of shapes that is large enough. Each rung compiles once."""
     shape = usual
     while needs.rows > shape.rows or any(needs.slots[k] > size for k, size in shape.slots.items()):
-        slots = {name: math.ceil(size * BUCKET_GROWTH) for name, size in shape.slots.items()}
-        shape = Shape(math.ceil(shape.rows * BUCKET_GROWTH), slots)
+        rows = min(math.ceil(shape.rows * BUCKET_GROWTH), max(usual.rows, most_rows))
+        shape = Shape(rows, {k: math.ceil(size * BUCKET_GROWTH) for k, size in shape.slots.items()})
     return shape

@@ -92,10 +92,11 @@ def test_a_short_last_batch_keeps_the_shape_and_repeats_nothing():
 
 def test_a_step_that_needs_more_room_gets_a_larger_bucket():
     usual = packing.Shape(16, {"mlm": 80})
-    assert packing.bucket(usual, packing.Shape(9, {"mlm": 80})) == usual
+    assert packing.bucket(usual, packing.Shape(9, {"mlm": 80}), 20) == usual
     larger = packing.Shape(18, {"mlm": 90})
-    assert packing.bucket(usual, packing.Shape(17, {"mlm": 1})) == larger
-    assert packing.bucket(usual, packing.Shape(1, {"mlm": 81})) == larger
+    assert packing.bucket(usual, packing.Shape(17, {"mlm": 1}), 20) == larger
+    assert packing.bucket(usual, packing.Shape(1, {"mlm": 81}), 20) == larger
+    assert packing.bucket(usual, packing.Shape(17, {"mlm": 1}), 17).rows == 17
 
 
 def test_mixed_lengths_fill_their_rows():

@@ -2,8 +2,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
+from scipy import stats
 
 import bertjax
 from bertjax.config import ObjectiveConfig, PrepareConfig, TokenizerConfig
@@ -45,7 +46,7 @@ def read(examples, start=0, count=None, seed=0):
     ]
 
 
-LAYOUTS = st.lists(st.lists(st.integers(1, 50), min_size=2, max_size=8), min_size=2, max_size=6)
+LAYOUTS = st.lists(st.lists(st.integers(1, 30), min_size=2, max_size=8), min_size=2, max_size=6)
 
 
 @given(LAYOUTS, st.integers(5, 40))
@@ -56,12 +57,17 @@ def test_without_nsp_an_epoch_holds_every_token_once(tmp_path_factory, lengths, 
     assert sorted(tokens) == list(range(1000, 1000 + sum(map(sum, lengths))))
 
 
-@given(LAYOUTS, st.integers(5, 40))
+@given(LAYOUTS, st.integers(12, 40))
 def test_a_true_pair_follows_on_and_a_random_one_is_from_elsewhere(
     tmp_path_factory, lengths, length
 ):
     ends = 1000 + np.cumsum([sum(each) for each in lengths])
-    for example in read(examples_of(tmp_path_factory.mktemp("x"), lengths, length), count=100):
+    sentence_starts = 1000 + np.cumsum(np.concatenate(lengths))
+    try:
+        examples = examples_of(tmp_path_factory.mktemp("x"), lengths, length)
+    except bertjax.UserError:
+        reject()  # Every chunk happens to end where a sentence does.
+    for example in read(examples, count=100):
         first, second = (example.tokens[example.types == kind] for kind in (0, 1))
         assert len(example.tokens) <= length
         assert (first[0], first[-1], example.tokens[-1]) == (CLS, SEP, SEP)
@@ -73,6 +79,8 @@ def test_a_true_pair_follows_on_and_a_random_one_is_from_elsewhere(
             [one], [other] = ({*np.searchsorted(ends, half, side="right")} for half in halves)
             assert one != other if example.is_random else halves[1][0] == halves[0][-1] + 1
             assert example.is_random or one == other
+            assert halves[0][-1] + 1 in sentence_starts
+            assert halves[1][0] in sentence_starts
 
 
 def test_pitfall_23_the_only_piece_is_always_the_one_target(tmp_path):
@@ -124,8 +132,11 @@ def test_pitfall_23_the_shares_on_real_text(wikipedia, tmp_path, whole_word):
     assert not np.isin(shown[target][~masked], list(tokenizer.control_ids)).any()
 
     labels = [e.is_random for e in drawn if e.is_random is not None]
-    assert len(labels) > 0.98 * len(drawn)
+    assert len(labels) > 0.9 * len(drawn)
     assert np.mean(labels) == pytest.approx(0.5, abs=0.02)
+    true, random = ([e.types.sum() for e in drawn if e.is_random == label] for label in (0, 1))
+    assert stats.ks_2samp(true, random).pvalue > 0.01
+    assert np.mean([len(e.tokens) < 128 for e in drawn]) == pytest.approx(0.11, abs=0.025)
 
     continues = np.array([tokenizer.piece(i).startswith("##") for i in range(3000)])[tokens[1:]]
     torn = (target[1:] != target[:-1])[continues & ~control[:-1]].mean()
@@ -138,4 +149,5 @@ def test_whole_words_are_never_torn_when_they_fit(prepared, tmp_path):
     for example in read(MaskedExamples(*prepared, objective, 64, tmp_path)):
         inside = np.array([prepared[1].piece(i).startswith("##") for i in example.tokens[1:]])
         assert example.target.any()
+        inside[0] = False  # A chunk may begin inside a word.
         assert len(example.tokens) < 10 or not (np.diff(example.target) & inside).any()
