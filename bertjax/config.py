@@ -338,6 +338,20 @@ class PretrainConfig:
             raise UserError("Every one of data_weights must be above 0.")
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig:
+    """Write a model as a Hugging Face folder."""
+
+    model: str = ""
+    """A run folder (RUN or RUN@STEP), a Hugging Face folder or a Hub id."""
+    out: str = ""
+    """The folder to write."""
+    push: str | None = None
+    """Also upload it to this Hub repository, such as me/my-bert."""
+    public: bool = False
+    """Make a new repository public. It is private otherwise."""
+
+
 Workload = Literal["gpt2", "bert-base", "bert-base-512"]
 
 

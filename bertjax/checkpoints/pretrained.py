@@ -1,14 +1,21 @@
 """Trained weights behind one interface, whether from a run or from Hugging Face."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from bertjax.checkpoints import steps
+import jax
+from jax.sharding import Mesh
+
 from bertjax.checkpoints.hf_weights import HfWeights
 from bertjax.checkpoints.locate import locate
 from bertjax.checkpoints.run_record import read_run_record
 from bertjax.config import ModelConfig
+from bertjax.kernels.backend import Backend
+from bertjax.sharding.rules import with_shardings
+from bertjax.tasks.masked_lm import HEADS
+from bertjax.tasks.task import Params, init_params
 
 
 @dataclass(frozen=True)
@@ -19,12 +26,28 @@ class Pretrained:
     load: Callable[[Any], Any]
     """Fills a tree of shapes, or raises an error that names what is missing."""
 
+    def load_stored(self, like: Params) -> Params:
+        """The encoder, and those of `like`'s heads that there are weights for."""
+        stored = self.heads(like)
+        return self.load(like | {"heads": {k: v for k, v in like["heads"].items() if k in stored}})
+
+    def load_all(self, mesh: Mesh) -> Params:
+        """The encoder, and every stored head that bertjax knows."""
+        heads = {name: head(self.model, Backend()) for name, head in HEADS.items()}
+        shapes = jax.eval_shape(
+            functools.partial(init_params, self.model, heads), jax.random.key(0)
+        )
+        return self.load_stored(with_shardings(mesh, shapes))
+
 
 def open_pretrained(name: str) -> Pretrained:
     path, is_run, wanted = locate(name)
     if not is_run:
         weights = HfWeights(path)
         return Pretrained(weights.model, weights.heads, weights.load)
+
+    from bertjax.checkpoints import steps  # Orbax takes seconds to import.
+
     step = steps.pick_step(path, wanted)
     return Pretrained(
         read_run_record(path).config.model,

@@ -43,26 +43,26 @@ def path_name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def parameter_shardings(mesh: Mesh, shapes: Any) -> Any:
-    """A sharding for each leaf. An axis that does not divide is replicated, and logged."""
+def with_shardings(mesh: Mesh, shapes: Any) -> Any:
+    """Gives each parameter's shape a sharding. An axis that does not divide is replicated."""
     misfits: dict[tuple[Any, int], str] = {}
 
-    def sharding(path: Any, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
+    def sharded(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         name = path_name(path)
         wanted = next((axes for end, axes in PARAMETERS.items() if re.search(f"{end}$", name)), ())
         spec = _fit(mesh, wanted, leaf.shape)
         for axis, fitted, size in zip(wanted, spec, leaf.shape, strict=False):
             if axis and not fitted:
                 misfits.setdefault((axis, size), name)
-        return NamedSharding(mesh, spec)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
 
-    shardings = jax.tree.map_with_path(sharding, shapes)
+    placed = jax.tree.map_with_path(sharded, shapes)
     for (axis, size), name in misfits.items():
         log.warning(
             f"{axis}={mesh.shape[axis]} does not divide {size}, so {name} and its like are "
             f"replicated over {axis}."
         )
-    return shardings
+    return placed
 
 
 def batch_sharding(mesh: Mesh) -> NamedSharding:

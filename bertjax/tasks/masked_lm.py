@@ -53,6 +53,9 @@ class NextSentenceHead(nn.Module):
         return dense(self.model, self.backend, 2, "dense")(x)
 
 
+HEADS: dict[str, Any] = {"mlm": MaskedHead, "pooler": Pooler, "nsp": NextSentenceHead}
+
+
 @dataclass(frozen=True)
 class MaskedLM:
     objective: ObjectiveConfig
@@ -77,10 +80,8 @@ class MaskedLM:
         return MaskedExamples(corpus, tokenizer, self.objective, length, cache)
 
     def heads(self, model: ModelConfig, backend: Backend) -> dict[str, nn.Module]:
-        heads: dict[str, nn.Module] = {"mlm": MaskedHead(model, backend)}
-        if self.objective.nsp:
-            heads |= {"pooler": Pooler(model, backend), "nsp": NextSentenceHead(model, backend)}
-        return heads
+        names = HEADS if self.objective.nsp else ["mlm"]
+        return {name: HEADS[name](model, backend) for name in names}
 
     def counts(self, batch: Batch) -> dict[str, Array]:
         mlm = batch.tables["mlm"]

@@ -83,14 +83,14 @@ class Task(Protocol):
         """A term's name and its target ids in a NumPy batch, to set a unigram model beside it."""
 
 
-def init_params(model: ModelConfig, task: Task, key: Array) -> Params:
+def init_params(model: ModelConfig, heads: Mapping[str, nn.Module], key: Array) -> Params:
     blank_RL = jnp.zeros((1, 1), jnp.int32)
     encoder = Transformer(model).init(key, blank_RL, blank_RL, blank_RL, blank_RL)["params"]
-    heads = {
+    trees = {
         name: head.init(jax.random.fold_in(key, number), jnp.zeros((1, 1, model.hidden)))["params"]
-        for number, (name, head) in enumerate(sorted(task.heads(model, Backend()).items()))
+        for number, (name, head) in enumerate(sorted(heads.items()))
     }
-    return {"encoder": encoder, "heads": heads}
+    return {"encoder": encoder, "heads": trees}
 
 
 def run_forward(

@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 from bertjax.checkpoints import steps
 from bertjax.checkpoints.pretrained import Pretrained
 from bertjax.config import ModelConfig
-from bertjax.sharding.rules import parameter_shardings
+from bertjax.kernels.backend import Backend
+from bertjax.sharding.rules import with_shardings
 from bertjax.tasks.task import Params, Task, init_params
 from bertjax.training.optimizers import zero_moments
 
@@ -28,12 +29,8 @@ class State(NamedTuple):
 
 def abstract_state(model: ModelConfig, task: Task, mesh: Mesh) -> State:
     """Shapes and shardings, with no memory behind them."""
-    shapes = jax.eval_shape(functools.partial(init_params, model, task), jax.random.key(0))
-    params = jax.tree.map(
-        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-        shapes,
-        parameter_shardings(mesh, shapes),
-    )
+    init = functools.partial(init_params, model, task.heads(model, Backend()))
+    params = with_shardings(mesh, jax.eval_shape(init, jax.random.key(0)))
     return State(params, {"mu": params, "nu": params})
 
 
@@ -44,19 +41,18 @@ def shardings_of(tree: Any) -> Any:
 def new_state(
     model: ModelConfig, task: Task, like: State, seed: int, pretrained: Pretrained | None = None
 ) -> State:
+    heads = task.heads(model, Backend())
+
     def random(select: Any) -> Any:
         shardings = shardings_of(select(like.params))
-        make = jax.jit(lambda key: select(init_params(model, task, key)), out_shardings=shardings)
+        make = jax.jit(lambda key: select(init_params(model, heads, key)), out_shardings=shardings)
         return make(jax.random.key(seed))
 
     if pretrained is None:
         params = random(lambda tree: tree)
     else:
-        stored, heads = pretrained.heads(like.params), like.params["heads"]
-        params = pretrained.load(
-            {**like.params, "heads": {k: heads[k] for k in heads if k in stored}}
-        )
-        if fresh := [name for name in heads if name not in stored]:
+        params = pretrained.load_stored(like.params)
+        if fresh := [name for name in heads if name not in params["heads"]]:
             log.warning(
                 f"The initial model lacks these heads, which start random: {', '.join(fresh)}."
             )

@@ -106,7 +106,7 @@ def causal_batch(tokens, targets, ids):
 
 def differentiate(config, task, batch, dtype=jnp.float32):
     def run(key):
-        params = init_params(config.model, task, key)
+        params = init_params(config.model, task.heads(config.model, Backend()), key)
         return loss_and_gradients(config, task, Backend(dtype), params, batch, 0)
 
     return jax.jit(run)(jax.random.key(0))
@@ -152,7 +152,7 @@ def test_pitfall_27_small_updates_add_up_in_bfloat16():
     optimizer = {"learning_rate": 1e-4, "warmup_steps": 0, "final_ratio": 1.0}
     config = small_config("gpt2-tiny", model={"vocab_size": 10, "layers": 1}, optimizer=optimizer)
     task, batch = GivenLosses(), causal_batch([[[0]]], [[[1]]], [[[1]]])
-    params = jax.jit(functools.partial(init_params, config.model, task))(jax.random.key(0))
+    params = jax.jit(functools.partial(init_params, config.model, {}))(jax.random.key(0))
     state = State(params, zero_moments(params))
     step = jax.jit(functools.partial(train_step, config, task, Backend(jnp.bfloat16)))
     for number in range(100):
