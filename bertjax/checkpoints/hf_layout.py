@@ -67,6 +67,21 @@ MODULES = {
     },
 }
 
+# Second names for a tensor that the output layer shares.
+TIED = {
+    "bert": {
+        "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
+        "cls.predictions.decoder.bias": "cls.predictions.bias",
+    },
+    "openai-gpt": {"lm_head.weight": "tokens_embed.weight"},
+    "gpt2": {"lm_head.weight": "wte.weight"},
+}
+# Constant buffers and optimizer slots: nothing that a model's outputs depend on.
+HARMLESS = re.compile(
+    r"embeddings\.token_type_ids$|position_ids$|\.attn\.(masked_)?bias$|^global_step$"
+    r"|[./](adam_[mv]|AdamWeightDecayOptimizer(_1)?)$"
+)
+
 
 class Tensor(NamedTuple):
     """Where one parameter lies in a Hugging Face file."""

@@ -1,4 +1,4 @@
-"""Reads a Hugging Face folder's safetensors, one tensor at a time, straight onto the mesh."""
+"""Reads a Hugging Face folder's weights, one tensor at a time, straight onto the mesh."""
 
 import re
 from pathlib import Path
@@ -6,14 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
-import safetensors
 
 from bertjax import files
 from bertjax.checkpoints import hf_layout
+from bertjax.checkpoints.hf_files import stored_tensors
 from bertjax.errors import UserError
 from bertjax.sharding.rules import path_name
-
-INDEX = "model.safetensors.index.json"
 
 
 class HfWeights:
@@ -22,14 +20,11 @@ class HfWeights:
         config = files.read_json(folder / "config.json")
         self.family = hf_layout.family_of(config)
         self.model = hf_layout.model_config(config)
-        self._stored: dict[str, tuple[Any, str]] = {}
-        for path in _weight_files(folder):
-            try:
-                file = safetensors.safe_open(path, framework="numpy")
-            except (OSError, safetensors.SafetensorError) as error:
-                raise UserError(f"Cannot read {path}: {error}.") from None
-            names = file.keys()
-            self._stored |= {hf_layout.plain_name(name): (file, name) for name in names}
+        self._stored = {hf_layout.plain_name(one.name): one for one in stored_tensors(folder)}
+        for copy, name in hf_layout.TIED[self.family].items():
+            # A writer that stores a shared tensor once may keep either name.
+            if copy in self._stored and name not in self._stored:
+                self._stored[name] = self._stored.pop(copy)
         layers = (re.match(r"(?:encoder\.layer|h)\.(\d+)\.", name) for name in self._stored)
         if (count := max((int(m[1]) + 1 for m in layers if m), default=0)) > self.model.layers:
             raise UserError(
@@ -50,6 +45,9 @@ class HfWeights:
         if missing := [name for name in wanted if name not in self._stored]:
             more = f" and {len(missing) - 8} more" if len(missing) > 8 else ""
             raise UserError(f"{self._folder} lacks the tensors {', '.join(missing[:8])}{more}.")
+        for copy, name in hf_layout.TIED[self.family].items():
+            if copy in self._stored and name in wanted:
+                self._check_tied(copy, name)
 
         def load_leaf(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.Array:
             values = self._read(tensors[path_name(path)]).reshape(leaf.shape)
@@ -59,13 +57,31 @@ class HfWeights:
 
         return jax.tree.map_with_path(load_leaf, like)
 
+    def unused(self, params: Any) -> list[str]:
+        """The learned tensors in the folder that `params` has no place for."""
+        used = {tensor.name for tensor in self._tensors(params).values() if tensor}
+        used |= set(hf_layout.TIED[self.family])
+        return sorted(
+            stored.name
+            for name, stored in self._stored.items()
+            if name not in used and not hf_layout.HARMLESS.search(name)
+        )
+
+    def _check_tied(self, *names: str) -> None:
+        copy, original = (self._stored[name] for name in names)
+        if not np.array_equal(copy.read(), original.read(), equal_nan=True):
+            raise UserError(
+                f"{copy.name} in {self._folder} differs from {original.name}, and bertjax uses one "
+                "tensor for both. Give a model whose output layer is tied to its embedding."
+            )
+
     def _tensors(self, like: Any) -> dict[str, Any]:
         leaves = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(like)}
         return {k: hf_layout.tensor_for(self.family, k, leaf.shape) for k, leaf in leaves.items()}
 
     def _read(self, tensor: hf_layout.Tensor) -> np.ndarray:
-        file, name = self._stored[tensor.name]
-        values = file.get_tensor(name)
+        name, read = self._stored[tensor.name]
+        values = read()
         if values.shape != tensor.shape:
             raise UserError(
                 f"{name} in {self._folder} has the shape {values.shape}, but config.json implies "
@@ -76,15 +92,3 @@ class HfWeights:
         if tensor.third is not None:
             values = np.split(values, 3, axis=-1)[tensor.third]
         return np.ascontiguousarray(values.T if tensor.transposed else values, np.float32)
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if (folder / INDEX).exists():
-        names = set(files.read_json(folder / INDEX).get("weight_map", {}).values())
-        return [folder / Path(name).name for name in sorted(names)]
-    raise UserError(
-        f"{folder} has no model.safetensors. Pickled weights are never read: load the model in "
-        "transformers and call save_pretrained to convert them."
-    )

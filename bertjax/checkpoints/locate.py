@@ -15,6 +15,8 @@ RUN_RECORD = "config.json"
 # Nothing here is a pickle or code.
 SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model"]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+FLAX_FILES = ["flax_model.msgpack", "flax_model-*.msgpack"]
+HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 class Location(NamedTuple):
@@ -33,9 +35,12 @@ def locate(name: str, weights: bool = True) -> Location:
         if step is not None and not is_run:
             raise UserError(f"{path} is not a run folder, so @{step} picks nothing.")
         return Location(path, is_run, step)
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or Path(path.parts[0]).exists():
+    if not HUB_ID.fullmatch(name) or Path(path.parts[0]).exists():
         raise UserError(f"There is no model at {name}. Give a folder or a Hugging Face Hub id.")
-    return Location(_download(name, SMALL_FILES + (WEIGHT_FILES if weights else [])), False)
+    folder = _download(name, SMALL_FILES + (WEIGHT_FILES if weights else []))
+    if weights and not any(file for pattern in WEIGHT_FILES for file in folder.glob(pattern)):
+        folder = _download(name, SMALL_FILES + FLAX_FILES)
+    return Location(folder, False)
 
 
 def _download(name: str, patterns: list[str]) -> Path:
