@@ -10,6 +10,7 @@ from typing import Any
 
 import sentencepiece
 import tokenizers
+from sentencepiece import sentencepiece_model_pb2
 
 from bertjax.config import TokenizerConfig, TokenizerKind
 from bertjax.errors import UserError
@@ -171,7 +172,16 @@ def _train_unigram(sample: list[str], size: int) -> bytes:
         num_threads=4,
         minloglevel=2,
     )
-    return model.getvalue()
+    return _with_round_scores(model.getvalue())
+
+
+def _with_round_scores(model: bytes) -> bytes:
+    """Sums of 256ths are exact in float32, so sentencepiece and tokenizers break ties alike."""
+    schema: Any = sentencepiece_model_pb2
+    proto = schema.ModelProto.FromString(model)
+    for row in proto.pieces:
+        row.score = round(row.score * 256) / 256
+    return proto.SerializeToString()
 
 
 def _count_characters(sample: list[str]) -> Counter[str]:
