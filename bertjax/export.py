@@ -1,0 +1,140 @@
+"""Export: from any model to a folder that transformers loads, and from there to the Hub."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import safetensors
+import safetensors.numpy
+
+from bertjax import files
+from bertjax.checkpoints import hf_export, model_card
+from bertjax.checkpoints.export_folder import export_folder, exported_files
+from bertjax.checkpoints.hf_files import SAFETENSORS
+from bertjax.checkpoints.hf_weights import HfWeights
+from bertjax.checkpoints.locate import Location, find_tokenizer, locate
+from bertjax.checkpoints.pretrained import Pretrained, open_pretrained
+from bertjax.checkpoints.upload import check_upload, upload
+from bertjax.config import ExportConfig, ModelConfig, TokenizerConfig
+from bertjax.errors import UserError
+from bertjax.sharding.mesh import make_mesh
+from bertjax.tasks.task import Params
+from bertjax.terminal import show_log
+from bertjax.text.exporting import export_tokenizer
+from bertjax.training.history import read_entries
+
+__all__ = ["run"]
+
+log = logging.getLogger("bertjax.export")
+
+
+class _Source(NamedTuple):
+    model: ModelConfig
+    architecture: hf_export.Architecture
+    params: Params
+    """With the architecture's heads only."""
+    left_out: list[str]
+    origin: str
+    """The model card's account of where the weights came from."""
+
+
+def run(config: ExportConfig) -> dict[str, Any]:
+    """Writes config.out, and uploads it if config.push names a repository."""
+    show_log()
+    folder = files.output_path(config.out)
+    _check(config)
+    location = locate(config.model)
+    if folder.resolve() == location.path.resolve():
+        raise UserError(f"{folder} is the model itself. Give another --out.")
+    tokenizer = find_tokenizer(str(location.path), TokenizerConfig())
+    source = _from_run(location) if location.is_run else _from_folder(location.path, config.model)
+    model, architecture = source.model, source.architecture
+    _warn_of_gaps(source)
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(source.params))
+    card = model_card.model_card(
+        architecture, model, tokenizer, parameters, source.origin, config.push
+    )
+
+    with export_folder(folder) as draft:
+        export_tokenizer(tokenizer, model, draft)
+        _write_json(draft / "config.json", hf_export.hf_config(architecture, model, tokenizer))
+        if architecture.pipeline == "text-generation":
+            ids = hf_export.token_ids(architecture, tokenizer)
+            _write_json(draft / "generation_config.json", ids)
+        (draft / "README.md").write_bytes(card.encode())
+        _write_weights(draft, source)
+
+    url = upload(exported_files(folder), config.push, config.public) if config.push else None
+    return {
+        "out": str(folder),
+        "architecture": architecture.name,
+        "parameters": parameters,
+        "left_out": source.left_out,
+        "url": url,
+    }
+
+
+def _check(config: ExportConfig) -> None:
+    if not config.model:
+        raise UserError("There is nothing to export. Give --model MODEL.")
+    if config.push is not None:
+        check_upload(config.push)
+    elif config.public:
+        raise UserError("--public is about an upload. Give --push REPO too, or leave it out.")
+
+
+def _from_run(location: Location) -> _Source:
+    from bertjax.checkpoints import steps  # Orbax takes seconds to import.
+
+    # Picked once, so that a run still in training gives the scores of these very weights.
+    path, step = location.path, steps.pick_step(location.path, location.step)
+    pretrained = open_pretrained(f"{path}@{step}")
+    architecture, params = _load(pretrained)
+    left_out = [f"heads/{h}" for h in steps.saved_heads(path, step) if h not in params["heads"]]
+    origin = model_card.run_origin(path, step, read_entries(path, step))
+    return _Source(pretrained.model, architecture, params, left_out, origin)
+
+
+def _from_folder(path: Path, name: str) -> _Source:
+    weights = HfWeights(path)
+    architecture, params = _load(Pretrained(weights.model, weights.heads, weights.load))
+    origin = model_card.import_origin(name)
+    return _Source(weights.model, architecture, params, weights.unused(params), origin)
+
+
+def _load(pretrained: Pretrained) -> tuple[hf_export.Architecture, Params]:
+    params = pretrained.load_all(make_mesh("data=1", jax.local_devices()))
+    architecture = hf_export.architecture_for(pretrained.model, params["heads"])
+    return architecture, params | {"heads": {h: params["heads"][h] for h in architecture.heads}}
+
+
+def _warn_of_gaps(source: _Source) -> None:
+    name = source.architecture.name
+    if source.left_out:
+        log.warning(f"The export is a {name}, and leaves out {', '.join(source.left_out)}.")
+    if name == "BertModel" and not source.architecture.heads:
+        log.warning("The model has no pooler. In transformers, give add_pooling_layer=False.")
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def _write_weights(folder: Path, source: _Source) -> None:
+    tensors = hf_export.hf_tensors(source.architecture, source.params)
+    try:
+        safetensors.numpy.save_file(tensors, folder / SAFETENSORS, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise UserError(f"Cannot write the weights: {error}. Check the free space.") from None
+    # safetensors makes a file that only its owner can read.
+    (folder / SAFETENSORS).chmod((folder / "config.json").stat().st_mode)
+
+
+if __name__ == "__main__":
+    import sys
+
+    from bertjax.cli.main import main
+
+    sys.exit(main(["export", *sys.argv[1:]]))
