@@ -22,11 +22,11 @@ import numpy as np
 from bertjax import pretrain
 from bertjax.checkpoints.run_record import read_run_record
 from bertjax.config import BenchConfig, PretrainConfig
+from bertjax.kernels.allocator import keep_freed_memory
 from bertjax.presets import load_config, shipped_folder
 from bertjax.sharding.mesh import make_mesh
 from bertjax.terminal import show_log
 from bertjax.text.loading import load_tokenizer
-from bertjax.training.allocator import keep_freed_memory
 from bertjax.training.history import read_entries
 from bertjax.training.phases import build_phases
 from bertjax.training.programs import choose_backend

@@ -11,6 +11,8 @@ __all__ = [
     "ComputeConfig",
     "CorpusConfig",
     "EvaluationConfig",
+    "ExportConfig",
+    "GenerateConfig",
     "LogConfig",
     "ModelConfig",
     "ObjectiveConfig",
@@ -21,6 +23,7 @@ __all__ = [
 ]
 
 Direction = Literal["both", "left", "right"]
+Precision = Literal["auto", "float32", "bfloat16"]
 TokenizerKind = Literal["wordpiece", "byte-bpe", "word-bpe", "sentencepiece"]
 CorpusFormat = Literal[
     "auto", "prose", "paragraphs", "sentences", "lines", "jsonl", "parquet", "wiki", "tokens"
@@ -225,7 +228,7 @@ class ComputeConfig:
     pack: bool = True
     """Let short sequences share a row."""
     attention: Literal["auto", "xla", "cudnn", "splash"] = "auto"
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Precision = "auto"
     """For activations; state is always float32. auto is bfloat16 where the device has it."""
 
     def __post_init__(self) -> None:
@@ -336,6 +339,83 @@ class PretrainConfig:
             )
         if not all(0 < weight < math.inf for weight in self.data_weights):
             raise UserError("Every one of data_weights must be above 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class UseConfig:
+    """A trained model, and where it runs."""
+
+    model: str = ""
+    """A run folder (RUN or RUN@STEP), a Hugging Face folder or a Hub id."""
+    mesh: str = ""
+    """Such as data=2,tensor=4. Unless named, data takes the devices that are left."""
+    dtype: Precision = "auto"
+    """auto generates in bfloat16 where the device has it, and does all else in float32."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How text is continued."""
+
+    max_new_tokens: int = 64
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int | None = None
+    """Keep only this many of the likeliest tokens."""
+    top_p: float = 1.0
+    """Keep only the fewest tokens whose probabilities add up to this."""
+    repetition_penalty: float = 1.0
+    """Above 1, tokens in the prompt or the text so far become less likely."""
+    samples: int = 1
+    """Continuations of each prompt."""
+    stop: tuple[str, ...] = ()
+    """End before the first of these strings."""
+    seed: int = 0
+    window: bool = False
+    """Let text run past the model's context, which then slides over it."""
+    cache: bool = True
+    """Keep keys and values between tokens. False is far slower, and only for checking."""
+    batch_size: int | None = None
+    """Continuations made at once. None is 16 on a CPU, and 64 for each accelerator."""
+
+    def __post_init__(self) -> None:
+        _within(self, "", "max_new_tokens temperature top_k", 0)
+        _within(self, "", "samples batch_size", 1)
+        _within(self, "", "top_p", 0, 1, "(]")
+        _within(self, "", "repetition_penalty", 0, ends="()")
+        _within(self, "", "seed", 0, 2**32)
+        if "" in self.stop:
+            raise UserError("A stop string is empty, so every text would stop at once.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateConfig(Sampling, UseConfig):
+    """Continue text with a GPT. With no prompt and no input, it asks for prompts."""
+
+    prompt: str | None = None
+    input: str | None = None
+    """A text file with one prompt a line, or JSONL with a text or prompt field."""
+    encoding: str | None = None
+    """The file's encoding. None is UTF-8, or what a byte-order mark says."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """Which hidden states become features."""
+
+    layers: tuple[int, ...] = (-1,)
+    """0 is the embeddings, and -1 the last layer."""
+    combine: Literal["concat", "sum", "mean"] = "concat"
+    """How several layers become one vector."""
+    level: Literal["text", "word", "token"] = "text"
+    """What gets a vector."""
+    pooling: Literal["mean", "first", "last"] = "mean"
+    """How a word's or a text's tokens become one vector. For a text, BERT's first is [CLS]."""
+    window: bool = False
+    """Read a text that is longer than the model's context in overlapping windows."""
+
+    def width(self, model: ModelConfig) -> int:
+        return model.hidden * (len(self.layers) if self.combine == "concat" else 1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import numbers
 import tomllib
 import types
 import typing
@@ -66,7 +67,7 @@ def from_dict(kind: type[T], table: Mapping[str, Any], prefix: str = "") -> T:
     hints = typing.get_type_hints(kind)
     for name in table:
         if name not in hints:
-            known = flatten(PretrainConfig())
+            known = flatten(PretrainConfig() if prefix else kind())
             nested = [field for field in known if field.endswith(f".{name}") or field == name]
             advice = suggestion(prefix + name, nested or [prefix + field for field in hints])
             raise UserError(f"There is no setting {prefix}{name}. {advice}")
@@ -81,7 +82,7 @@ def _convert(hint: Any, value: Any, name: str) -> Any:
         # TOML has no null, so it is spelt as on the command line.
         return None if value in (None, "None") else _convert(options[0], value, name)
     if origin is tuple:
-        values = value if isinstance(value, list | tuple) else [value]
+        values = value if isinstance(value, list | tuple | range) else [value]
         return tuple(_convert(options[0], item, name) for item in values)
     if origin is Literal:
         if value not in options:
@@ -89,6 +90,8 @@ def _convert(hint: Any, value: Any, name: str) -> Any:
         return value
     if dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
         return from_dict(typing.cast(type, hint), value, f"{name}.")
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's numbers too.
+        value = int(value) if isinstance(value, numbers.Integral) else float(value)
     if (hint, type(value)) == (float, int) or (hint is str and isinstance(value, Path)):
         return hint(value)
     if hint is int and type(value) is float and value.is_integer():
@@ -97,6 +100,11 @@ def _convert(hint: Any, value: Any, name: str) -> Any:
         words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
         raise UserError(f"{name} must be {words.get(hint, 'a table')}, not {value!r}.")
     return value
+
+
+def fields_of(kind: type, config: Any) -> dict[str, Any]:
+    """The part of a config that a smaller dataclass describes."""
+    return {field.name: getattr(config, field.name) for field in dataclasses.fields(kind)}
 
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:

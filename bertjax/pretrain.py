@@ -18,12 +18,12 @@ from bertjax.checkpoints.run_record import (
 )
 from bertjax.checkpoints.steps import saved_steps
 from bertjax.config import PretrainConfig
+from bertjax.kernels.allocator import keep_freed_memory
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.task import Task
 from bertjax.terminal import show_log
 from bertjax.text.loading import load_tokenizer
 from bertjax.training import resolving, run_data
-from bertjax.training.allocator import keep_freed_memory
 from bertjax.training.loop import train
 from bertjax.training.phases import build_phases
 from bertjax.training.state import abstract_state, new_state, restore_state

@@ -9,6 +9,9 @@ from hypothesis import settings
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
+# Two workers share the cores, where PyTorch's spinning threads would starve each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
 
 # With a level set, the entry points leave the log to pytest.

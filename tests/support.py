@@ -11,6 +11,7 @@ import numpy as np
 
 from bertjax import load_config
 from bertjax.checkpoints.run_record import read_run_record
+from bertjax.cli.main import main
 from bertjax.data import store
 from bertjax.data.batches import Batches
 from bertjax.data.order import Order
@@ -121,6 +122,11 @@ def read_metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
+def results(capsys, *arguments):
+    assert main([*map(str, arguments), "--json"]) == 0
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
 def as_flags(config):
     flags = ["--config", "bert-tiny"]
     for name, value in flatten(config).items():
@@ -132,6 +138,7 @@ def start_bertjax(arguments, cache):
     """A real process on one device. `cache` keeps compiled steps between processes."""
     environment = os.environ | {
         "JAX_NUM_CPU_DEVICES": "1",
+        "JAX_ENABLE_COMPILATION_CACHE": "true",
         "JAX_COMPILATION_CACHE_DIR": str(cache),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }

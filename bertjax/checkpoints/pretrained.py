@@ -12,10 +12,12 @@ from bertjax.checkpoints.hf_weights import HfWeights
 from bertjax.checkpoints.locate import locate
 from bertjax.checkpoints.run_record import read_run_record
 from bertjax.config import ModelConfig
+from bertjax.errors import UserError
 from bertjax.kernels.backend import Backend
 from bertjax.sharding.rules import with_shardings
 from bertjax.tasks.masked_lm import HEADS
 from bertjax.tasks.task import Params, init_params
+from bertjax.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -54,3 +56,11 @@ def open_pretrained(name: str) -> Pretrained:
         lambda like: steps.saved_heads(path, step),
         lambda like: steps.restore(path, step, "params", like),
     )
+
+
+def check_vocabulary(rows: int, tokenizer: Tokenizer) -> None:
+    if tokenizer.vocab_size > rows:
+        raise UserError(
+            f"The tokenizer has {tokenizer.vocab_size:,} pieces, but the model's embedding has "
+            f"only {rows:,} rows (model.vocab_size). They do not belong together."
+        )

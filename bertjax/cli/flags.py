@@ -1,31 +1,49 @@
 """Command-line flags for the fields of a config."""
 
+import dataclasses
 import typing
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from bertjax.errors import UserError, suggestion
 from bertjax.presets import flatten
 
 T = TypeVar("T")
+Results = Iterator[tuple[dict[str, Any], str]]
+"""What a command yields: each result as a JSON object, and as text."""
+
+TEXT_FLAGS = ("--text", "--prompt")
 
 
 def parse(command: str, default: T, flags: list[str], description: str | None = None) -> T:
     import tyro
 
-    return tyro.cli(
+    # These go past the parser, which would take the text "None" for no text.
+    texts = {}
+    for name in TEXT_FLAGS:
+        if hasattr(default, field_name(name)):
+            texts[field_name(name)], flags = take(name, flags)
+    parsed: Any = tyro.cli(
         type(default),
         prog=f"bertjax {command}",
-        description=f"{description or type(default).__doc__}\n\n--json prints results as JSON.",
+        description=f"{description or type(default).__doc__} --json prints results as JSON.",
         default=default,
         args=_spelt_out(default, flags),
         config=(tyro.conf.FlagConversionOff,),
     )
+    return dataclasses.replace(parsed, **texts)
 
 
 def bind_text(flags: list[str]) -> list[str]:
-    """Joins --text to its value, which is the user's text even if it looks like a flag."""
-    text, others = take("--text", flags)
-    return flags if text is None else [f"--text={text}", *others]
+    """Joins --text and --prompt to their values, which are text even if they look like flags."""
+    bound, rest = [], iter(flags)
+    for flag in rest:
+        value = next(rest, None) if flag in TEXT_FLAGS else None
+        bound.append(flag if value is None else f"{flag}={value}")
+    for name in TEXT_FLAGS:
+        if sum(flag.startswith(f"{name}=") for flag in bound) > 1:
+            raise UserError(f"{name} is given twice. For several, use --input FILE.")
+    return bound
 
 
 def field_name(flag: str) -> str:

@@ -4,12 +4,27 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from bertjax import __version__
-from bertjax.cli.commands import COMMANDS
-from bertjax.cli.flags import bind_text
+from bertjax.cli import training, using
+from bertjax.cli.flags import Results, bind_text
 from bertjax.errors import DivergedError, Stopped, UserError, suggestion
+from bertjax.terminal import show_log
+
+# Each parses its flags before it imports its work, so that --help is quick.
+COMMANDS: dict[str, Callable[[list[str], bool], Results]] = {
+    "pretrain": training.pretrain,
+    "generate": using.generate,
+    "fill-mask": using.fill_mask,
+    "score": using.score,
+    "embed": using.embed,
+    "tokenize": using.tokenize,
+    "export": using.export,
+    "prepare": training.prepare,
+    "train-tokenizer": training.train_tokenizer,
+    "bench": training.bench,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -42,9 +57,10 @@ def _run(arguments: list[str]) -> None:
     elif name not in COMMANDS:
         raise UserError(f"There is no command {name}. {suggestion(name, COMMANDS)}")
     else:
+        show_log()
         flags = bind_text(flags)
         as_json = "--json" in flags
-        for result, text in COMMANDS[name]([flag for flag in flags if flag != "--json"]):
+        for result, text in COMMANDS[name]([flag for flag in flags if flag != "--json"], as_json):
             print(json.dumps(result) if as_json else text, flush=True)
 
 

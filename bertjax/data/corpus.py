@@ -1,20 +1,14 @@
-"""Token stores read as one long stream, and the holding out of documents from it."""
+"""Token stores read as one long stream."""
 
 import functools
-import logging
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from bertjax import files
-from bertjax.data.hashing import Salt, fold, permute
 from bertjax.data.store import Shard, TokenStore
-from bertjax.errors import UserError
 
-log = logging.getLogger(__name__)
-
-MOST_HELD_OUT_DOCUMENTS = 10_000
 # Each mapped file holds a descriptor, and 256 is the usual limit on a Mac.
 OPEN_COLUMNS = 128
 
@@ -70,15 +64,18 @@ class Corpus:
     def fingerprint(self) -> str:
         return files.digest([[store.fingerprint for store in self.stores], self.stretches])
 
+    def column(self, shard: int, name: str) -> np.ndarray:
+        return _column(self, shard, name)
+
     def tokens(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """The tokens of several spans, end to end. A span that passes the end wraps round."""
-        parts = [_column(self, s, "tokens")[a:b] for s, a, b in self._locate(starts, lengths)]
+        parts = [self.column(s, "tokens")[a:b] for s, a, b in self._locate(starts, lengths)]
         return np.concatenate([np.zeros(0, np.int32), *parts], dtype=np.int32, casting="unsafe")
 
     def word_starts(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         parts = [np.zeros(0, np.uint8)]
         for shard, start, end in self._locate(starts, lengths):
-            packed = _column(self, shard, "words")[start // 8 : (end + 7) // 8]
+            packed = self.column(shard, "words")[start // 8 : (end + 7) // 8]
             parts.append(np.unpackbits(packed, bitorder="little")[start % 8 :][: end - start])
         return np.concatenate(parts).astype(bool)
 
@@ -101,8 +98,8 @@ class Corpus:
     def structure(self, block: int = 50_000) -> Iterator[Structure]:
         """Every document and sentence, a block of documents at a time."""
         for (shard, start, end), edge in zip(self.stretches, self._edges, strict=False):
-            documents = _column(self, shard, "documents")
-            sentences = _column(self, shard, "sentences")
+            documents = self.column(shard, "documents")
+            sentences = self.column(shard, "sentences")
             gap = int(self.shards[shard][0].separator is not None)
             first = int(np.searchsorted(documents, start, side="right")) - 1
             last = int(np.searchsorted(documents, end))
@@ -122,65 +119,3 @@ class Corpus:
             return self.tokens(np.array([0]), np.array([len(self)]))
         starts = np.linspace(0, len(self) - span, tokens // span).astype(np.int64)
         return self.tokens(starts, np.full(len(starts), span))
-
-    def hold_out(self, share: float, documents: int = 1) -> tuple["Corpus", "Corpus"]:
-        """Splits into training and held-out text, the latter with at least `documents` documents.
-
-        The choice depends on the corpus alone, so runs with different seeds can be compared.
-        """
-        documents = min(documents, self._documents)
-        held = sorted(self._whole_documents(share, documents) or self._tails(share, documents))
-        kept, cursor = [], 0
-        for shard, start, end in self.stretches:
-            while cursor < len(held) and held[cursor].shard == shard:
-                kept.append(Stretch(shard, start, held[cursor].start))
-                start, cursor = held[cursor].end, cursor + 1
-            kept.append(Stretch(shard, start, end))
-        return Corpus(self.stores, kept), Corpus(self.stores, held)
-
-    @property
-    def _documents(self) -> int:
-        return sum(entry.documents for _, entry in self.shards)
-
-    def _shuffled_documents(self) -> Iterator[Stretch]:
-        edges = np.cumsum([0, *(entry.documents for _, entry in self.shards)])
-        ranks = np.arange(min(edges[-1], MOST_HELD_OUT_DOCUMENTS))
-        for number in permute(ranks, int(edges[-1]), fold(0, Salt.HOLDOUT)).tolist():
-            shard = int(np.searchsorted(edges, number, side="right")) - 1
-            bounds = _column(self, shard, "documents")[number - edges[shard] :][:2]
-            yield Stretch(shard, *bounds.tolist())
-
-    def _whole_documents(self, share: float, documents: int) -> list[Stretch]:
-        """Nothing if the documents are too few or too large to give up whole."""
-        target = share * len(self)
-        # A small document limit keeps one book from being the whole of the held-out text.
-        for largest in (target / 4, target, max(target, len(self) / 8)):
-            held: list[Stretch] = []
-            total = 0
-            for document in self._shuffled_documents():
-                if total >= target and len(held) >= documents:
-                    break
-                if document.end - document.start <= largest:
-                    held.append(document)
-                    total += document.end - document.start
-            enough = total >= target or len(held) >= MOST_HELD_OUT_DOCUMENTS / 2
-            if enough and documents <= len(held) <= self._documents - documents:
-                return held
-        return []
-
-    def _tails(self, share: float, documents: int) -> list[Stretch]:
-        held = []
-        for shard, start, end in self._shuffled_documents():
-            sentences = _column(self, shard, "sentences")
-            cut = end - max(2, round(share * (end - start)))
-            boundary = int(sentences[np.searchsorted(sentences, cut, side="right") - 1])
-            cut = boundary if boundary > start and cut - boundary <= end - cut else cut
-            if cut > start:
-                held.append(Stretch(shard, cut, end))
-        if len(held) < documents:
-            raise UserError("The corpus is too small to hold any of it out. Give --holdout 0.")
-        log.warning(
-            f"The documents are too few to hold out whole, so the last {share:.0%} of each is held "
-            "out. Give --eval-data to evaluate on unrelated text."
-        )
-        return held

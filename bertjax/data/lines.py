@@ -1,5 +1,6 @@
-"""A text file as a stream of inputs, one for each line."""
+"""A file as a stream of inputs, one for each line."""
 
+import json
 from collections.abc import Iterator
 
 from bertjax import files
@@ -7,15 +8,34 @@ from bertjax.data import decoding
 from bertjax.data.sources import Source
 from bertjax.errors import UserError
 
+FIELDS = ("text", "prompt")
 
-def read_lines(path: str, encoding: str | None = None) -> Iterator[str]:
-    """Blank lines count too, so that result N belongs to line N."""
+
+def read_inputs(path: str, encoding: str | None = None) -> Iterator[str]:
+    """Plain text or JSONL. A blank line of text counts, so that result N belongs to line N."""
     source = Source(str(files.local_path(path)), 0)
-    head = decoding.read_head(source, decoding.BLOCK)
+    if kind := source.foreign_kind or {".parquet": "a table"}.get(source.suffix):
+        raise UserError(f"{path} is {kind}. Give plain text with one input a line, or JSONL.")
+    if files.local_path(path).is_fifo() or files.local_path(path).is_char_device():
+        raise UserError(f"{path} is a pipe or a device. Save the text to a file, and give that.")
+    lines = _lines(source, decoding.read_head(source, decoding.BLOCK), encoding)
+    if source.suffix not in (".jsonl", ".ndjson", ".json"):
+        return lines
+    return (
+        _text_of(line, f"{path}, line {n:,},") for n, line in enumerate(lines, 1) if line.strip()
+    )
+
+
+def _lines(source: Source, head: bytes, encoding: str | None) -> Iterator[str]:
     parts: list[str] = []
     try:
         chosen = decoding.choose_encoding(head, encoding)
         for block in decoding.text_blocks(source, chosen, lambda done: None):
+            if "\0" in block:
+                raise UserError(
+                    f"{source.name} is not {chosen} text. If it is text, give --encoding, such as "
+                    "utf-16-le."
+                )
             *ended, rest = block.split("\n")
             for end in ended:
                 yield "".join([*parts, end])
@@ -25,3 +45,15 @@ def read_lines(path: str, encoding: str | None = None) -> Iterator[str]:
         raise UserError(str(error).replace("--corpus.encoding", "--encoding")) from None
     if any(parts):
         yield "".join(parts)
+
+
+def _text_of(line: str, place: str) -> str:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{place} is not JSON ({error}). Give one object a line.") from None
+    if isinstance(record, dict):
+        record = next((record[name] for name in FIELDS if name in record), None)
+    if not isinstance(record, str):
+        raise UserError(f'{place} has no text. Give one object a line, with "text" or "prompt".')
+    return record

@@ -58,7 +58,7 @@ def plan(
     for number in range(layout.accumulation):
         members = np.flatnonzero(micro == number)
         if layout.pack:
-            row[members], offset[members] = _best_fit(lengths[members], layout.length)
+            row[members], offset[members] = best_fit(lengths[members], layout.length)
         else:
             row[members] = np.arange(len(members))
     row, shard = np.divmod(row, layout.shards)
@@ -68,8 +68,8 @@ def plan(
     return Plan(micro, shard, row, offset, Shape(int(row.max()) + 1, needs), most_rows)
 
 
-def _best_fit(lengths: np.ndarray, capacity: int) -> tuple[list[int], list[int]]:
-    """Longest first, each into the fullest row that has room."""
+def best_fit(lengths: np.ndarray, capacity: int) -> tuple[list[int], list[int]]:
+    """Each sequence's row and offset: longest first, into the fullest row that has room."""
     sizes = lengths.tolist()
     rows, offsets = [0] * len(sizes), [0] * len(sizes)
     spaces: list[tuple[int, int]] = []

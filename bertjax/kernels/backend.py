@@ -33,6 +33,10 @@ class Backend:
     place: Callable[[Array, str], Array] = _anywhere
     """Lays an activation out on the mesh, given its role in sharding/rules.py."""
 
+    def precision(self) -> Any:
+        """A context to trace in. Left alone, a GPU or TPU rounds float32 factors to fewer bits."""
+        return jax.default_matmul_precision("highest" if self.dtype == jnp.float32 else "default")
+
 
 def choose_dtype(compute: ComputeConfig, device: Any) -> np.dtype:
     if compute.dtype != "auto":

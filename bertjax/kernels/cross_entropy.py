@@ -3,10 +3,19 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from bertjax.kernels.backend import Backend
 
 VOCABULARY_MULTIPLE = 128
+
+
+def output_table(table_VD: Array, dtype: DTypeLike) -> Array:
+    """The embedding as the output layer. Its logits are right up to a constant for a position."""
+    if dtype == jnp.float32:
+        return table_VD
+    # GPT-2's logits share an offset near -100, which would use up bfloat16's precision.
+    return (table_VD - jax.lax.stop_gradient(table_VD.mean(0))).astype(dtype)
 
 
 def vocabulary_logits(
@@ -18,10 +27,9 @@ def vocabulary_logits(
     """
     size, dtype = len(table_VD), backend.dtype
     padding = -size % VOCABULARY_MULTIPLE
-    if dtype != jnp.float32:
-        # GPT-2's logits share an offset near -100, which would use up bfloat16's precision.
-        table_VD = table_VD - jax.lax.stop_gradient(table_VD.mean(0))
-    table_VD = backend.place(jnp.pad(table_VD.astype(dtype), ((0, padding), (0, 0))), "table")
+    table_VD = backend.place(
+        jnp.pad(output_table(table_VD, dtype), ((0, padding), (0, 0))), "table"
+    )
     logits_RLV = features_RLD.astype(dtype) @ table_VD.T
     if bias_V is not None or padding:
         bias_V = jnp.zeros(size) if bias_V is None else bias_V

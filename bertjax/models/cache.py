@@ -11,8 +11,10 @@ from bertjax.config import ModelConfig
 
 
 class LayerCache(NamedTuple):
-    keys_RMHK: Array
-    values_RMHK: Array
+    """Heads come before positions, so that a step's products read the cache as it lies."""
+
+    keys_RHMK: Array
+    values_RHMK: Array
 
 
 class Cache(NamedTuple):
@@ -23,12 +25,12 @@ class Cache(NamedTuple):
 
 
 def empty_cache(model: ModelConfig, rows: int, capacity: int, dtype: DTypeLike) -> Cache:
-    shape = (rows, capacity, model.heads, model.head_size)
+    shape = (rows, model.heads, capacity, model.head_size)
     layers = tuple(
         LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(model.layers)
     )
     return Cache(layers, jnp.zeros((rows, capacity), jnp.int32), jnp.zeros((), jnp.int32))
 
 
-def append(stored: Array, new: Array, filled: Array | int) -> Array:
-    return jax.lax.dynamic_update_slice_in_dim(stored, new, filled, axis=1)
+def append(stored: Array, new: Array, filled: Array | int, axis: int) -> Array:
+    return jax.lax.dynamic_update_slice_in_dim(stored, new, filled, axis)

@@ -70,8 +70,9 @@ class Embeddings(nn.Module):
             return place(self.param(name, init, (rows, model.hidden), jnp.float32), "whole")
 
         position_init = self._sinusoids if model.position_init == "sinusoid" else init
-        x_RLD = table("tokens", model.vocab_size)[tokens_RL]
-        x_RLD += table("positions", model.max_positions, position_init)[positions_RL]
+        # Unlike indexing, which clamps, take gives NaN for an index past the table.
+        x_RLD = jnp.take(table("tokens", model.vocab_size), tokens_RL, 0)
+        x_RLD += jnp.take(table("positions", model.max_positions, position_init), positions_RL, 0)
         if model.token_types:
             # With so few rows, a lookup's gradient would be a crowded scatter; this one is a sum.
             chosen_RLT1 = (types_RL[..., None] == jnp.arange(model.token_types))[..., None]
@@ -113,9 +114,13 @@ class Attention(nn.Module):
             for name in ("query", "key", "value")
         )
         if cache is not None:
-            key = append(cache.keys_RMHK, key, context.cache_filled)
-            value = append(cache.values_RMHK, value, context.cache_filled)
-            cache = LayerCache(key, value)
+            cache = LayerCache(
+                *(
+                    backend.place(append(old, new.swapaxes(1, 2), context.cache_filled, 2), "cache")
+                    for old, new in zip(cache, (key, value), strict=True)
+                )
+            )
+            key, value = (stored.swapaxes(1, 2) for stored in cache)
 
         drops = noise is not None and model.attention_dropout > 0
         weights_RHLM = None

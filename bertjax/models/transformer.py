@@ -25,7 +25,10 @@ class Output(NamedTuple):
 
 
 class Transformer(nn.Module):
-    """Reads packed rows. Attention stays within a sequence id, and dropout needs `noise`."""
+    """Reads packed rows. Attention stays within a sequence id, and dropout needs `noise`.
+
+    With tokens alone, each row is one whole sequence.
+    """
 
     model: ModelConfig
     backend: Backend = Backend()
@@ -34,9 +37,9 @@ class Transformer(nn.Module):
     def __call__(
         self,
         tokens_RL: Array,
-        positions_RL: Array,
-        types_RL: Array,
-        sequence_ids_RL: Array,
+        positions_RL: Array | None = None,
+        types_RL: Array | None = None,
+        sequence_ids_RL: Array | None = None,
         *,
         noise: Noise | None = None,
         cache: Cache | None = None,
@@ -45,8 +48,12 @@ class Transformer(nn.Module):
     ) -> Output:
         model, backend = self.model, self.backend
         filled = cache.filled if cache else 0
+        if positions_RL is None:
+            positions_RL = filled + jnp.indices(tokens_RL.shape)[1]
+        types_RL = jnp.zeros_like(tokens_RL) if types_RL is None else types_RL
+        sequence_ids_RL = jnp.ones_like(tokens_RL) if sequence_ids_RL is None else sequence_ids_RL
         key_ids = (
-            append(cache.sequence_ids_RM, sequence_ids_RL, filled) if cache else sequence_ids_RL
+            append(cache.sequence_ids_RM, sequence_ids_RL, filled, 1) if cache else sequence_ids_RL
         )
         mask = visible(sequence_ids_RL, key_ids, model.direction, filled)
         context = Context(sequence_ids_RL, mask, filled)

@@ -34,6 +34,7 @@ ACTIVATIONS: dict[str, Axes] = {
     "hidden": (ROWS, None, None),
     "features": (ROWS, None, "tensor"),
     "heads": (ROWS, None, "tensor", None),
+    "cache": (ROWS, "tensor", None, None),
     "table": ("tensor", None),
     "whole": (),
 }
@@ -68,6 +69,10 @@ def with_shardings(mesh: Mesh, shapes: Any) -> Any:
 def batch_sharding(mesh: Mesh) -> NamedSharding:
     """For every array of a batch: micro-batches first, then rows or shards."""
     return NamedSharding(mesh, P(None, ROWS))
+
+
+def row_sharding(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P(ROWS))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

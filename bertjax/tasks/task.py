@@ -84,8 +84,7 @@ class Task(Protocol):
 
 
 def init_params(model: ModelConfig, heads: Mapping[str, nn.Module], key: Array) -> Params:
-    blank_RL = jnp.zeros((1, 1), jnp.int32)
-    encoder = Transformer(model).init(key, blank_RL, blank_RL, blank_RL, blank_RL)["params"]
+    encoder = Transformer(model).init(key, jnp.zeros((1, 1), jnp.int32))["params"]
     trees = {
         name: head.init(jax.random.fold_in(key, number), jnp.zeros((1, 1, model.hidden)))["params"]
         for number, (name, head) in enumerate(sorted(heads.items()))

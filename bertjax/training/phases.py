@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 from bertjax.config import PretrainConfig
 from bertjax.data.batches import Batches
 from bertjax.data.corpus import Corpus, join
+from bertjax.data.holdout import hold_out
 from bertjax.data.order import Order
 from bertjax.data.packing import Layout
 from bertjax.errors import UserError
@@ -41,7 +42,7 @@ def split_corpora(
         return corpora, Corpus(data.evaluation)
     if not config.holdout:
         return corpora, None
-    splits = [corpus.hold_out(config.holdout, task.least_documents) for corpus in corpora]
+    splits = [hold_out(corpus, config.holdout, task.least_documents) for corpus in corpora]
     return [kept for kept, _ in splits], join([held for _, held in splits])
 
 

@@ -6,7 +6,6 @@ import time
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -79,9 +78,7 @@ class Programs:
         if key not in self._compiled:
             jax.block_until_ready(arguments)  # So that no step's time hides in the compiler's.
             started = time.perf_counter()
-            # Left alone, a GPU or TPU rounds the inputs of a float32 product to fewer bits.
-            exact = self.backend.dtype == jnp.float32
-            with jax.default_matmul_precision("highest" if exact else "default"):
+            with self.backend.precision():
                 self._compiled[key] = jitted.lower(*arguments).compile(self._options)
             seconds = time.perf_counter() - started
             self.compile_seconds += seconds

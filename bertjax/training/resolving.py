@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 
+from bertjax.checkpoints.pretrained import check_vocabulary
 from bertjax.config import ARCHITECTURE, ModelConfig, PretrainConfig
 from bertjax.errors import UserError
 from bertjax.tasks.causal_lm import CausalLM
@@ -22,11 +23,7 @@ def with_architecture(config: PretrainConfig, trained: ModelConfig) -> PretrainC
 def with_vocabulary(config: PretrainConfig, tokenizer: Tokenizer) -> PretrainConfig:
     pieces = tokenizer.vocab_size
     rows = config.model.vocab_size or pieces
-    if pieces > rows:
-        raise UserError(
-            f"The tokenizer has {pieces:,} pieces, but the model's embedding has only {rows:,} "
-            "rows (model.vocab_size). They do not belong together."
-        )
+    check_vocabulary(rows, tokenizer)
     if pieces < rows:
         log.warning(f"The embedding has {rows:,} rows, and the tokenizer uses only {pieces:,}.")
     return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=rows))

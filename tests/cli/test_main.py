@@ -1,5 +1,5 @@
-import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -8,16 +8,10 @@ from pathlib import Path
 import pytest
 
 from bertjax import pretrain
-from bertjax.cli.commands import COMMANDS
-from bertjax.cli.main import main
-from tests.support import read_metrics
+from bertjax.cli.main import COMMANDS, main
+from tests.support import read_metrics, results
 
 ROOT = Path(__file__).parents[2]
-
-
-def results(capsys, *arguments):
-    assert main([*map(str, arguments), "--json"]) == 0
-    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
@@ -110,7 +104,8 @@ def test_the_quickstart_learns_and_names_the_next_command(capsys, tmp_path):
     printed, entries = capsys.readouterr(), read_metrics(tmp_path)
     assert entries[-1]["loss"] < entries[0]["loss"] - 0.5
     assert f"against {entries[-1]['unigram_mask_loss']:.3f} for a unigram model" in printed.out
-    assert "bertjax pretrain --config bert-tiny" in printed.err
+    suggested = shlex.split(printed.err.partition("Next: bertjax")[2].splitlines()[0])
+    assert len(results(capsys, *suggested)[0]["masks"]) == 1
 
 
 def test_bench_gives_both_sides_the_same_tokens(capsys, text):

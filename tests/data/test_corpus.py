@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from bertjax.data.corpus import Corpus, join
+from bertjax.data.holdout import hold_out
 from bertjax.tasks.causal_lm import Windows
 from tests.support import batches_of, numbered_documents, write_store
 
@@ -22,16 +23,24 @@ def test_spans_cross_shards_and_stores_and_wrap_round(tmp_path):
 def test_whole_documents_are_held_out_and_nothing_is_lost(tmp_path):
     documents = numbered_documents(np.random.default_rng(0).integers(1, 9, (200, 3)))
     corpus = Corpus([write_store(tmp_path, documents[:90], documents[90:], separator=0)])
-    kept, held = corpus.hold_out(0.1, documents=2)
+    kept, held = hold_out(corpus, 0.1, documents=2)
     assert sorted(everything(kept) + everything(held)) == sorted(everything(corpus))
     assert 0.1 <= len(held) / len(corpus) < 0.11
     shares = {np.isin(np.concatenate(each), everything(held)).mean() for each in documents}
     assert shares == {0, 1}
 
 
+def test_a_few_books_among_many_articles_are_held_out_in_proportion(tmp_path):
+    documents = numbered_documents([[500] * 2] * 10 + [[10] * 2] * 500, first=0)
+    _, held = hold_out(Corpus([write_store(tmp_path, documents)]), 0.02)
+    tokens = np.array(everything(held))
+    assert ((tokens < 10_000).sum(), (tokens >= 10_000).sum()) == (1000, 1000)
+    assert len(set(tokens[tokens < 10_000] // 1000)) == 1
+
+
 def test_a_single_document_gives_up_its_end_and_says_so(tmp_path, caplog):
     corpus = Corpus([write_store(tmp_path, numbered_documents([[10] * 100], first=0))])
-    kept, held = corpus.hold_out(0.1)
+    kept, held = hold_out(corpus, 0.1)
     assert (everything(kept), everything(held)) == (list(range(900)), list(range(900, 1000)))
     assert "too few to hold out whole" in caplog.text
 

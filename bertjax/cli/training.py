@@ -1,21 +1,13 @@
-"""Each command parses its flags, and yields its results as JSON objects and as text.
-
-The work is imported only after parsing, so that --help is quick.
-"""
+"""The commands that prepare text, train and time training."""
 
 import os
 import shlex
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
 
 from bertjax.cli import reports
-from bertjax.cli.flags import field_name, parse, take
-from bertjax.config import ARCHITECTURE, BenchConfig, PrepareConfig, PretrainConfig, TokenizerConfig
+from bertjax.cli.flags import Results, field_name, parse, take
+from bertjax.config import ARCHITECTURE, BenchConfig, PrepareConfig, PretrainConfig
 from bertjax.errors import UserError
 from bertjax.presets import load_config, preset_names
-
-Results = Iterator[tuple[dict[str, Any], str]]
 
 FIXED_BY_INIT = {f"model.{name}" for name in ARCHITECTURE} | {
     "tokenizer.source",
@@ -24,7 +16,7 @@ FIXED_BY_INIT = {f"model.{name}" for name in ARCHITECTURE} | {
 }
 
 
-def pretrain(flags: list[str]) -> Results:
+def pretrain(flags: list[str], as_json: bool) -> Results:
     """Train a BERT or a GPT on text. The same command again resumes."""
     name, flags = take("--config", flags)
     choices = f"a TOML file, or one of {', '.join(preset_names())}"
@@ -48,17 +40,26 @@ def pretrain(flags: list[str]) -> Results:
     yield result, reports.pretrained(result, config)
     if result["step"] < config.steps:
         console.print("Next: run the same command without --stop-at, to go on.")
-    elif name == "quickstart":
-        command = shlex.quote(os.environ.get("BERTJAX_COMMAND", "bertjax"))
+        return
+    command, run = (
+        shlex.quote(x) for x in (os.environ.get("BERTJAX_COMMAND", "bertjax"), config.out)
+    )
+    if config.objective.kind == "mlm":
+        text = (
+            "Return the number [MASK] bytes." if name == "quickstart" else "It was one [MASK] them."
+        )
+        console.print(f"Next: {command} fill-mask --model {run} --text '{text}'")
+    elif config.model.direction == "left":
         console.print(
-            "Next, train on your own text:\n"
-            f"  {command} pretrain --config bert-tiny --data YOUR_FOLDER --out runs/mine\n"
-            "or see how this run's vocabulary cuts a sentence:\n"
-            f"  {command} tokenize --model {shlex.quote(config.out)} --text 'Sort the list.'"
+            f"Next: {command} generate --model {run} --prompt 'It was' --max-new-tokens 40"
+        )
+    if name == "quickstart":
+        console.print(
+            f"Then: {command} pretrain --config bert-tiny --data YOUR_TEXT --out runs/mine"
         )
 
 
-def prepare(flags: list[str]) -> Results:
+def prepare(flags: list[str], as_json: bool) -> Results:
     """Tokenize text once, into a token store that any number of runs can read."""
     config = parse("prepare", PrepareConfig(), flags, prepare.__doc__)
 
@@ -69,7 +70,7 @@ def prepare(flags: list[str]) -> Results:
     yield result, f"{config.out}: {summary(result)}"
 
 
-def train_tokenizer(flags: list[str]) -> Results:
+def train_tokenizer(flags: list[str], as_json: bool) -> Results:
     """Learn a vocabulary from text."""
     config = parse("train-tokenizer", PrepareConfig(), flags, train_tokenizer.__doc__)
 
@@ -79,37 +80,7 @@ def train_tokenizer(flags: list[str]) -> Results:
     yield result, "{out}: a {kind} vocabulary of {vocab_size:,} pieces".format(**result)
 
 
-@dataclass(frozen=True)
-class TokenizeFlags:
-    model: str = ""
-    """A run folder, token store, tokenizer, Hugging Face folder or Hub id."""
-    text: str = ""
-    """One input."""
-    input: str | None = None
-    """A text file, with one input a line."""
-    encoding: str | None = None
-    """The file's encoding. None is UTF-8, or what a byte-order mark says."""
-
-
-def tokenize(flags: list[str]) -> Results:
-    """Show a text's pieces, ids and offsets. No special tokens are added."""
-    options = parse("tokenize", TokenizeFlags(), flags, tokenize.__doc__)
-    if not options.model or (take("--text", flags)[0] is None) == (options.input is None):
-        raise UserError("tokenize needs --model MODEL, and either --text TEXT or --input FILE.")
-
-    from bertjax.checkpoints.locate import find_tokenizer
-    from bertjax.data.lines import read_lines
-
-    tokenizer = find_tokenizer(options.model, TokenizerConfig())
-    texts = read_lines(options.input, options.encoding) if options.input else [options.text]
-    for text in texts:
-        encoding = tokenizer.encode(text)
-        pieces = [tokenizer.piece(index) for index in encoding.ids]
-        result = {"ids": encoding.ids, "pieces": pieces, "offsets": encoding.offsets}
-        yield result, "  ".join(f"{p} {i}" for p, i in zip(pieces, encoding.ids, strict=True))
-
-
-def bench(flags: list[str]) -> Results:
+def bench(flags: list[str], as_json: bool) -> Results:
     """Time pretraining on this machine, beside transformers if it is installed."""
     config = parse("bench", BenchConfig(), flags, bench.__doc__)
 
@@ -117,12 +88,3 @@ def bench(flags: list[str]) -> Results:
 
     for result in entry_point.run(config):
         yield result, reports.benchmarked(result)
-
-
-COMMANDS: dict[str, Callable[[list[str]], Results]] = {
-    "pretrain": pretrain,
-    "prepare": prepare,
-    "train-tokenizer": train_tokenizer,
-    "tokenize": tokenize,
-    "bench": bench,
-}

@@ -1,0 +1,31 @@
+"""Generation: from a model and prompts to their continuations."""
+
+from collections.abc import Iterable, Iterator
+
+from bertjax.config import GenerateConfig, Sampling
+from bertjax.data.lines import read_inputs
+from bertjax.errors import UserError
+from bertjax.inference.continuation import Generation
+from bertjax.inference.model import load
+from bertjax.presets import fields_of
+
+__all__ = ["run"]
+
+
+def run(config: GenerateConfig) -> Iterator[Generation]:
+    """Each sample of each prompt, in order."""
+    if (config.prompt is None) == (config.input is None):
+        raise UserError("Give either --prompt TEXT or --input FILE.")
+    prompts: Iterable[str] = [config.prompt or ""]
+    if config.input is not None:
+        prompts = read_inputs(config.input, config.encoding)
+    model = load(config.model, mesh=config.mesh, dtype=config.dtype)
+    return model.generate(iter(prompts), **fields_of(Sampling, config))
+
+
+if __name__ == "__main__":
+    import sys
+
+    from bertjax.cli.main import main
+
+    sys.exit(main(["generate", *sys.argv[1:]]))

@@ -1,0 +1,1 @@
+"""The loaded model: generating, scoring and features."""

@@ -1,0 +1,92 @@
+"""Each head's attention weights for a text, and a heat map of them."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bertjax.errors import UserError
+from bertjax.inference import inputs
+from bertjax.inference.inputs import Input
+from bertjax.inference.network import Network
+from bertjax.tasks.task import Params
+
+HEADS_ACROSS = 4
+# Matplotlib's own font has no Chinese, Japanese or Korean; these fill in where they are installed.
+WIDE_FONTS = (
+    "Noto Sans CJK SC",
+    "Noto Sans CJK JP",
+    "WenQuanYi Zen Hei",
+    "PingFang SC",
+    "Hiragino Sans GB",
+    "Microsoft YaHei",
+)
+
+
+@dataclass(frozen=True)
+class AttentionMaps:
+    tokens: list[str]
+    weights: np.ndarray
+    """[layers, heads, queries, keys]. Each query's weights add up to 1."""
+
+    def plot(
+        self, path: str | os.PathLike[str] | None = None, layer: int = -1, head: int | None = None
+    ) -> Any:
+        """A Matplotlib figure of one head, or of all in a layer. Both count from 0."""
+        from matplotlib import font_manager
+        from matplotlib.figure import Figure
+
+        layers, heads, size, _ = self.weights.shape
+        if not (-layers <= layer < layers and -heads <= (head or 0) < heads):
+            raise UserError(f"There are layers 0 to {layers - 1}, with heads 0 to {heads - 1}.")
+        chosen = range(heads) if head is None else [head % heads]
+        across, inches = min(HEADS_ACROSS, len(chosen)), min(1.6 + 0.17 * size, 14)
+        down = -(-len(chosen) // across)
+        figure = Figure(figsize=(across * inches + 0.8, down * inches), layout="constrained")
+        installed = set(font_manager.get_font_names())
+        style: dict[str, Any] = {
+            "labels": [
+                repr(token)[1:-1] if not token.isprintable() else token for token in self.tokens
+            ],
+            "fontfamily": ["DejaVu Sans", *(name for name in WIDE_FONTS if name in installed)],
+            "fontsize": min(9, 55 * inches / size),
+            "parse_math": False,
+        }
+        for place, number in enumerate(chosen, 1):
+            axes = figure.add_subplot(down, across, place)
+            image = axes.imshow(self.weights[layer, number], cmap="Blues", vmin=0, vmax=1)
+            axes.set_xticks(range(size), rotation=90, **style)
+            axes.set_yticks(range(size), **style)
+            axes.set_title(f"layer {layer % layers}, head {number}", fontsize=10)
+        figure.supxlabel("attends to")
+        figure.supylabel("token")
+        figure.colorbar(image, ax=figure.axes, shrink=0.6)
+        if path is not None:
+            figure.savefig(path, dpi=120)
+        return figure
+
+
+def attention_program(network: Network) -> Callable[..., Array]:
+    def weights(params: Params, tokens_RL: Array, ids_RL: Array) -> Array:
+        output = network.transform(params, tokens_RL, sequence_ids_RL=ids_RL, keep_attention=True)
+        return jnp.stack([layer[0] for layer in output.attention]).astype(jnp.float32)
+
+    return network.jit(weights)
+
+
+def attention_maps(network: Network, program: Callable[..., Array], text: Input) -> AttentionMaps:
+    [item] = inputs.tokenized(network, [text])
+    inputs.check_fits(network, item, "Give a shorter text.")
+    tokens, _ = inputs.framed(network, item.encoding.ids)
+    if not (count := len(tokens)):
+        raise UserError("The text has no tokens to attend to.")
+    rows = np.pad(
+        [[tokens], [np.ones_like(tokens)]],
+        ((0, 0), (0, 0), (0, network.length_bucket(count) - count)),
+    )
+    weights = np.asarray(program(network.cast_params, *rows))[:, :, :count, :count]
+    return AttentionMaps([inputs.shown(network.tokenizer, i) for i in tokens.tolist()], weights)

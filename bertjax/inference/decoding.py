@@ -1,0 +1,176 @@
+"""The device's side of generation: prefill, and a loop that decodes and samples.
+
+Rows are aligned at their last token, so that all of them write to the same column of the cache.
+Positions count each row's real tokens, and its padding is sequence 0.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bertjax.inference.network import Network
+from bertjax.inference.sampling import Controls, choose
+from bertjax.kernels.cross_entropy import output_table
+from bertjax.models.cache import Cache, empty_cache
+from bertjax.sharding import rules
+
+MOST_STEPS = 256
+"""Tokens that one call of the loop can return."""
+
+
+class Rows(NamedTuple):
+    """What the loop carries for each row, besides the cache."""
+
+    token_R: Any
+    """The last token, which the model has not read yet."""
+    position_R: Any
+    done_R: Any
+    seen_RV: Any
+    key_R2: Any
+
+
+class Decoder:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        table_VD = network.params["encoder"]["embeddings"]["tokens"]
+        rounded_VD = output_table(table_VD, network.dtype)
+        # The repetition penalty depends on a logit's sign, so what centring took is given back.
+        shift_D = table_VD.mean(0) * (rounded_VD is not table_VD)
+        self._weights = (network.cast_params, rounded_VD, shift_D)
+        self._prefill = network.jit(functools.partial(_prefill, network), static_argnums=0)
+        self._decode = network.jit(functools.partial(_decode, network), donate_argnums=(1, 2))
+        self._uncached = network.jit(functools.partial(_uncached, network))
+
+    def rows(
+        self,
+        texts: Sequence[Sequence[int]],
+        contexts: Sequence[Sequence[int]],
+        done: np.ndarray,
+        keys: np.ndarray,
+    ) -> Rows:
+        """`contexts` are the ends of `texts` that the model is to see."""
+        seen_RV = np.zeros((len(texts), self.network.tokenizer.vocab_size), bool)
+        for row, text in enumerate(texts):
+            seen_RV[row, text] = True
+        last_R = np.array([context[-1] for context in contexts], np.int32)
+        position_R = np.array([len(context) - 1 for context in contexts], np.int32)
+        return self.network.put(Rows(last_R, position_R, done, seen_RV, keys))
+
+    def prefill(self, contexts: Sequence[Sequence[int]], steps: int) -> Cache:
+        """Reads all but each context's last token, into a cache with room for `steps` more."""
+        filled = max(map(len, contexts)) - 1
+        arrays = self._aligned([context[:-1] for context in contexts])
+        capacity = self.network.length_bucket(filled + steps)
+        return self._prefill(capacity, self._weights, arrays, np.int32(filled))
+
+    def decode(
+        self, cache: Cache, rows: Rows, controls: Controls, step: int, steps: int
+    ) -> tuple[Cache, Rows, Array]:
+        """Up to `steps` tokens for each row, from number `step` on, and -1 after a row's end."""
+        return self._decode(self._weights, cache, rows, controls, np.int32(step), np.int32(steps))
+
+    def uncached(
+        self, contexts: Sequence[Sequence[int]], rows: Rows, controls: Controls, step: int
+    ) -> Array:
+        """One token for each row, from reading its whole context."""
+        last = np.int32(max(map(len, contexts)) - 1)
+        return self._uncached(
+            self._weights, self._aligned(contexts), last, rows, controls, np.int32(step)
+        )
+
+    def _aligned(self, contexts: Sequence[Sequence[int]]) -> list[Array]:
+        end = max(map(len, contexts))
+        shape = (4, len(contexts), self.network.length_bucket(end))
+        tokens, positions, _, ids = arrays = np.zeros(shape, np.int32)
+        for row, context in enumerate(contexts):
+            span = row, slice(end - len(context), end)
+            tokens[span], positions[span], ids[span] = context, np.arange(len(context)), 1
+        return self.network.put(list(arrays))
+
+
+def _prefill(
+    network: Network, capacity: int, weights: Any, arrays: list[Array], filled: Array
+) -> Cache:
+    count, length = arrays[0].shape
+    cache = empty_cache(network.config, count, length, network.dtype)
+    cache = network.transform(weights[0], *arrays, cache=cache).cache
+    spare = (0, capacity - length)
+    layers = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), spare, (0, 0))), cache.layers)
+    return _placed(network, Cache(layers, jnp.pad(cache.sequence_ids_RM, ((0, 0), spare)), filled))
+
+
+def _decode(
+    network: Network,
+    weights: Any,
+    cache: Cache,
+    rows: Rows,
+    controls: Controls,
+    first: Array,
+    steps: Array,
+) -> tuple[Cache, Rows, Array]:
+    def unfinished(carry: tuple[Array, Cache, Rows, Array]) -> Array:
+        return (carry[0] < steps) & ~carry[2].done_R.all()
+
+    def advance(carry: tuple[Array, Cache, Rows, Array]) -> tuple[Array, Cache, Rows, Array]:
+        step, cache, rows, new_RN = carry
+        arrays = rows.token_R[:, None], rows.position_R[:, None]
+        output = network.transform(weights[0], *arrays, cache=cache)
+        token_R = _next_token(
+            network, weights, output.hidden_RLD[:, 0], rows, controls, first + step
+        )
+        new_RN = new_RN.at[:, step].set(jnp.where(rows.done_R, -1, token_R))
+        end = network.tokenizer.separator
+        rows = rows._replace(
+            token_R=token_R,
+            position_R=rows.position_R + 1,
+            done_R=rows.done_R | (token_R == (-1 if end is None else end)),
+            seen_RV=rows.seen_RV | (jnp.arange(rows.seen_RV.shape[1]) == token_R[:, None]),
+        )
+        return step + 1, output.cache, rows, new_RN
+
+    new_RN = jnp.full((len(rows.token_R), MOST_STEPS), -1, jnp.int32)
+    _, cache, rows, new_RN = jax.lax.while_loop(
+        unfinished, advance, (jnp.int32(0), cache, rows, new_RN)
+    )
+    rows = jax.lax.with_sharding_constraint(rows, rules.row_sharding(network.mesh))
+    return _placed(network, cache), rows, new_RN
+
+
+def _uncached(
+    network: Network,
+    weights: Any,
+    arrays: list[Array],
+    last: Array,
+    rows: Rows,
+    controls: Controls,
+    step: Array,
+) -> Array:
+    hidden_RD = network.transform(weights[0], *arrays).hidden_RLD[:, last]
+    token_R = _next_token(network, weights, hidden_RD, rows, controls, step)
+    return jnp.where(rows.done_R, -1, token_R)[:, None]
+
+
+def _next_token(
+    network: Network, weights: Any, hidden_RD: Array, rows: Rows, controls: Controls, step: Array
+) -> Array:
+    _, table_VD, shift_D = weights
+    logits_RV = jnp.einsum("rd,vd->rv", hidden_RD, table_VD, preferred_element_type=jnp.float32)
+    logits_RV += (hidden_RD * shift_D).sum(-1, keepdims=True)
+    keys_R = jax.random.wrap_key_data(rows.key_R2, impl="threefry2x32")
+    keys_R = jax.vmap(jax.random.fold_in, (0, None))(keys_R, step)
+    # Rows of the embedding past the tokenizer's vocabulary are padding.
+    return choose(logits_RV[:, : network.tokenizer.vocab_size], rows.seen_RV, keys_R, controls)
+
+
+def _placed(network: Network, cache: Cache) -> Cache:
+    """The same layout after prefill and after decoding, so that the loop compiles once."""
+    layers = jax.tree.map(lambda x: network.backend.place(x, "cache"), cache.layers)
+    ids_RM = jax.lax.with_sharding_constraint(
+        cache.sequence_ids_RM, rules.row_sharding(network.mesh)
+    )
+    return Cache(layers, ids_RM, cache.filled)

@@ -1,0 +1,111 @@
+"""The host's side of generation: batches of prompts, stop strings and the sliding window."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from bertjax.config import Sampling
+from bertjax.data.hashing import fold
+from bertjax.errors import UserError
+from bertjax.inference.continuation import Continuation, Generation
+from bertjax.inference.decoding import MOST_STEPS, Decoder
+from bertjax.inference.inputs import Input, tokenized
+from bertjax.inference.sampling import Controls
+from bertjax.sharding.mesh import row_shards
+
+STEPS_BETWEEN_LOOKS = 8
+"""How far the device runs ahead when the host has to look at the text."""
+
+
+def generate(
+    decoder: Decoder, prompts: Iterable[Input], sampling: Sampling
+) -> Iterator[Generation]:
+    size = sampling.batch_size or (
+        16 if _on_cpu(decoder) else 64 * row_shards(decoder.network.mesh)
+    )
+    rows = _continuations(decoder, prompts, sampling)
+    while batch := list(itertools.islice(rows, size)):
+        for _ in _advance(decoder, batch, sampling, watched=bool(sampling.stop)):
+            pass
+        yield from (row.result() for row, _ in batch)
+
+
+def stream(decoder: Decoder, prompt: Input, sampling: Sampling) -> Iterator[str]:
+    if sampling.samples != 1:
+        raise UserError("A stream is one sample. Use generate for several.")
+    batch = list(_continuations(decoder, [prompt], sampling))
+    for _ in _advance(decoder, batch, sampling, watched=True):
+        if text := batch[0][0].take():
+            yield text
+
+
+def _continuations(
+    decoder: Decoder, prompts: Iterable[Input], sampling: Sampling
+) -> Iterator[tuple[Continuation, int]]:
+    """Each with a key of its own, so that its sample does not depend on the batch."""
+    network, most = decoder.network, sampling.max_new_tokens
+    tokenizer, context = network.tokenizer, network.config.max_positions
+    for number, text, encoding in tokenized(network, prompts):
+        ids = encoding.ids
+        if not ids:
+            if tokenizer.separator is None:
+                raise UserError(f"Prompt {number} is empty, and {network.name} has no end-of-text.")
+            ids = [tokenizer.separator]
+        if len(ids) + most > context and not sampling.window:
+            fewer = f"--max-new-tokens {context - len(ids)}, or " * (len(ids) < context)
+            raise UserError(
+                f"Prompt {number} has {len(ids):,} tokens, and with {most:,} new ones that is past "
+                f"the model's context of {context:,}. Give {fewer}--window to let it slide."
+            )
+        for key in fold(sampling.seed, 0, number, np.arange(sampling.samples)).tolist():
+            yield Continuation(tokenizer, text, ids, sampling.stop, most), key
+
+
+def _advance(
+    decoder: Decoder, batch: list[tuple[Continuation, int]], sampling: Sampling, watched: bool
+) -> Iterator[None]:
+    """Runs a batch to its end, and yields whenever its rows have new tokens."""
+    network, controls, step = decoder.network, Controls.of(sampling), 0
+    context, spare = network.config.max_positions, network.row_bucket(len(batch)) - len(batch)
+    rows = [row for row, _ in batch]
+    keys = np.array([divmod(key, 2**32) for _, key in batch] + [(0, 0)] * spare, np.uint32)
+    look = (1 if _on_cpu(decoder) else STEPS_BETWEEN_LOOKS) if watched else MOST_STEPS
+
+    def done() -> np.ndarray:
+        return np.array([row.finish is not None for row in rows] + [True] * spare)
+
+    def deliver(new_RN: np.ndarray) -> None:
+        for row, tokens in zip(rows, new_RN, strict=False):
+            for token in tokens[tokens >= 0].tolist():
+                row.add(token)
+
+    while not done().all():
+        texts = [[0] if row.finish else row.ids for row in rows] + [[0]] * spare
+        contexts = [text[_window_start(len(text), context) :] for text in texts]
+        state = decoder.rows(texts, contexts, done(), keys)
+        if not sampling.cache:
+            deliver(np.asarray(decoder.uncached(contexts, state, controls, step)))
+            step += 1
+            yield
+            continue
+        # The cache lasts until some row's window has to move.
+        end = min(sampling.max_new_tokens, step + context + 1 - max(map(len, contexts)))
+        cache = decoder.prefill(contexts, end - step)
+        while step < end and not done().all():
+            steps = min(look, end - step)
+            cache, state, new_RN = decoder.decode(cache, state, controls, step, steps)
+            deliver(np.asarray(new_RN))
+            state, step = state._replace(done_R=network.put(done())), step + steps
+            yield
+
+
+def _window_start(length: int, context: int) -> int:
+    """A full window drops its oldest quarter. Positions are learned, so each move means reading
+    the window again: too costly for every token."""
+    stride = max(1, context // 4)
+    return -(-max(0, length - context) // stride) * stride
+
+
+def _on_cpu(decoder: Decoder) -> bool:
+    return decoder.network.mesh.devices.flat[0].platform == "cpu"

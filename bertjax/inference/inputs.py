@@ -1,0 +1,98 @@
+"""From a user's texts or ids to checked tokens, and from long ones to overlapping windows."""
+
+import itertools
+import numbers
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bertjax.errors import UserError
+from bertjax.inference.network import Network
+from bertjax.text.tokenizer import Encoding, Tokenizer
+
+Input = str | Sequence[int]
+TOKENIZED_TOGETHER = 64
+
+
+class Tokenized(NamedTuple):
+    number: int
+    """The input's place, from 1."""
+    text: str
+    encoding: Encoding
+
+
+class Window(NamedTuple):
+    """Tokens start to end are read, and the outputs of first to last are kept."""
+
+    start: int
+    end: int
+    first: int
+    last: int
+
+
+def tokenized(network: Network, inputs: Iterable[Input]) -> Iterator[Tokenized]:
+    numbered = enumerate(inputs, 1)
+    while group := list(itertools.islice(numbered, TOKENIZED_TOGETHER)):
+        texts = [given for _, given in group if isinstance(given, str)]
+        encodings = iter(network.tokenizer.encode_batch(texts))
+        for number, given in group:
+            if isinstance(given, str):
+                yield Tokenized(number, given, next(encodings))
+            else:
+                yield _from_ids(network, number, given)
+
+
+def _from_ids(network: Network, number: int, given: Sequence[int]) -> Tokenized:
+    is_ids = isinstance(given, Iterable) and not isinstance(given, bytes)
+    if not is_ids or not all(isinstance(index, numbers.Integral) for index in given):
+        raise UserError(f"Input {number} is {given!r:.40}. Give text, or a list of token ids.")
+    ids = [int(index) for index in given]
+    text = network.tokenizer.decode(ids)  # This refuses an id that is out of range.
+    return Tokenized(number, text, Encoding(ids, [(0, 0)] * len(ids), [True] * len(ids)))
+
+
+def frame(network: Network) -> tuple[list[int], list[int]]:
+    """The tokens that go before and after a text: [CLS] and [SEP] for BERT, and none for GPT."""
+    specials = network.tokenizer.specials
+    if network.config.direction != "both" or specials.cls is None or specials.sep is None:
+        return [], []
+    return [specials.cls], [specials.sep]
+
+
+def room(network: Network) -> int:
+    return network.config.max_positions - sum(map(len, frame(network)))
+
+
+def framed(network: Network, ids: Sequence[int]) -> tuple[np.ndarray, int]:
+    """A sequence for the model to read, and where the text starts in it."""
+    before, after = frame(network)
+    return np.array([*before, *ids, *after], np.int32), len(before)
+
+
+def check_fits(network: Network, item: Tokenized, remedy: str) -> None:
+    if (count := len(item.encoding.ids)) > room(network):
+        extra = sum(map(len, frame(network)))
+        counting = " with [CLS] and [SEP]" if extra else ""
+        raise UserError(
+            f"Input {item.number} has {count + extra:,} tokens{counting}, and {network.name} reads "
+            f"{network.config.max_positions:,} at most. {remedy}"
+        )
+
+
+def windows(count: int, size: int, stride: int, direction: str) -> list[Window]:
+    """Windows that start `stride` apart and keep each token once, where it sees the most."""
+    starts = list(range(0, max(count - size, 0) + stride, stride))
+    ends = [min(start + size, count) for start in starts]
+    overlaps = zip(starts[1:], ends, strict=False)
+    cuts = [
+        {"left": end, "right": start}.get(direction, (start + end) // 2) for start, end in overlaps
+    ]
+    return list(map(Window, starts, ends, [0, *cuts], [*cuts, count]))
+
+
+def shown(tokenizer: Tokenizer, index: int) -> str:
+    """A token as a person reads it: " cat" rather than "Ġcat"."""
+    text = tokenizer.decode([index])
+    readable = tokenizer.kind in ("byte-bpe", "sentencepiece") and text and "\ufffd" not in text
+    return text if readable else tokenizer.piece(index)

@@ -1,0 +1,77 @@
+"""A model's weights on a mesh, and the few shapes that its programs are compiled for."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from bertjax.config import ModelConfig
+from bertjax.errors import UserError
+from bertjax.kernels.backend import Backend
+from bertjax.models.transformer import Transformer
+from bertjax.sharding import rules
+from bertjax.sharding.mesh import row_shards
+from bertjax.tasks.task import Params
+from bertjax.text.tokenizer import Tokenizer
+
+SHORTEST_BUCKET = 16
+
+
+def power_of_two(size: int) -> int:
+    return 1 << max(0, size - 1).bit_length()
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    name: str
+    config: ModelConfig
+    params: Params
+    tokenizer: Tokenizer
+    mesh: Mesh
+    dtype: Any
+
+    @functools.cached_property
+    def backend(self) -> Backend:
+        return Backend(self.dtype, place=functools.partial(rules.place, self.mesh))
+
+    def transform(self, params: Params, *rows: Any, **options: Any) -> Any:
+        module = Transformer(self.config, self.backend)
+        return module.apply({"params": params["encoder"]}, *rows, **options)
+
+    def jit(self, function: Any, **options: Any) -> Any:
+        def traced(*arguments: Any) -> Any:
+            with self.backend.precision():
+                return function(*arguments)
+
+        traced.__name__ = getattr(function, "func", function).__name__.lstrip("_")
+        return jax.jit(traced, **options)
+
+    def length_bucket(self, tokens: int) -> int:
+        return min(max(SHORTEST_BUCKET, power_of_two(tokens)), self.config.max_positions)
+
+    def row_bucket(self, rows: int) -> int:
+        shards = row_shards(self.mesh)
+        return shards * power_of_two(-(-rows // shards))
+
+    def put(self, rows: Any) -> Any:
+        """Shares out the first axis of each array among the devices."""
+        return jax.device_put(rows, rules.row_sharding(self.mesh))
+
+    @functools.cached_property
+    def cast_params(self) -> Params:
+        """With the kernels in the activations' type, so that no step has to cast them."""
+        if self.dtype == jnp.float32:
+            return self.params
+        return jax.tree.map_with_path(
+            lambda path, x: x.astype(self.dtype) if path[-1].key == "kernel" else x, self.params
+        )
+
+    def require_head(self, head: str, purpose: str) -> None:
+        if head not in self.params["heads"]:
+            raise UserError(
+                f"{purpose} needs a masked language model's head, and {self.name} has none (no "
+                "cls.predictions tensors). Give a BERT that was saved with it."
+            )

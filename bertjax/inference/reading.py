@@ -1,0 +1,135 @@
+"""Streams sequences through the model in packed rows, and reads outputs at marked positions."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from bertjax.data.packing import best_fit
+from bertjax.inference.network import Network, power_of_two
+from bertjax.sharding.mesh import row_shards
+
+T = TypeVar("T")
+
+# Tokens in a batch, for each shard of the rows.
+BATCH_TOKENS = {"cpu": 1024, "gpu": 16_384, "tpu": 16_384}
+BATCHES_PACKED_TOGETHER = 16
+PACKED_ROW = 128
+# Logits are made for this many marks at a time, for each shard.
+MARKS = {"cpu": 256, "gpu": 2048, "tpu": 2048}
+
+
+class Request(NamedTuple):
+    tokens: np.ndarray
+    marks: np.ndarray
+    """The positions to read."""
+    labels: np.ndarray | None = None
+    """A token for each mark, for heads that want one."""
+
+
+class Reader:
+    """`states(params, *rows)` gives features [R, L, D]. `head(params, features, labels)` turns
+    those of some marks into an array with a row for each; without one, they are the result."""
+
+    def __init__(
+        self, network: Network, states: Callable[..., Any], head: Callable[..., Any] | None = None
+    ) -> None:
+        self._network = network
+        self._states = network.jit(states)
+        self._head = head and network.jit(functools.partial(_at_slots, network, head))
+        platform, shards = network.mesh.devices.flat[0].platform, row_shards(network.mesh)
+        self._batch_tokens = BATCH_TOKENS.get(platform, BATCH_TOKENS["gpu"]) * shards
+        self._marks = MARKS.get(platform, MARKS["gpu"]) * shards
+
+    def read(
+        self, jobs: Iterable[tuple[T, int, Iterable[Request]]]
+    ) -> Iterator[tuple[T, Iterator[np.ndarray]]]:
+        """Each job is anything, its number of requests, and those. Gives that back with a result
+        for each request, to be used up before the next job is asked for."""
+        ahead, behind = itertools.tee(jobs)
+        results = self._results(request for _, _, requests in ahead for request in requests)
+        for item, count, _ in behind:
+            yield item, itertools.islice(results, count)
+
+    def _results(self, requests: Iterator[Request]) -> Iterator[np.ndarray]:
+        group: list[Request] = []
+        tokens = 0
+        for request in requests:
+            group.append(request)
+            tokens += len(request.tokens)
+            if tokens >= self._batch_tokens * BATCHES_PACKED_TOGETHER:
+                yield from self._run_group(group)
+                group, tokens = [], 0
+        if group:
+            yield from self._run_group(group)
+
+    def _run_group(self, group: list[Request]) -> list[np.ndarray]:
+        network, lengths = self._network, np.array([len(request.tokens) for request in group])
+        length = network.length_bucket(max(int(lengths.max()), min(int(lengths.sum()), PACKED_ROW)))
+        rows, offsets = best_fit(lengths, length)
+        per_batch = network.row_bucket(max(1, self._batch_tokens // length))
+        batches: dict[int, list[tuple[int, int]]] = {}
+        for number, (row, offset) in enumerate(zip(rows, offsets, strict=True)):
+            batches.setdefault(row // per_batch, []).append(
+                (number, row % per_batch * length + offset)
+            )
+
+        results: list[Any] = [None] * len(group)
+        launched = (self._launch(group, members, length) for members in batches.values())
+        for members, collect in zip(batches.values(), _one_ahead(launched), strict=True):
+            ends = np.cumsum([len(group[number].marks) for number, _ in members])
+            for (number, _), part in zip(members, np.split(collect(), ends[:-1]), strict=True):
+                results[number] = part
+        return results
+
+    def _launch(
+        self, group: list[Request], members: list[tuple[int, int]], length: int
+    ) -> Callable[[], np.ndarray]:
+        """`members` are the numbers of some requests, each with its first slot in the batch."""
+        network, params = self._network, self._network.cast_params
+        count = network.row_bucket(max(slot for _, slot in members) // length + 1)
+        tokens, positions, _, ids = arrays = np.zeros((4, count * length), np.int32)
+        for identity, (number, slot) in enumerate(members, 1):
+            size = len(group[number].tokens)
+            span = slice(slot, slot + size)
+            tokens[span], positions[span], ids[span] = (
+                group[number].tokens,
+                np.arange(size),
+                identity,
+            )
+        features = self._states(params, *network.put(list(arrays.reshape(4, count, length))))
+        slots = np.concatenate([slot + group[number].marks for number, slot in members])
+        if self._head is None:
+            return lambda: np.asarray(features).reshape(count * length, -1)[slots]
+
+        labels = np.concatenate([_labels(group[number]) for number, _ in members])
+        size = network.row_bucket(min(self._marks, max(16, power_of_two(len(slots)))))
+        table = np.pad(np.stack([slots, labels]), ((0, 0), (0, -len(slots) % size))).astype(
+            np.int32
+        )
+        chunks = np.split(table, table.shape[1] // size, axis=1)
+        parts = [self._head(params, features, *network.put(list(chunk))) for chunk in chunks]
+        return lambda: np.concatenate(jax.device_get(parts))[: len(slots)]
+
+
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Keeps one batch under way while the host unpacks the one before."""
+    waiting = next(items)
+    for item in items:
+        yield waiting
+        waiting = item
+    yield waiting
+
+
+def _labels(request: Request) -> np.ndarray:
+    return np.zeros_like(request.marks) if request.labels is None else request.labels
+
+
+def _at_slots(
+    network: Network, head: Callable[..., Any], params: Any, features: Any, slots: Any, labels: Any
+) -> Any:
+    chosen_T1D = features.reshape(-1, 1, features.shape[-1])[slots]
+    return head(params, network.backend.place(chosen_T1D, "hidden"), labels[:, None])[:, 0]

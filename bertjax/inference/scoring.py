@@ -1,0 +1,159 @@
+"""Log-probabilities of texts, and the likeliest tokens for a [MASK]."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bertjax.errors import UserError
+from bertjax.inference import inputs
+from bertjax.inference.inputs import Input, Tokenized
+from bertjax.inference.network import Network
+from bertjax.inference.reading import Reader, Request
+from bertjax.kernels.cross_entropy import cross_entropy, output_table
+from bertjax.tasks.masked_lm import MaskedHead
+from bertjax.tasks.task import Params
+
+Job = tuple[list[int], int, Iterable[Request]]
+
+
+@dataclass(frozen=True)
+class Score:
+    logprob: float
+    """In nats. For a BERT, the pseudo-log-likelihood."""
+    tokens: int
+    """How many tokens were scored."""
+    ids: list[int]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    token: str
+    id: int
+    probability: float
+
+
+def _last_states(network: Network, params: Params, *rows: Array) -> Array:
+    return network.transform(params, *rows).hidden_RLD
+
+
+def _logits(network: Network, params: Params, x: Any) -> Array:
+    """Over the tokenizer's vocabulary alone: any further rows of the embedding are padding."""
+    bias_V = 0
+    if network.config.direction == "both":
+        head = MaskedHead(network.config, network.backend)
+        x, bias_V = head.apply({"params": params["heads"]["mlm"]}, x)  # type: ignore[assignment]
+    table_VD = output_table(params["encoder"]["embeddings"]["tokens"], network.dtype)
+    logits = jnp.einsum("...d,vd->...v", x, table_VD, preferred_element_type=jnp.float32) + bias_V
+    return logits[..., : network.tokenizer.vocab_size]
+
+
+def score_reader(network: Network) -> Reader:
+    if network.config.direction == "both":
+        network.require_head("mlm", "Scoring")
+
+    def logprobs(params: Params, x: Array, labels: Array) -> Array:
+        return -cross_entropy(_logits(network, params, x), labels)
+
+    return Reader(network, functools.partial(_last_states, network), logprobs)
+
+
+def score(
+    network: Network, reader: Reader, texts: Iterable[Input], stride: int | None, window: bool
+) -> Iterator[Score]:
+    size = inputs.room(network)
+    if stride is not None and not 1 <= stride <= size:
+        raise UserError(f"stride is {stride}, but must be from 1 to the model's {size} tokens.")
+    stride = stride or max(1, size // 2)
+
+    def job(item: Tokenized) -> Job:
+        if network.config.direction != "both":
+            return _causal_job(network, item.encoding.ids, stride)
+        if not window:
+            inputs.check_fits(network, item, "Give --window to score it in overlapping windows.")
+        return _masked_job(network, item.encoding.ids, stride)
+
+    for ids, parts in reader.read(map(job, inputs.tokenized(network, texts))):
+        values = np.concatenate([np.zeros(0), *parts])
+        yield Score(float(values.sum()), len(ids), ids, values.tolist())
+
+
+def _causal_job(network: Network, ids: list[int], stride: int) -> Job:
+    """End-of-text stands before the first token. A model without one cannot score that token."""
+    end, direction = network.tokenizer.separator, network.config.direction
+    edge = [] if end is None else [end]
+    stream = np.array(edge + ids if direction == "left" else ids + edge, np.int32)
+    read, targets = (stream[:-1], stream[1:]) if direction == "left" else (stream[1:], stream[:-1])
+    spans = inputs.windows(len(read), inputs.room(network), stride, direction) if len(read) else []
+    requests = (
+        Request(read[start:stop], np.arange(first, last) - start, targets[first:last])
+        for start, stop, first, last in spans
+    )
+    return targets.tolist(), len(spans), requests
+
+
+def _masked_job(network: Network, ids: list[int], stride: int) -> Job:
+    """Each token is hidden in turn, in a sequence of its own."""
+
+    def requests() -> Iterator[Request]:
+        for start, stop, first, last in inputs.windows(
+            len(ids), inputs.room(network), stride, "both"
+        ):
+            tokens, offset = inputs.framed(network, ids[start:stop])
+            for at in range(first - start + offset, last - start + offset):
+                hidden = tokens.copy()
+                hidden[at] = _mask_id(network)
+                yield Request(hidden, np.array([at]), tokens[at : at + 1])
+
+    return ids, len(ids), requests()
+
+
+def _mask_id(network: Network) -> int:
+    if (mask := network.tokenizer.specials.mask) is None:
+        raise UserError(f"The tokenizer of {network.name} has no [MASK] token.")
+    return mask
+
+
+def mask_reader(network: Network, top_k: int) -> Reader:
+    if network.config.direction != "both":
+        raise UserError(f"{network.name} is a GPT, which fills no masks. Use generate, or a BERT.")
+    network.require_head("mlm", "Filling a mask")
+    if top_k < 1:
+        raise UserError(f"top_k is {top_k}, but must be at least 1.")
+
+    def best(params: Params, x: Array, labels: Array) -> Array:
+        probabilities = jax.nn.softmax(_logits(network, params, x))
+        values, ids = jax.lax.top_k(probabilities, min(top_k, network.tokenizer.vocab_size))
+        # Any id below 2^24 is exact as a float32.
+        return jnp.stack([values, ids.astype(jnp.float32)], axis=-1)
+
+    return Reader(network, functools.partial(_last_states, network), best)
+
+
+def fill_mask(
+    network: Network, reader: Reader, texts: Iterable[str]
+) -> Iterator[list[list[Candidate]]]:
+    tokenizer, mask = network.tokenizer, _mask_id(network)
+    spelling = tokenizer.piece(mask)
+
+    def job(number: int, text: str) -> tuple[None, int, list[Request]]:
+        if not isinstance(text, str):
+            raise UserError(f"Input {number} is {text!r:.40}. Give text with {spelling} in it.")
+        item = Tokenized(number, text, tokenizer.encode(text, allow=[spelling]))
+        if mask not in item.encoding.ids:
+            raise UserError(f"Input {number} has no {spelling} to fill: {text[:60]!r}")
+        inputs.check_fits(network, item, "Give the text around the mask.")
+        tokens, _ = inputs.framed(network, item.encoding.ids)
+        return None, 1, [Request(tokens, np.flatnonzero(tokens == mask))]
+
+    for _, [masks] in reader.read(job(*numbered) for numbered in enumerate(texts, 1)):
+        yield [
+            [Candidate(inputs.shown(tokenizer, int(i)), int(i), p) for p, i in candidates]
+            for candidates in masks.tolist()
+        ]

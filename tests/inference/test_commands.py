@@ -1,0 +1,128 @@
+import io
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from bertjax.cli.main import main
+from tests.support import results
+
+GREEDY = ["--temperature", 0, "--max-new-tokens", 5, "--mesh", "data=1"]
+
+
+def test_generate_gives_one_object_for_each_sample_in_order(small, capsys, tmp_path):
+    folder, _, model = small("gpt2")
+    prompts = ["Hi", "two\nlines", ""]
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps({"prompt": p}) + "\n" for p in prompts))
+    flags = ["--model", folder, "--input", tmp_path / "in.jsonl", "--samples", 2, *GREEDY]
+    expected = model.generate(prompts, samples=2, temperature=0, max_new_tokens=5)
+    assert results(capsys, "generate", *flags) == [vars(each) for each in expected]
+
+
+@pytest.mark.parametrize("prompt", ["None", "--json", "", None])
+def test_a_prompt_or_typed_lines_stream_as_text(small, capsys, monkeypatch, prompt):
+    folder, _, model = small("gpt2")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("one\ntwo"))
+    flags = [] if prompt is None else ["--prompt", prompt]
+    assert main(["generate", "--model", str(folder), *flags, *map(str, GREEDY)]) == 0
+    expected = model.generate(
+        ["one", "two"] if prompt is None else [prompt], temperature=0, max_new_tokens=5
+    )
+    assert capsys.readouterr().out == "".join(f"{each.prompt}{each.text}\n" for each in expected)
+
+
+def test_fill_mask_and_score(small, capsys):
+    folder, _, model = small("bert")
+    flags = ["--model", folder, "--mesh", "data=1", "--text", "a [MASK] b"]
+    [filled], [scored] = (results(capsys, command, *flags) for command in ("fill-mask", "score"))
+    assert filled == {
+        "masks": [[vars(candidate) for candidate in model.fill_mask("a [MASK] b")[0]]]
+    }
+    assert scored == vars(model.score("a [MASK] b"))
+
+
+def test_embed_writes_an_array_and_an_index_and_overwrites_nothing(small, capsys, tmp_path):
+    folder, _, model = small("bert")
+    texts, out = ["Cats sat", "", "unaffable dogs bark"], tmp_path / "new" / "words.npy"
+    (tmp_path / "in.txt").write_text("\n".join(texts))
+    flags = [
+        "embed",
+        "--model",
+        folder,
+        "--mesh",
+        "data=1",
+        "--input",
+        tmp_path / "in.txt",
+        "--out",
+        out,
+    ]
+    assert results(capsys, *flags, "--level", "word", "--layers", -1, -2)[0]["shape"] == [5, 48]
+    np.testing.assert_array_equal(
+        np.load(out), np.concatenate(model.embed(texts, level="word", layers=[-1, -2]))
+    )
+    index = [json.loads(line) for line in out.with_suffix(".index.jsonl").read_text().splitlines()]
+    assert [(entry["start"], entry["end"]) for entry in index] == [(0, 2), (2, 2), (2, 5)]
+    assert index[2]["offsets"] == [[0, 9], [10, 14], [15, 19]]
+
+    assert main(list(map(str, flags))) == 2
+    assert "--overwrite" in capsys.readouterr().err
+    (tmp_path / "in.txt").write_text("a\n" + "b " * 99)
+    assert main([*map(str, flags), "--overwrite"]) == 2
+    assert "Input 2 has 101 tokens" in capsys.readouterr().err
+    assert np.load(out).shape == (5, 48)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("in.csv", b"a,b\n", "is a table"),
+        ("in.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "line 2, has no text"),
+        ("in.jsonl", b'{"text": "a"}\n\n{"te', "line 3, is not JSON"),
+        (
+            "in.txt",
+            "a\ncaf\xe9\n".encode("cp1252"),
+            "line 2, is not valid utf-8 text. Give its encoding with --encoding",
+        ),
+        ("in.txt", "abc\n".encode("utf-16-le"), "utf-16-le"),
+    ],
+)
+def test_a_bad_input_file_is_explained(small, capsys, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    assert (
+        main(["tokenize", "--model", str(small("bert")[0]), "--input", str(tmp_path / name)]) == 2
+    )
+    assert message in capsys.readouterr().err
+
+
+def test_a_second_start_takes_its_programs_from_the_disk(small, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "bertjax.generate",
+        "--model",
+        small("gpt2")[0],
+        "--prompt",
+        "a",
+    ]
+    environment = os.environ | {
+        "XDG_CACHE_HOME": str(tmp_path),
+        "JAX_ENABLE_COMPILATION_CACHE": "true",
+        "JAX_LOG_COMPILES": "1",
+    }
+    first, second = (
+        subprocess.run(
+            [*command, *map(str, GREEDY), "--seed", seed],
+            env=environment,
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+        for seed in "01"
+    )
+    hit = "Persistent compilation cache hit for 'jit_decode'"
+    assert hit not in first.stderr
+    assert hit in second.stderr
+    assert first.stdout == second.stdout

@@ -1,0 +1,247 @@
+import collections
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+from scipy import stats
+
+import bertjax
+from bertjax import UserError
+from bertjax.inference.sampling import Controls, choose
+from tests import oracle
+
+GPT2, END, NEW = "openai-community/gpt2", 50256, 12
+PROMPTS = [
+    "Hi",
+    "The old bridge over the river",
+    "",
+    " Paris",
+    "def mean(values):\n    return",
+    "1, 2, 3, 4,",
+    "Q: What do bees make?\nA:",
+    "In 1987 the harbour froze, and the ferries",
+    "東京は",
+    "She opened the letter and read it twice before",
+    "a , b do n't",
+    "Thanks for reading. All rights reserved.",
+    "a<|endoftext|>b",
+    "The recipe needs two eggs,",
+    "Der Zug nach Zürich",
+    "🙂🙂",
+    "\n\n",
+    "Scientists at the observatory said on Tuesday that the comet, first seen in March, would",
+    "Once",
+    '"Where are you going?" he asked.',
+]
+
+
+@pytest.fixture(scope="module")
+def gpt2(with_reference):
+    """The model, and transformers' greedy continuation of each prompt by itself."""
+    model, reference, tokenizer = with_reference(GPT2)
+    expected = []
+    for prompt in PROMPTS:
+        ids = oracle.tensor([tokenizer(prompt, split_special_tokens=True).input_ids or [END]])
+        options = {"attention_mask": torch.ones_like(ids), "pad_token_id": END, "do_sample": False}
+        expected.append(
+            reference.generate(ids, max_new_tokens=NEW, **options)[0, ids.shape[1] :].tolist()
+        )
+    return model, expected, tokenizer
+
+
+@pytest.mark.parametrize(
+    "settings", [{"batch_size": 1}, {"batch_size": 20}, {"batch_size": 4, "cache": False}], ids=str
+)
+def test_pitfall_36_greedy_gpt2_equals_transformers(gpt2, settings):
+    model, expected, tokenizer = gpt2
+    results = model.generate(PROMPTS, temperature=0, max_new_tokens=NEW, **settings)
+    assert [result.ids for result in results] == expected
+    assert [result.text for result in results] == tokenizer.batch_decode(
+        expected, skip_special_tokens=True
+    )
+    assert [result.finish == "end" for result in results] == [END in ids for ids in expected]
+    assert {result.finish for result in results} == {"end", "length"}
+
+
+def test_greedy_gpt2_equals_transformers_on_eight_devices(gpt2, released):
+    model = bertjax.load(released(GPT2), mesh="data=2,tensor=4")
+    assert len(model.params["encoder"]["layer_0"]["feed_forward"]["up"]["kernel"].devices()) == 8
+    results = model.generate(PROMPTS, temperature=0, max_new_tokens=NEW, batch_size=20)
+    assert [result.ids for result in results] == gpt2[1]
+
+
+def test_a_stop_string_ends_its_row_and_a_stream_never_shows_it(gpt2):
+    model, expected, tokenizer = gpt2
+    whole = tokenizer.decode(expected[5])
+    assert whole.startswith(" 5, 6, 7, 8")
+    settings = {"temperature": 0, "max_new_tokens": NEW, "stop": [", 7,", "never"]}
+    stopped, other = model.generate([PROMPTS[5], PROMPTS[1]], **settings)
+    assert (stopped.text, stopped.finish, stopped.ids) == (" 5, 6", "stop", expected[5][:6])
+    assert other.ids == expected[1]
+    assert list(model.stream(PROMPTS[5], **settings)) == [" 5", ", 6"]
+
+
+def test_the_repetition_penalty_equals_transformers(with_reference):
+    model, reference, tokenizer = with_reference(GPT2)
+    inputs = tokenizer(PROMPTS[1], return_tensors="pt")
+    expected = reference.generate(
+        **inputs, max_new_tokens=20, repetition_penalty=1.2, do_sample=False
+    )
+    result = model.generate(PROMPTS[1], temperature=0, max_new_tokens=20, repetition_penalty=1.2)
+    assert result.ids == expected[0, inputs.input_ids.shape[1] :].tolist()
+
+
+def filtered(logits, seen=(), temperature=1.0, top_k=None, top_p=1.0, repetition_penalty=1.0):
+    steps = [
+        transformers.RepetitionPenaltyLogitsProcessor(repetition_penalty),
+        transformers.TemperatureLogitsWarper(temperature),
+        transformers.TopKLogitsWarper(top_k or len(logits)),
+        transformers.TopPLogitsWarper(top_p),
+    ]
+    scores = transformers.LogitsProcessorList(steps)(
+        oracle.tensor([seen]), torch.as_tensor(logits)[None]
+    )
+    return scores[0].double().softmax(-1).numpy()
+
+
+def assert_drawn_from(tokens, probabilities):
+    counts, allowed = np.bincount(tokens, minlength=len(probabilities)), probabilities > 0
+    assert not counts[~allowed].any()
+    test = stats.chisquare(counts[allowed], len(tokens) * probabilities[allowed])
+    print(f"{allowed.sum()} tokens allowed, p = {test.pvalue:.3f}")
+    assert test.pvalue > 0.001
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 1.7},
+        {"top_k": 7},
+        {"top_p": 0.8, "temperature": 0.7},
+        {"top_k": 12, "top_p": 0.9, "temperature": 1.3, "repetition_penalty": 2.0},
+    ],
+    ids=str,
+)
+def test_sampled_frequencies_follow_the_filtered_distribution(settings):
+    logits, draws = np.random.default_rng(0).normal(size=40).astype("f4"), 40_000
+    seen, keys = np.arange(40) % 3 == 0, jax.random.split(jax.random.key(0), draws)
+    controls = Controls.of(bertjax.config.Sampling(**settings))
+    tokens = jax.jit(choose)(np.tile(logits, (draws, 1)), np.tile(seen, (draws, 1)), keys, controls)
+    assert_drawn_from(np.asarray(tokens), filtered(logits, np.flatnonzero(seen), **settings))
+
+
+def test_samples_of_a_model_follow_its_filtered_distribution_at_each_step(small):
+    _, reference, model = small("gpt2")
+    settings = {"temperature": 0.3, "top_k": 6, "top_p": 0.9}
+    results = model.generate([15, 16], max_new_tokens=2, samples=1024, batch_size=128, **settings)
+    first = collections.Counter(result.ids[0] for result in results).most_common(1)[0][0]
+    for prompt, tokens in (
+        ([15, 16], [result.ids[0] for result in results]),
+        ([15, 16, first], [result.ids[1] for result in results if result.ids[0] == first]),
+    ):
+        logits = reference(oracle.tensor([prompt])).logits[0, -1, : END + 1]
+        assert_drawn_from(tokens, filtered(logits, **settings))
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_batch_cache_or_mesh(small):
+    def ids(model, **settings):
+        results = model.generate(PROMPTS[:3], samples=2, max_new_tokens=6, top_k=50, **settings)
+        return [tuple(result.ids) for result in results]
+
+    model = small("gpt2")[2]
+    expected = ids(model)
+    assert len(set(expected)) == 6
+    assert ids(model, batch_size=1) == ids(model, cache=False) == expected
+    assert ids(small("gpt2", "data=8")[2]) == ids(small("gpt2", "fsdp=2,tensor=2")[2]) == expected
+    assert not set(ids(model, seed=1)) & set(expected)
+
+
+def greedy(reference, ids, count, start=lambda length: 0):
+    ids = list(ids)
+    for _ in range(count):
+        logits = reference(oracle.tensor([ids[start(len(ids)) :]])).logits
+        ids.append(int(logits[0, -1, : END + 1].argmax()))
+    return ids[-count:]
+
+
+def test_the_original_gpt_equals_transformers_up_to_its_last_position(small):
+    _, reference, model = small("gpt")
+    assert model.generate([5, 6, 7], temperature=0, max_new_tokens=29).ids == greedy(
+        reference, [5, 6, 7], 29
+    )
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_pitfall_38_a_window_slides_for_each_row_by_itself(small, cache):
+    _, reference, model = small("gpt2")
+    prompts = [list(range(100, 100 + n)) for n in (3, 29, 50)]
+    results = model.generate(prompts, temperature=0, max_new_tokens=35, window=True, cache=cache)
+
+    def start(length):
+        return next(at for at in range(0, length, 8) if length - at <= 32)
+
+    assert [r.ids for r in results] == [greedy(reference, prompt, 35, start) for prompt in prompts]
+
+
+def test_pitfall_38_nothing_runs_past_a_table(small):
+    model = small("gpt2")[2]
+    with pytest.raises(UserError, match=r"Prompt 2 has 28 tokens.*--max-new-tokens 4, or --window"):
+        model.generate(["a", [7] * 28], max_new_tokens=10)
+    with pytest.raises(UserError, match="no token 60000"):
+        model.generate([7, 60000])
+    hidden = model.module.apply({"params": model.params["encoder"]}, np.array([[60000]])).hidden_RLD
+    assert np.isnan(hidden).all()
+
+
+def test_pitfall_39_the_samplers_edges(small):
+    _, reference, model = small("gpt2")
+    expected = greedy(reference, [15], 8)
+    for settings in ({"temperature": 0}, {"temperature": 1e-30}, {"top_p": 1e-9}, {"top_k": 1}):
+        assert model.generate([15], max_new_tokens=8, **settings).ids == expected
+    assert model.generate([15], max_new_tokens=8, top_k=100_000) == model.generate(
+        [15], max_new_tokens=8
+    )
+    # Evenly, about seven of these 7,680 tokens would be among the 47 rows of padding.
+    hot = model.generate([15], max_new_tokens=30, temperature=1e6, samples=256, batch_size=128)
+    assert 50_000 < max(max(result.ids) for result in hot) <= END
+    assert model.generate("a", max_new_tokens=0).ids == []
+
+
+def test_pitfall_40_a_new_temperature_seed_or_length_in_a_bucket_compiles_nothing(small, caplog):
+    model = bertjax.load(small("gpt2")[0], mesh="data=2")
+    with jax.log_compiles():
+        for length in range(1, 27):
+            for temperature in (0, 0.7, 1.3):
+                settings = {"temperature": temperature, "seed": length, "top_k": length % 3}
+                model.generate([9] * length, max_new_tokens=3 + length % 2, stop="ab", **settings)
+    compiled = [
+        record.message for record in caplog.records if record.message.startswith("Compiling")
+    ]
+    # Caches of 16 and 32 tokens; prefill for 16 into each, and for 32.
+    assert sum("decode" in message for message in compiled) == 2
+    assert sum("prefill" in message for message in compiled) == 3
+    assert len(compiled) <= 7
+
+
+def test_bfloat16_gpt2_samples_from_nearly_the_same_distribution(gpt2, released):
+    model = bertjax.load(released(GPT2), mesh="data=1", dtype="bfloat16")
+    assert model.generate(PROMPTS[5], temperature=0, max_new_tokens=6).ids == gpt2[1][5][:6]
+    exact, rounded = (each.score(PROMPTS[17]).logprobs for each in (gpt2[0], model))
+    assert 0 < np.abs(np.subtract(exact, rounded)).mean() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("bert", {}, "Use fill-mask"),
+        ("gpt2", {"temperatur": 1}, "Did you mean temperature"),
+        ("gpt2", {"top_p": 0}, "top_p is 0"),
+        ("gpt2", {"stop": ""}, "stop string is empty"),
+    ],
+)
+def test_mistakes_are_named(small, family, settings, message):
+    with pytest.raises(UserError, match=message):
+        small(family)[2].generate("a", **settings)
