@@ -47,8 +47,9 @@ def build_model(config: dict[str, Any], tuned: bool) -> Any:
 def load_batches(path: Path, device: str) -> list[dict[str, Any]]:
     steps: dict[int, dict[str, np.ndarray]] = {}
     for key, values in np.load(path).items():
-        step, name = key.split("/")
-        steps.setdefault(int(step), {})[name] = values
+        step, _, name = key.partition("/")
+        if name:
+            steps.setdefault(int(step), {})[name] = values
     for batch in steps.values():
         if "targets" in batch:
             batch["targets"] = np.where(batch["ids"] > 0, batch["targets"], IGNORED)
@@ -113,7 +114,8 @@ def main(folder: Path, platform: str, options: list[str]) -> None:
     if device == "cuda":
         torch.cuda.synchronize()
         moments = [moments[0].elapsed_time(event) / 1000 for event in moments]
-    print(json.dumps({"tokens": tokens, "seconds": np.diff(moments).tolist()}))
+    warm_up = int(np.load(folder / "batches.npz")["warm_up"])
+    print(json.dumps({"tokens": tokens, "seconds": np.diff(moments).tolist(), "warm_up": warm_up}))
 
 
 if __name__ == "__main__":

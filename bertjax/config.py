@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from bertjax.errors import UserError
 
@@ -432,20 +432,22 @@ class ExportConfig:
     """Make a new repository public. It is private otherwise."""
 
 
-Workload = Literal["gpt2", "bert-base", "bert-base-512"]
+Workload = Literal[
+    "gpt2", "bert-base", "bert-base-512", "decode", "decode-batch", "encode", "cache"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
 class BenchConfig:
     """What `bertjax bench` times."""
 
-    workloads: tuple[Workload, ...] = ("gpt2", "bert-base", "bert-base-512")
+    workloads: tuple[Workload, ...] = get_args(Workload)
     data: tuple[str, ...] = ("builtin:python-docs",)
-    """The text to train on."""
+    """The text to work on."""
     batch_size: int | None = None
-    """Examples in a step. None is 32,768 tokens' worth on an accelerator, and 1,024 on a CPU."""
+    """Examples in a step, rows to decode or texts to encode. None suits the device."""
     steps: int | None = None
-    """Timed steps. None is 30 on an accelerator, and 5 on a CPU."""
+    """Timed steps or rounds. None suits the device."""
     peers: bool = True
     """Time transformers too, if it is installed."""
     compile_peer: bool | None = None

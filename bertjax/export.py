@@ -90,7 +90,7 @@ def _from_run(location: Location) -> _Source:
 
     # Picked once, so that a run still in training gives the scores of these very weights.
     path, step = location.path, steps.pick_step(location.path, location.step)
-    pretrained = open_pretrained(f"{path}@{step}")
+    pretrained = open_pretrained(location._replace(step=step))
     architecture, params = _load(pretrained)
     left_out = [f"heads/{h}" for h in steps.saved_heads(path, step) if h not in params["heads"]]
     origin = model_card.run_origin(path, step, read_entries(path, step))

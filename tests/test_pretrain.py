@@ -66,6 +66,7 @@ def test_the_run_folder(finished):
     assert max(tokens[:9]) <= 8 * 32 < max(tokens[9:])
     assert [entry["step"] for entry in entries if "eval_loss" in entry] == [9, 12]
     assert result["eval_loss"] == pytest.approx(result["eval_mlm_loss"] + result["eval_nsp_loss"])
+    assert sum("compile_seconds" in entry for entry in entries) == 2
     assert saved_steps(run) == [6, 11, 12]
     assert (record["format"], record["version"]) == ("bertjax-run", 1)
     assert record["config"]["model"]["vocab_size"] > 100

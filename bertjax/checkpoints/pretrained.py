@@ -9,7 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 from bertjax.checkpoints.hf_weights import HfWeights
-from bertjax.checkpoints.locate import locate
+from bertjax.checkpoints.locate import Location, locate
 from bertjax.checkpoints.run_record import read_run_record
 from bertjax.config import ModelConfig
 from bertjax.errors import UserError
@@ -42,8 +42,8 @@ class Pretrained:
         return self.load_stored(with_shardings(mesh, shapes))
 
 
-def open_pretrained(name: str) -> Pretrained:
-    path, is_run, wanted = locate(name)
+def open_pretrained(model: str | Location) -> Pretrained:
+    path, is_run, wanted = locate(model) if isinstance(model, str) else model
     if not is_run:
         weights = HfWeights(path)
         return Pretrained(weights.model, weights.heads, weights.load)

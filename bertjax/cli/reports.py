@@ -22,17 +22,16 @@ def pretrained(result: dict[str, Any], config: PretrainConfig) -> str:
 def benchmarked(result: dict[str, Any]) -> str:
     def row(name: str, speed: dict[str, Any]) -> str:
         return (
-            f"  {name:32}{speed['tokens_per_second']:>10,.0f} tokens/s "
-            f"({speed['slowest']:,.0f} to {speed['fastest']:,.0f}), "
+            f"  {name:32}{speed['tokens_per_second']:>12,.1f} tokens/s "
+            f"({speed['slowest']:,.1f} to {speed['fastest']:,.1f}), "
             f"{speed['start_seconds']:.0f} s to compile and warm up"
         )
 
     lines = [
-        "{workload}: {batch_size} x {length}, dropout {dropout}, on {device}".format(**result),
-        f"  {result['kernels']}",
+        "{workload} on {device}: {work}".format(**result),
         row("bertjax", result["ours"]),
         *(row(name, speed) for name, speed in result["peers"].items()),
     ]
     if result["ratio"] is None:
-        return "\n".join([*lines, "  no peer was timed"])
-    return "\n".join([*lines, f"  {result['ratio']:.2f} times the fastest peer's speed"])
+        return "\n".join([*lines, "  nothing else was timed"])
+    return "\n".join([*lines, f"  {result['ratio']:.2f} times the speed of the fastest other"])

@@ -81,10 +81,10 @@ def train_tokenizer(flags: list[str], as_json: bool) -> Results:
 
 
 def bench(flags: list[str], as_json: bool) -> Results:
-    """Time pretraining on this machine, beside transformers if it is installed."""
+    """Time training, decoding and encoding here, beside transformers if it is installed."""
     config = parse("bench", BenchConfig(), flags, bench.__doc__)
 
-    from bertjax import bench as entry_point
+    from bertjax.bench import run as entry_point
 
     for result in entry_point.run(config):
         yield result, reports.benchmarked(result)

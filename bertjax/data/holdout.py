@@ -1,7 +1,8 @@
 """Chooses the text that is held out for evaluation.
 
 The choice depends on the corpus alone, so runs with different seeds can be compared. Long and
-short documents are drawn apart: a few books among many articles would otherwise be missed.
+short documents are drawn apart: a few books among many articles would otherwise be missed. A
+document is long if it is more than the whole share.
 """
 
 import logging
@@ -22,7 +23,7 @@ LEAST_TO_CHOOSE_FROM = 8
 
 def hold_out(corpus: Corpus, share: float, documents: int = 1) -> tuple[Corpus, Corpus]:
     """Splits whole stores into training and held-out text, with `documents` documents in each."""
-    long = _long_documents(corpus, share * len(corpus) / 4)
+    long = _long_documents(corpus, share * len(corpus))
     long_tokens = _tokens(long)
     if len(long) >= LEAST_TO_CHOOSE_FROM:
         modest = (each for each in long if each.end - each.start <= long_tokens / len(long))

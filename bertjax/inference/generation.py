@@ -14,9 +14,6 @@ from bertjax.inference.inputs import Input, tokenized
 from bertjax.inference.sampling import Controls
 from bertjax.sharding.mesh import row_shards
 
-STEPS_BETWEEN_LOOKS = 8
-"""How far the device runs ahead when the host has to look at the text."""
-
 
 def generate(
     decoder: Decoder, prompts: Iterable[Input], sampling: Sampling
@@ -24,9 +21,11 @@ def generate(
     size = sampling.batch_size or (
         16 if _on_cpu(decoder) else 64 * row_shards(decoder.network.mesh)
     )
-    rows = _continuations(decoder, prompts, sampling)
+    rows = continuations(decoder, prompts, sampling)
     while batch := list(itertools.islice(rows, size)):
-        for _ in _advance(decoder, batch, sampling, watched=bool(sampling.stop)):
+        for _ in advance(
+            decoder, batch, sampling, _watched(decoder) if sampling.stop else MOST_STEPS
+        ):
             pass
         yield from (row.result() for row, _ in batch)
 
@@ -34,13 +33,13 @@ def generate(
 def stream(decoder: Decoder, prompt: Input, sampling: Sampling) -> Iterator[str]:
     if sampling.samples != 1:
         raise UserError("A stream is one sample. Use generate for several.")
-    batch = list(_continuations(decoder, [prompt], sampling))
-    for _ in _advance(decoder, batch, sampling, watched=True):
+    batch = list(continuations(decoder, [prompt], sampling))
+    for _ in advance(decoder, batch, sampling, _watched(decoder)):
         if text := batch[0][0].take():
             yield text
 
 
-def _continuations(
+def continuations(
     decoder: Decoder, prompts: Iterable[Input], sampling: Sampling
 ) -> Iterator[tuple[Continuation, int]]:
     """Each with a key of its own, so that its sample does not depend on the batch."""
@@ -62,15 +61,14 @@ def _continuations(
             yield Continuation(tokenizer, text, ids, sampling.stop, most), key
 
 
-def _advance(
-    decoder: Decoder, batch: list[tuple[Continuation, int]], sampling: Sampling, watched: bool
+def advance(
+    decoder: Decoder, batch: list[tuple[Continuation, int]], sampling: Sampling, look: int
 ) -> Iterator[None]:
-    """Runs a batch to its end, and yields whenever its rows have new tokens."""
+    """Runs a batch to its end, and yields after every `look` new tokens at most."""
     network, controls, step = decoder.network, Controls.of(sampling), 0
     context, spare = network.config.max_positions, network.row_bucket(len(batch)) - len(batch)
     rows = [row for row, _ in batch]
     keys = np.array([divmod(key, 2**32) for _, key in batch] + [(0, 0)] * spare, np.uint32)
-    look = (1 if _on_cpu(decoder) else STEPS_BETWEEN_LOOKS) if watched else MOST_STEPS
 
     def done() -> np.ndarray:
         return np.array([row.finish is not None for row in rows] + [True] * spare)
@@ -105,6 +103,11 @@ def _window_start(length: int, context: int) -> int:
     the window again: too costly for every token."""
     stride = max(1, context // 4)
     return -(-max(0, length - context) // stride) * stride
+
+
+def _watched(decoder: Decoder) -> int:
+    """How far the device runs ahead when the host has to look at the text."""
+    return 1 if _on_cpu(decoder) else 8
 
 
 def _on_cpu(decoder: Decoder) -> bool:

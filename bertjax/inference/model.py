@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bertjax.checkpoints.locate import find_tokenizer
+from bertjax.checkpoints.locate import find_tokenizer, locate
 from bertjax.checkpoints.pretrained import check_vocabulary, open_pretrained
 from bertjax.config import ComputeConfig, Features, Precision, Sampling, TokenizerConfig
 from bertjax.errors import UserError
@@ -35,8 +35,9 @@ def load(model: str | os.PathLike[str], *, mesh: str = "", dtype: Precision = "a
         raise UserError("No model was named. Give --model, with a folder or a Hub id.")
     keep_freed_memory()
     keep_compiled_programs()
-    devices, pretrained = make_mesh(mesh), open_pretrained(name)
-    tokenizer = find_tokenizer(name, TokenizerConfig())
+    devices, location = make_mesh(mesh), locate(name)
+    pretrained = open_pretrained(location)
+    tokenizer = find_tokenizer(str(location.path), TokenizerConfig())
     check_vocabulary(pretrained.model.vocab_size or 0, tokenizer)
     exact = np.dtype(np.float32) if dtype == "auto" else choose_dtype(compute, None)
     network = Network(

@@ -1,6 +1,8 @@
 """A model's weights on a mesh, and the few shapes that its programs are compiled for."""
 
 import functools
+import logging
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +19,11 @@ from bertjax.sharding.mesh import row_shards
 from bertjax.tasks.task import Params
 from bertjax.text.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
 SHORTEST_BUCKET = 16
+WORTH_LOGGING = 1.0
+"""Seconds."""
 
 
 def power_of_two(size: int) -> int:
@@ -42,12 +48,24 @@ class Network:
         return module.apply({"params": params["encoder"]}, *rows, **options)
 
     def jit(self, function: Any, **options: Any) -> Any:
+        """jax.jit at this network's precision, which logs the time that it spends compiling."""
+        name, traces = getattr(function, "func", function).__name__.lstrip("_"), []
+
         def traced(*arguments: Any) -> Any:
+            traces.append(time.perf_counter())
             with self.backend.precision():
                 return function(*arguments)
 
-        traced.__name__ = getattr(function, "func", function).__name__.lstrip("_")
-        return jax.jit(traced, **options)
+        traced.__name__ = name
+        jitted = jax.jit(traced, **options)
+
+        def call(*arguments: Any) -> Any:
+            result = jitted(*arguments)
+            if traces and (seconds := time.perf_counter() - traces.pop()) > WORTH_LOGGING:
+                log.info(f"Compiled {name.replace('_', ' ')} in {seconds:.1f} s.")
+            return result
+
+        return call
 
     def length_bucket(self, tokens: int) -> int:
         return min(max(SHORTEST_BUCKET, power_of_two(tokens)), self.config.max_positions)

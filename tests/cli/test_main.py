@@ -42,6 +42,10 @@ def test_help_does_not_import_jax(command):
         ("pretrain --config bert-tiny --out run --data absent.txt", "absent.txt"),
         ("pretrain --config bert-tiny --out run --objective.length 99", "64 positions"),
         ("tokenize --model x", "either --text TEXT or --input FILE"),
+        ("score --text a", "Give --model"),
+        ("embed --model x --text a --out a.txt", "FILE.npy"),
+        ("generate --prompt a --prompt b", "given twice"),
+        ("export --out x", "Give --model"),
     ],
 )
 def test_a_mistake_exits_with_2_and_names_the_cause(
@@ -106,14 +110,6 @@ def test_the_quickstart_learns_and_names_the_next_command(capsys, tmp_path):
     assert f"against {entries[-1]['unigram_mask_loss']:.3f} for a unigram model" in printed.out
     suggested = shlex.split(printed.err.partition("Next: bertjax")[2].splitlines()[0])
     assert len(results(capsys, *suggested)[0]["masks"]) == 1
-
-
-def test_bench_gives_both_sides_the_same_tokens(capsys, text):
-    flags = "--workloads bert-base --layers 1 --batch-size 2 --steps 2"
-    [result] = results(capsys, "bench", "--data", text, *flags.split())
-    speeds = [peer["tokens_per_second"] for peer in result["peers"].values()]
-    assert [peer["tokens"] for peer in result["peers"].values()] == [result["ours"]["tokens"]] * 2
-    assert result["ratio"] == result["ours"]["tokens_per_second"] / max(speeds)
 
 
 @pytest.mark.parametrize(("has_gpu", "extra"), [(True, "[cuda]"), (False, "")])

@@ -1,0 +1,103 @@
+"""Times `pretrain` itself, and leaves its batches for the peer."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from bertjax import pretrain
+from bertjax.bench.speed import speed
+from bertjax.checkpoints.run_record import read_run_record
+from bertjax.config import BenchConfig, PretrainConfig
+from bertjax.presets import load_config
+from bertjax.sharding.mesh import make_mesh
+from bertjax.text.loading import load_tokenizer
+from bertjax.training.history import read_entries
+from bertjax.training.phases import build_phases
+from bertjax.training.programs import choose_backend
+from bertjax.training.resolving import default_task
+from bertjax.training.run_data import reopen_data
+
+WARM_UP_STEPS = 2
+# The preset, length and dropout of each workload.
+WORKLOADS = {
+    "gpt2": ("gpt2", 1024, 0.0),
+    "bert-base": ("bert-base", 128, 0.1),
+    "bert-base-512": ("bert-base", 512, 0.1),
+}
+
+
+def _workload_config(config: BenchConfig, workload: str, folder: Path) -> PretrainConfig:
+    name, length, dropout = WORKLOADS[workload]
+    preset, cpu = load_config(name), jax.default_backend() == "cpu"
+    model = {
+        "layers": config.layers or preset.model.layers,
+        # A small text gives a smaller vocabulary; the work must not shrink with it.
+        "vocab_size": preset.tokenizer.vocab_size,
+        "dropout": dropout,
+        "attention_dropout": dropout,
+    }
+    return load_config(
+        name,
+        out=folder / "run",
+        data=config.data,
+        holdout=0.0,
+        mesh="data=1",
+        # One step more than is timed, since the last one has no next step to overlap with.
+        steps=WARM_UP_STEPS + (config.steps or (5 if cpu else 30)) + 1,
+        batch_size=config.batch_size or (1024 if cpu else 32_768) // length,
+        model=model,
+        tokenizer={"source": None},
+        objective={"length": length, "final_length": None},
+        optimizer={"kind": "adamw", "learning_rate": 1e-4, "warmup_steps": 0},
+        log={"every": 1},
+    )
+
+
+def time_pretraining(bench: BenchConfig, workload: str, folder: Path) -> dict[str, Any]:
+    pretrain.run(_workload_config(bench, workload, folder))
+    config = read_run_record(folder / "run").config
+    entries = read_entries(folder / "run", config.steps - 1)
+    tokens = np.array([entry["tokens"] for entry in entries])
+    seconds = tokens / [entry["tokens_per_second"] for entry in entries]
+    compiling = sum(entry.get("compile_seconds", 0) for entry in entries)
+    mfu = np.average([e["mfu"] for e in entries[WARM_UP_STEPS:]], weights=seconds[WARM_UP_STEPS:])
+    model = config.model
+    work = (
+        f"pretraining, {model.layers} layers, {config.batch_size} x {config.objective.length}, "
+        f"dropout {model.dropout}; {_leave_work_for_peers(folder)}"
+    )
+    ours = speed(tokens, seconds, WARM_UP_STEPS, compiling) | {"mfu": float(mfu)}
+    return {"work": work, "ours": ours}
+
+
+def _leave_work_for_peers(folder: Path) -> str:
+    """Writes the run's own examples, one to a row, and returns the kernels that the run used."""
+    run = folder / "run"
+    record = read_run_record(run)
+    config, mesh = record.config, make_mesh(record.config.mesh)
+    data, tokenizer = reopen_data(config, record.stores, run), load_tokenizer(run / "tokenizer")
+
+    def batches(config: PretrainConfig) -> Any:
+        phases = build_phases(config, default_task(config), tokenizer, data, mesh, folder / "index")
+        return phases[0].batches
+
+    unpacked = batches(
+        dataclasses.replace(config, compute=dataclasses.replace(config.compute, pack=False))
+    )
+    arrays: dict[str, Any] = {"warm_up": WARM_UP_STEPS}
+    for step in range(config.steps - 1):
+        batch = unpacked.load(step).batch
+        named = {
+            "tokens": batch.tokens,
+            "types": batch.types,
+            "ids": batch.sequence_ids,
+            **batch.columns,
+        }
+        for table, columns in batch.tables.items():
+            named |= {f"{table}_{name}": values[:, 0] for name, values in columns.items()}
+        arrays |= {f"{step}/{name}": values[0] for name, values in named.items()}
+    np.savez(folder / "batches.npz", **arrays)
+    return choose_backend(config, mesh, batches(config).layout)[1]

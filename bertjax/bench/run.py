@@ -1,0 +1,71 @@
+"""Runs each side of a workload in a process of its own, so that it has the whole device."""
+
+import importlib.util
+import json
+import logging
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from bertjax.bench import inference, pretraining
+from bertjax.bench.speed import speed
+from bertjax.config import BenchConfig
+from bertjax.kernels.allocator import keep_freed_memory
+from bertjax.presets import shipped_folder
+
+log = logging.getLogger(__name__)
+
+# Each workload's function, and the script in benchmarks/ that does the same work in transformers.
+WORKLOADS = {
+    **dict.fromkeys(pretraining.WORKLOADS, (pretraining.time_pretraining, "pretrain")),
+    "decode": (inference.time_decoding, "inference"),
+    "decode-batch": (inference.time_decoding, "inference"),
+    "encode": (inference.time_encoding, "inference"),
+    "cache": (inference.time_cache, None),
+}
+
+
+def run(config: BenchConfig) -> Iterator[dict[str, Any]]:
+    has_peer = all(map(importlib.util.find_spec, ("torch", "transformers")))
+    if config.peers and not has_peer:
+        log.warning("To time transformers too, install the bench extra: pip install '.[bench]'")
+    for workload in config.workloads:
+        script = WORKLOADS[workload][1]
+        with tempfile.TemporaryDirectory(prefix="bertjax-bench-") as name:
+            log.info(f"Timing bertjax on {workload}.")
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                result = pool.submit(_time_ours, config, workload, Path(name)).result()
+            if script and config.peers and has_peer and result["platform"] != "tpu":
+                result["peers"] = _time_peers(config, script, result["platform"], Path(name))
+        best = max((peer["tokens_per_second"] for peer in result["peers"].values()), default=None)
+        yield result | {"ratio": best and result["ours"]["tokens_per_second"] / best}
+
+
+def _time_ours(config: BenchConfig, workload: str, folder: Path) -> dict[str, Any]:
+    logging.getLogger("bertjax").setLevel(logging.ERROR)
+    keep_freed_memory()  # The entry points do this first, but here JAX starts before them.
+    jax.config.update("jax_enable_compilation_cache", False)
+    device = jax.devices()[0]
+    result = {"workload": workload, "platform": device.platform, "device": device.device_kind}
+    return result | {"peers": {}} | WORKLOADS[workload][0](config, workload, folder)
+
+
+def _time_peers(config: BenchConfig, script: str, platform: str, folder: Path) -> dict[str, Any]:
+    compiled = platform == "gpu" if config.compile_peer is None else config.compile_peer
+    path, peers = shipped_folder("benchmarks") / f"transformers_{script}.py", {}
+    for variant in ("eager", "tuned and compiled" if compiled else "tuned"):
+        log.info(f"Timing transformers, {variant}.")
+        command = [sys.executable, str(path), str(folder), platform, *variant.split(" and ")]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            log.warning(f"transformers, {variant}, failed: {done.stderr.strip()[-400:]}")
+        else:
+            peers[f"transformers {variant}"] = speed(**json.loads(done.stdout.splitlines()[-1]))
+    return peers
