@@ -2,9 +2,12 @@
 
 import contextlib
 import logging
-import sys
 import time
 from collections.abc import Callable, Iterator
+
+from rich import progress
+
+from bertjax.terminal import console
 
 logger = logging.getLogger(__name__)
 
@@ -14,7 +17,7 @@ SECONDS_BETWEEN_LINES = 10.0
 @contextlib.contextmanager
 def show_progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with the number of bytes done."""
-    if not sys.stderr.isatty():
+    if not console.is_terminal:
         last = time.monotonic()
 
         def log(done: int) -> None:
@@ -25,12 +28,7 @@ def show_progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
 
         yield log
         return
-    from rich import console, progress
-
     columns = (*progress.Progress.get_default_columns(), progress.TransferSpeedColumn())
-    terminal = console.Console(stderr=True)
-    with progress.Progress(
-        *columns, console=terminal, transient=True, redirect_stdout=False
-    ) as bar:
+    with progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=total)
         yield lambda done: bar.update(task, completed=done)
