@@ -98,7 +98,8 @@ def test_pitfall_31_a_half_written_save_is_ignored_and_replaced(finished, halfwa
     (leftover / "params").mkdir(parents=True)
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 13, "lo')
-    pretrain.run(config)
+    # Step 6 was a milestone when it was saved, so it stays.
+    pretrain.run(changed(config, checkpoint={"keep": 1, "milestone": None}))
     assert saved_steps(run) == [6, 12]
     assert not leftover.exists()
     assert losses(run) == losses(finished[1])
@@ -155,7 +156,7 @@ def test_damaged_and_later_checkpoints_are_explained(halfway):
     info = run / "checkpoints" / "6" / "info" / "metadata"
     original = info.read_text()
     info.write_text(json.dumps(json.loads(original) | {"version": 2}))
-    with pytest.raises(UserError, match="later bertjax"):
+    with pytest.raises(UserError, match="Upgrade bertjax"):
         pretrain.run(config)
     info.write_text(original)
     for path in (run / "checkpoints" / "6" / "params").rglob("d/*"):

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
+from bertjax import files
 from bertjax.config import CheckpointConfig
 from bertjax.errors import UserError
 
-FORMAT = "bertjax-checkpoint"
+KIND = "checkpoint"
 VERSION = 1
 TRASH = ".removed"
 
@@ -36,7 +37,10 @@ class Saver:
         logging.getLogger("absl").setLevel(logging.ERROR)
         self._folder = (run / "checkpoints").resolve()
         policies = ocp.checkpoint_managers
-        keep: list[Any] = [policies.LatestN(config.keep)]
+        self._milestone = config.milestone
+        # Those of earlier starts stay too, whatever the setting is now.
+        milestones = [step for step in saved_steps(run) if _is_milestone(run, step)]
+        keep: list[Any] = [policies.LatestN(config.keep), policies.CustomSteps(milestones)]
         if config.milestone:
             keep.append(policies.EveryNSteps(config.milestone))
         options = ocp.CheckpointManagerOptions(
@@ -50,7 +54,9 @@ class Saver:
     def save(self, step: int, params: Any, moments: Any) -> None:
         """Returns once the arrays are copied from the devices."""
         self.wait()
-        info = {"format": FORMAT, "version": VERSION, "step": step, "heads": [*params["heads"]]}
+        info = {"format": f"bertjax-{KIND}", "version": VERSION, "step": step}
+        info["heads"] = list(params["heads"])
+        info["milestone"] = bool(self._milestone and step % self._milestone == 0)
         items = ocp.args.Composite(
             info=ocp.args.JsonSave(info),
             params=ocp.args.PyTreeSave(params),
@@ -68,31 +74,40 @@ class Saver:
 
 
 def saved_heads(run: Path, step: int) -> list[str]:
-    return _load(run, step, "info", ocp.JsonCheckpointHandler(), ocp.args.JsonRestore())["heads"]
+    return _info(run, step)["heads"]
+
+
+def _is_milestone(run: Path, step: int) -> bool:
+    try:
+        return _info(run, step)["milestone"]
+    except UserError:
+        return True  # What cannot be read is not ours to delete.
+
+
+def _info(run: Path, step: int) -> dict[str, Any]:
+    return files.read_record(run / "checkpoints" / str(step) / "info" / "metadata", KIND, VERSION)
 
 
 def restore(run: Path, step: int, item: str, like: Any) -> Any:
     """Reads the part of `params` or `optimizer` that `like` describes, onto its shardings."""
-    info = _load(run, step, "info", ocp.JsonCheckpointHandler(), ocp.args.JsonRestore())
-    if info["version"] > VERSION:
-        raise UserError(f"Step {step} of {run} was saved by a later bertjax. Upgrade bertjax.")
+    _info(run, step)  # This refuses a later format.
     wanted = jax.tree.map(
         lambda x: ocp.ArrayRestoreArgs(sharding=x.sharding, global_shape=x.shape, dtype=x.dtype),
         like,
     )
     arguments = ocp.args.PyTreeRestore(like, restore_args=wanted, partial_restore=True)
-    tree = _load(run, step, item, ocp.PyTreeCheckpointHandler(), arguments)
+    tree = _load(run, step, item, arguments)
     for path, leaf in jax.tree.leaves_with_path(tree):
         if not isinstance(leaf, jax.Array):
             raise UserError(f"Step {step} of {run} lacks {item}{jax.tree_util.keystr(path)}.")
     return tree
 
 
-def _load(run: Path, step: int, item: str, handler: Any, arguments: Any) -> Any:
+def _load(run: Path, step: int, item: str, arguments: Any) -> Any:
     logging.getLogger("absl").setLevel(logging.ERROR)
     folder = (run / "checkpoints" / str(step)).resolve()
     try:
-        with ocp.Checkpointer(handler) as reader:
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
             return reader.restore(folder / item, args=arguments)
     except Exception as error:  # Orbax and TensorStore report damage in many ways.
         cause = str(error).strip().partition("\n")[0][:300]

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rich.console import Console
 
 from bertjax import files
 from bertjax.config import CorpusConfig, TokenizerConfig
@@ -257,8 +258,8 @@ def test_pitfall_22_progress_is_shown(tmp_path, tokenizer, monkeypatch, caplog):
 
 
 def test_a_terminal_gets_a_bar(capsys, monkeypatch):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(progress, "console", Console(stderr=True, force_terminal=True))
     with progress.show_progress("Tokenizing", 10) as report:
         report(5)
     assert "50%" in capsys.readouterr().err

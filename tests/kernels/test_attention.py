@@ -11,6 +11,8 @@ from bertjax import UserError
 from bertjax.config import ComputeConfig, ModelConfig
 from bertjax.kernels import attention
 from bertjax.kernels.backend import choose_attention, choose_dtype, disagreement
+from bertjax.sharding import rules
+from bertjax.sharding.mesh import make_mesh, row_shards
 
 H100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA H100", compute_capability="9.0")
 T4 = SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5")
@@ -94,6 +96,14 @@ def test_the_kernel_is_chosen_and_named(cudnn_stand_in, device, options, fused, 
     kernel, description = choose(device, **options)
     assert (kernel is not None) == fused
     assert said in description
+
+
+def test_cudnn_is_tried_on_each_devices_share_of_a_mesh(cudnn_stand_in):
+    mesh = make_mesh("" if jax.device_count() % 2 else "tensor=2")
+    model = ModelConfig(hidden=128, heads=2, attention_dropout=0)
+    options = {"spread": functools.partial(rules.spread, mesh), "shards": row_shards(mesh)}
+    chosen = choose_attention(model, ComputeConfig(), H100, length=64, packed=True, **options)
+    assert chosen[1] == "cuDNN attention"
 
 
 @pytest.mark.parametrize("name", ["cudnn", "splash"])
