@@ -357,7 +357,8 @@ class UseConfig:
 class Sampling:
     """How text is continued."""
 
-    max_new_tokens: int = 64
+    max_new_tokens: int | None = None
+    """None is 64, or as many as the model's context has room for."""
     temperature: float = 1.0
     """0 is greedy."""
     top_k: int | None = None

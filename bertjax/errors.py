@@ -24,4 +24,6 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that points from a misspelt name to the nearest known one."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
+    if nearest:
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(names)}." if len(names) <= 20 else "--help lists them all."

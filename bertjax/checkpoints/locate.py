@@ -1,12 +1,16 @@
 """Finds the folder that a MODEL argument names: a run, a local folder or a Hub id."""
 
+import contextlib
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from bertjax import files
 from bertjax.config import TokenizerConfig
 from bertjax.errors import UserError
+from bertjax.terminal import console
 from bertjax.text.loading import load_tokenizer
 from bertjax.text.tokenizer import Tokenizer
 
@@ -47,15 +51,33 @@ def _download(name: str, patterns: list[str]) -> Path:
     import huggingface_hub
 
     try:
-        folder = huggingface_hub.snapshot_download(
-            name, allow_patterns=patterns, ignore_patterns=["*/*"]
-        )
+        # The client draws its bars even when it has nothing to fetch.
+        cached = isinstance(huggingface_hub.try_to_load_from_cache(name, WEIGHT_FILES[0]), str)
+        with _without_bars() if cached or not console.is_terminal else contextlib.nullcontext():
+            folder = huggingface_hub.snapshot_download(
+                name, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
     except Exception as error:  # The Hub's client raises those of its HTTP library too.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"{name} is not a local folder, and the Hugging Face Hub did not give it: {cause}"
+            f"{name} is not a local folder, and the Hugging Face Hub did not give it. Check the "
+            f"name and the network, and for a private model run hf auth login. ({cause})"
         ) from None
     return Path(str(folder))
+
+
+@contextlib.contextmanager
+def _without_bars() -> Iterator[None]:
+    from huggingface_hub import utils
+
+    if utils.are_progress_bars_disabled() or "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ:
+        yield
+        return
+    utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        utils.enable_progress_bars()
 
 
 def find_tokenizer(name: str, config: TokenizerConfig) -> Tokenizer:

@@ -123,7 +123,7 @@ def _scores(config: PretrainConfig, step: int, entries: list[dict[str, Any]]) ->
     if scores.get("lm_loss", math.inf) < 100:
         scores["perplexity"] = math.exp(scores["lm_loss"])
     scores |= {name: value for name, value in entry.items() if name.startswith("unigram_")}
-    text = ", ".join(map(_name, config.eval_data)) or "documents held out of the corpus"
+    text = ", ".join(map(_name, config.eval_data)) or "text held out of the corpus"
     lines = [f"- {_code(name)}: {value:.4f}" for name, value in scores.items()]
     return "\n".join([f"At step {step:,}, on {text}. Losses are in nats a target.", "", *lines])
 

@@ -66,13 +66,16 @@ def _spelt_out(default: Any, flags: list[str]) -> list[str]:
     for at, flag in enumerate(flags):
         previous = flags[at - 1] if at else ""
         if not flag.startswith("--") or flag == "--help":
+            if at > 1 and flags[at - 2] == "--input" and not flag.startswith("-"):
+                raise UserError("--input takes one file. Join the files, or run once for each.")
             is_value = previous.startswith("--") and _is_switch(default, field_name(previous))
             spelt.append(flag.capitalize() if is_value else flag)
             continue
         name = field_name(flag)
         if name not in fields:
             known = [f"--{field.replace('_', '-')}" for field in fields]
-            nested = [other for other in known if other.endswith(f".{name.replace('_', '-')}")]
+            last = "learning-rate" if name == "lr" else name.replace("_", "-")
+            nested = [other for other in known if other.endswith(f".{last}")]
             given = flag.partition("=")[0]
             advice = f"Did you mean {' or '.join(nested)}?" if nested else suggestion(given, known)
             raise UserError(f"There is no flag {given}. {advice}")

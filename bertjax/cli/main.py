@@ -1,5 +1,6 @@
 """Picks the command, and turns errors into messages and exit statuses."""
 
+import io
 import json
 import os
 import signal
@@ -28,6 +29,8 @@ COMMANDS: dict[str, Callable[[list[str], bool], Results]] = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For a terminal that lacks Unicode.
     try:
         _run(list(sys.argv[1:] if arguments is None else arguments))
     except UserError as error:
@@ -37,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Stopped as stop:
         return _fail(str(stop), 128 + stop.signal)
     except KeyboardInterrupt:
-        return _fail("Interrupted.", 128 + signal.SIGINT)
+        return _fail("\nInterrupted.", 128 + signal.SIGINT)
     except BrokenPipeError:
         # Python would otherwise complain again when it flushes stdout at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

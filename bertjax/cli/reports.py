@@ -16,6 +16,8 @@ def pretrained(result: dict[str, Any], config: PretrainConfig) -> str:
     if "eval_nsp_accuracy" in result:
         accuracy, share = result["eval_nsp_accuracy"], result["eval_nsp_random_share"]
         lines.append(f"  held-out NSP accuracy    {accuracy:.1%}, with {share:.1%} of pairs random")
+    if "held_out_examples" in result:
+        lines.append(f"  held-out examples        {result['held_out_examples']:,}")
     return "\n".join(lines)
 
 

@@ -50,9 +50,7 @@ def pretrain(flags: list[str], as_json: bool) -> Results:
         )
         console.print(f"Next: {command} fill-mask --model {run} --text '{text}'")
     elif config.model.direction == "left":
-        console.print(
-            f"Next: {command} generate --model {run} --prompt 'It was' --max-new-tokens 40"
-        )
+        console.print(f"Next: {command} generate --model {run} --prompt 'It was'")
     if name == "quickstart":
         console.print(
             f"Then: {command} pretrain --config bert-tiny --data YOUR_TEXT --out runs/mine"

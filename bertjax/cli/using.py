@@ -1,6 +1,9 @@
 """The commands that use a trained model."""
 
+import contextlib
 import dataclasses
+import importlib
+import logging
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -18,6 +21,8 @@ from bertjax.config import (
 )
 from bertjax.errors import UserError
 from bertjax.presets import fields_of
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +63,8 @@ def printable(text: str) -> str:
 def generate(flags: list[str], as_json: bool) -> Results:
     """Continue text with a GPT."""
     config = parse("generate", GenerateConfig(), flags)
+    if any("\\n" in stop for stop in config.stop):
+        log.warning("--stop has a backslash and an n. For a newline, write $'\\n' in the shell.")
     streams = not as_json and config.samples == 1 and config.input is None
     if config.prompt is None and config.input is None:
         yield from _converse(config, streams)
@@ -70,8 +77,8 @@ def generate(flags: list[str], as_json: bool) -> Results:
 
 
 def _generations(generations: Iterable[Any]) -> Results:
-    for each in generations:
-        yield dataclasses.asdict(each), printable(f"{each.prompt}{each.text}\n")
+    for number, each in enumerate(generations, 1):
+        yield vars(each), printable(f"--- {number} ---\n{each.prompt}{each.text}")
 
 
 def _print_stream(prompt: str, model: Any, settings: dict[str, Any]) -> None:
@@ -100,11 +107,14 @@ def _converse(config: GenerateConfig, streams: bool) -> Results:
 
 
 def _typed_lines(interactive: bool) -> Iterator[str]:
-    while True:
-        print("> " * interactive, end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        yield line.rstrip("\r\n")
+    if not interactive:
+        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        return
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # Gives input() line editing and a history.
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> " if sys.stdout.isatty() else "")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,8 +145,10 @@ def score(flags: list[str], as_json: bool) -> Results:
     """Give a text's log-probability in nats, or its pseudo-log-likelihood under a BERT."""
     options = parse("score", ScoreFlags(), flags, score.__doc__)
     texts = _texts(options)
-    for each in _load(options).score(texts, stride=options.stride, window=options.window):
-        yield vars(each), f"{each.logprob:.4f} nats over {each.tokens:,} tokens"
+    scores = _load(options).score(texts, stride=options.stride, window=options.window)
+    for number, each in enumerate(scores, 1):
+        label = "" if options.input is None else f"{number}: "
+        yield vars(each), f"{label}{each.logprob:.4f} nats over {each.tokens:,} tokens"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,10 +166,10 @@ def embed(flags: list[str], as_json: bool) -> Results:
     from bertjax.cli.progress import counted
     from bertjax.inference.feature_files import feature_paths, write_features
 
-    texts, paths = _texts(options), feature_paths(options.out, options.level, options.overwrite)
+    texts, paths = _texts(options), feature_paths(options.out, options.overwrite)
     model, chosen = _load(options), Features(**fields_of(Features, options))
     embedded = counted(model._embedded(texts, chosen), "inputs")
-    result = write_features(paths, embedded, chosen.width(model.config))
+    result = write_features(paths, embedded, chosen.width(model.config), chosen.level != "text")
     text = "{out}: {shape[0]:,} x {shape[1]:,} from {inputs:,} inputs".format(**result)
     yield result, text + (f"; {result['index']} gives each one's rows" if result["index"] else "")
 

@@ -21,20 +21,20 @@ MOST_DOCUMENTS = 10_000
 LEAST_TO_CHOOSE_FROM = 8
 
 
-def hold_out(corpus: Corpus, share: float, documents: int = 1) -> tuple[Corpus, Corpus]:
-    """Splits whole stores into training and held-out text, with `documents` documents in each."""
+def hold_out(corpus: Corpus, share: float, documents: int = 0) -> tuple[Corpus, Corpus]:
+    """Splits whole stores into training and held-out text, holding out `documents` at least."""
     long = _long_documents(corpus, share * len(corpus))
     long_tokens = _tokens(long)
     if len(long) >= LEAST_TO_CHOOSE_FROM:
         modest = (each for each in long if each.end - each.start <= long_tokens / len(long))
-        held = _take(modest, share * long_tokens, documents if long_tokens == len(corpus) else 1)
+        held = _take(corpus, modest, share * long_tokens, documents * (long_tokens == len(corpus)))
         # A long document overshoots the share, and the short ones follow to keep the mix.
         share = _tokens(held) / long_tokens
     else:
         held = _tails(corpus, long, share)
     is_long = set(long)
     short = (each for each in _shuffled_documents(corpus) if each not in is_long)
-    held += _take(short, share * (len(corpus) - long_tokens), documents - len(held))
+    held += _take(corpus, short, share * (len(corpus) - long_tokens), documents - len(held))
     if not 0 < _tokens(held) < len(corpus):
         raise UserError("The corpus is too small to hold any of it out. Give --holdout 0.")
 
@@ -52,13 +52,18 @@ def _tokens(stretches: Iterable[Stretch]) -> int:
     return sum(end - start for _, start, end in stretches)
 
 
-def _take(candidates: Iterable[Stretch], tokens: float, documents: int) -> list[Stretch]:
+def _take(
+    corpus: Corpus, candidates: Iterable[Stretch], tokens: float, documents: int
+) -> list[Stretch]:
+    """Enough for `tokens` and, within reason, for `documents` of more than one sentence."""
     taken: list[Stretch] = []
-    for document in candidates:
-        if tokens <= 0 and len(taken) >= documents:
+    most = max(documents, sum(entry.documents for _, entry in corpus.shards) // 4)
+    for shard, start, end in candidates:
+        if tokens <= 0 and (documents <= 0 or len(taken) >= most):
             break
-        taken.append(document)
-        tokens -= document.end - document.start
+        taken.append(Stretch(shard, start, end))
+        first, last = np.searchsorted(corpus.column(shard, "sentences"), [start, end])
+        tokens, documents = tokens - (end - start), documents - int(last - first > 1)
     return taken
 
 

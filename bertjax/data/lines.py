@@ -16,9 +16,11 @@ def read_inputs(path: str, encoding: str | None = None) -> Iterator[str]:
     source = Source(str(files.local_path(path)), 0)
     if kind := source.foreign_kind or {".parquet": "a table"}.get(source.suffix):
         raise UserError(f"{path} is {kind}. Give plain text with one input a line, or JSONL.")
-    if files.local_path(path).is_fifo() or files.local_path(path).is_char_device():
-        raise UserError(f"{path} is a pipe or a device. Save the text to a file, and give that.")
-    lines = _lines(source, decoding.read_head(source, decoding.BLOCK), encoding)
+    if not files.local_path(path).is_file():
+        raise UserError(f"{path} is not a file. Give one file, with one input a line.")
+    if not (head := decoding.read_head(source, decoding.BLOCK)):
+        raise UserError(f"{path} is empty. Give a file with one input a line.")
+    lines = _lines(source, head, encoding)
     if source.suffix not in (".jsonl", ".ndjson", ".json"):
         return lines
     return (
@@ -33,8 +35,8 @@ def _lines(source: Source, head: bytes, encoding: str | None) -> Iterator[str]:
         for block in decoding.text_blocks(source, chosen, lambda done: None):
             if "\0" in block:
                 raise UserError(
-                    f"{source.name} is not {chosen} text. If it is text, give --encoding, such as "
-                    "utf-16-le."
+                    f"{source.name} holds NUL characters. Remove them or, if it is UTF-16, give "
+                    "--encoding utf-16-le."
                 )
             *ended, rest = block.split("\n")
             for end in ended:

@@ -1,8 +1,10 @@
 """Each head's attention weights for a text, and a heat map of them."""
 
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -46,12 +48,10 @@ class AttentionMaps:
         chosen = range(heads) if head is None else [head % heads]
         across, inches = min(HEADS_ACROSS, len(chosen)), min(1.6 + 0.17 * size, 14)
         down = -(-len(chosen) // across)
-        figure = Figure(figsize=(across * inches + 0.8, down * inches), layout="constrained")
+        figure = Figure(figsize=(across * inches + 1.2, down * inches), layout="constrained")
         installed = set(font_manager.get_font_names())
         style: dict[str, Any] = {
-            "labels": [
-                repr(token)[1:-1] if not token.isprintable() else token for token in self.tokens
-            ],
+            "labels": list(map(_label, self.tokens)),
             "fontfamily": ["DejaVu Sans", *(name for name in WIDE_FONTS if name in installed)],
             "fontsize": min(9, 55 * inches / size),
             "parse_math": False,
@@ -64,10 +64,29 @@ class AttentionMaps:
             axes.set_title(f"layer {layer % layers}, head {number}", fontsize=10)
         figure.supxlabel("attends to")
         figure.supylabel("token")
-        figure.colorbar(image, ax=figure.axes, shrink=0.6)
+        figure.colorbar(image, ax=figure.axes, shrink=0.6, pad=0.02)
         if path is not None:
-            figure.savefig(path, dpi=120)
+            _save(figure, Path(path))
         return figure
+
+
+def _label(token: str) -> str:
+    if not token.isprintable():
+        return repr(token)[1:-1]
+    return token if token.strip() else "␣" * len(token)
+
+
+def _save(figure: Any, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        figure.savefig(path, dpi=120, bbox_inches="tight")
+    # Matplotlib warns once for each character that it cannot draw.
+    for message in dict.fromkeys(str(each.message) for each in caught):
+        if "missing from font" not in message:
+            warnings.warn(message, stacklevel=3)
+    if any("missing from font" in str(each.message) for each in caught):
+        warnings.warn("Some labels need a font such as Noto Sans CJK.", stacklevel=3)
 
 
 def attention_program(network: Network) -> Callable[..., Array]:

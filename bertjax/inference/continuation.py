@@ -33,6 +33,10 @@ class Continuation:
         # Tokens are decoded after those before them, which decide their spacing.
         self._context, self._decoded = len(ids) - 1, len(ids)
 
+    @property
+    def remaining(self) -> int:
+        return 0 if self.finish else self._limit - len(self.ids)
+
     def add(self, token: int) -> None:
         if self.finish:
             return

@@ -13,23 +13,27 @@ from bertjax.errors import UserError
 from bertjax.inference.features import Embedded
 
 
-def feature_paths(out: str, level: str, overwrite: bool) -> list[Path]:
-    """The array's file and, unless each input has one row, the file that gives each its rows."""
+def feature_paths(out: str, overwrite: bool) -> list[Path]:
+    """The array's file, and the file that gives each input its rows."""
     path = files.local_path(out)
     if path.suffix != ".npy":
         raise UserError("Give --out FILE.npy, for the features.")
-    paths = [path] if level == "text" else [path, path.with_suffix(".index.jsonl")]
+    paths = [path, path.with_suffix(".index.jsonl")]
     for each in paths:
         if each.is_dir() or (each.exists() and not overwrite):
             raise UserError(f"{each} exists. Give another --out, or --overwrite.")
     return paths
 
 
-def write_features(paths: list[Path], embedded: Iterable[Embedded], width: int) -> dict[str, Any]:
+def write_features(
+    paths: list[Path], embedded: Iterable[Embedded], width: int, indexed: bool
+) -> dict[str, Any]:
     inputs = rows = 0
     paths[0].parent.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
-        array, *index = (stack.enter_context(files.atomic_file(path)) for path in paths)
+        array, *index = (
+            stack.enter_context(files.atomic_file(path)) for path in paths[: 1 + indexed]
+        )
         _write_header(array, 0, width)
         for vectors, offsets in embedded:
             array.write(vectors.astype("<f4").tobytes())
@@ -40,6 +44,8 @@ def write_features(paths: list[Path], embedded: Iterable[Embedded], width: int) 
         # NumPy leaves room in the header for the first axis to grow.
         array.seek(0)
         _write_header(array, rows, width)
+    if not indexed:
+        paths[1].unlink(missing_ok=True)  # It described the array that has been replaced.
     index_path = str(paths[1]) if index else None
     return {"out": str(paths[0]), "index": index_path, "inputs": inputs, "shape": [rows, width]}
 

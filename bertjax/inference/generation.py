@@ -14,6 +14,8 @@ from bertjax.inference.inputs import Input, tokenized
 from bertjax.inference.sampling import Controls
 from bertjax.sharding.mesh import row_shards
 
+USUAL_NEW_TOKENS = 64
+
 
 def generate(
     decoder: Decoder, prompts: Iterable[Input], sampling: Sampling
@@ -43,7 +45,7 @@ def continuations(
     decoder: Decoder, prompts: Iterable[Input], sampling: Sampling
 ) -> Iterator[tuple[Continuation, int]]:
     """Each with a key of its own, so that its sample does not depend on the batch."""
-    network, most = decoder.network, sampling.max_new_tokens
+    network = decoder.network
     tokenizer, context = network.tokenizer, network.config.max_positions
     for number, text, encoding in tokenized(network, prompts):
         ids = encoding.ids
@@ -51,6 +53,12 @@ def continuations(
             if tokenizer.separator is None:
                 raise UserError(f"Prompt {number} is empty, and {network.name} has no end-of-text.")
             ids = [tokenizer.separator]
+        room = USUAL_NEW_TOKENS if sampling.window else max(1, context - len(ids))
+        most = (
+            min(USUAL_NEW_TOKENS, room)
+            if sampling.max_new_tokens is None
+            else sampling.max_new_tokens
+        )
         if len(ids) + most > context and not sampling.window:
             fewer = f"--max-new-tokens {context - len(ids)}, or " * (len(ids) < context)
             raise UserError(
@@ -88,7 +96,8 @@ def advance(
             yield
             continue
         # The cache lasts until some row's window has to move.
-        end = min(sampling.max_new_tokens, step + context + 1 - max(map(len, contexts)))
+        lasts = context + 1 - max(map(len, contexts))
+        end = step + min(lasts, max(row.remaining for row in rows))
         cache = decoder.prefill(contexts, end - step)
         while step < end and not done().all():
             steps = min(look, end - step)

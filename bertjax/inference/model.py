@@ -105,8 +105,8 @@ class Model:
     @functools.cached_property
     def _decoder(self) -> Decoder:
         if self.config.direction != "left":
-            advice = "Use fill-mask, or a GPT." if self.config.direction == "both" else "Use score."
-            raise UserError(f"{self._network.name} does not write from left to right. {advice}")
+            kind = "a BERT" if self.config.direction == "both" else "a right-to-left model"
+            raise UserError(f"{self._network.name} is {kind}, and only a GPT can continue a text.")
         return Decoder(dataclasses.replace(self._network, dtype=self._generation_dtype))
 
 

@@ -55,7 +55,7 @@ class CausalLM:
     loss_weights: ClassVar[Mapping[str, float]] = MappingProxyType({"lm_loss": 1.0})
     packs: ClassVar[bool] = False
     predicted_share: ClassVar[float] = 1.0
-    least_documents: ClassVar[int] = 1
+    least_documents: ClassVar[int] = 0
 
     def examples(self, corpus: Corpus, tokenizer: Tokenizer, length: int, cache: Path) -> Windows:
         return Windows(corpus, length, self.backwards)

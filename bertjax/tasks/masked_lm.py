@@ -72,7 +72,7 @@ class MaskedLM:
 
     @property
     def least_documents(self) -> int:
-        return 2 if self.objective.nsp else 1
+        return 2 if self.objective.nsp else 0
 
     def examples(
         self, corpus: Corpus, tokenizer: Tokenizer, length: int, cache: Path

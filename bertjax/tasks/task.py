@@ -66,7 +66,7 @@ class Task(Protocol):
 
     @property
     def least_documents(self) -> int:
-        """How many documents a corpus needs."""
+        """How many documents of several sentences a corpus needs."""
 
     def examples(self, corpus: Corpus, tokenizer: Tokenizer, length: int, cache: Path) -> Examples:
         """Examples of at most `length` tokens. `cache` is a folder for any index they need."""

@@ -122,7 +122,7 @@ def _evaluated(programs: Programs, task: Task, state: State, phase: Phase, step:
     check_finite(step, means)
     shown = "  ".join(f"{name.removeprefix('eval_')} {value:.3f}" for name, value in means.items())
     log.info(f"Held out at step {step}: {shown}")
-    return means | phase.baseline
+    return means | phase.baseline | {"held_out_examples": phase.held_out.limit}
 
 
 def _due(step: int, every: int | None) -> bool:

@@ -45,7 +45,7 @@ def _measured(device: Any, dtype: Any) -> float:
     precision = "highest" if dtype == jnp.float32 else "default"
     multiply = jax.jit(functools.partial(jnp.matmul, precision=precision))
     seconds = []
-    for _ in range(6):
+    for _ in range(20):
         started = time.perf_counter()
         multiply(x, x).block_until_ready()
         seconds.append(time.perf_counter() - started)

@@ -66,7 +66,10 @@ def build_phases(
             try:
                 examples = task.examples(held, tokenizer, length, cache)
             except UserError as error:
-                raise UserError(f"In the text for evaluation: {error}") from None
+                raise UserError(
+                    f"The text for evaluation ({len(held):,} tokens) does not suit the objective. "
+                    f"Raise --holdout, give other --eval-data, or give --holdout 0.\n({error})"
+                ) from None
             limit = min(len(examples), config.evaluation.examples)
             # One seed for all runs, so that their held-out losses can be compared.
             order = Order([len(examples)], [1.0], seed=0)

@@ -38,6 +38,13 @@ def test_a_few_books_among_many_articles_are_held_out_in_proportion(tmp_path):
     assert len(set(tokens[tokens < 10_000] // 1000)) == 1
 
 
+def test_titles_alone_do_not_count_as_the_documents_that_nsp_needs(tmp_path):
+    corpus = Corpus([write_store(tmp_path, numbered_documents([[4], [4], [2, 2]] * 20))])
+    held = hold_out(corpus, 0.02, documents=2)[1]
+    sentences = sum(len(block.sentence_starts) for block in held.structure())
+    assert sentences - len(held.stretches) == 2
+
+
 def test_a_single_document_gives_up_its_end_and_says_so(tmp_path, caplog):
     corpus = Corpus([write_store(tmp_path, numbered_documents([[10] * 100], first=0))])
     kept, held = hold_out(corpus, 0.1)

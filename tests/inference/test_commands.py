@@ -73,11 +73,15 @@ def test_embed_writes_an_array_and_an_index_and_overwrites_nothing(small, capsys
     assert main([*map(str, flags), "--overwrite"]) == 2
     assert "Input 2 has 101 tokens" in capsys.readouterr().err
     assert np.load(out).shape == (5, 48)
+    (tmp_path / "in.txt").write_text("a")
+    assert results(capsys, *flags, "--overwrite")[0]["shape"] == [1, 24]
+    assert not out.with_suffix(".index.jsonl").exists()
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
+        ("in.txt", b"", "is empty"),
         ("in.csv", b"a,b\n", "is a table"),
         ("in.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "line 2, has no text"),
         ("in.jsonl", b'{"text": "a"}\n\n{"te', "line 3, is not JSON"),

@@ -186,6 +186,13 @@ def test_pitfall_38_a_window_slides_for_each_row_by_itself(small, cache):
     assert [r.ids for r in results] == [greedy(reference, prompt, 35, start) for prompt in prompts]
 
 
+def test_by_default_each_prompt_gets_the_room_that_its_context_has(small):
+    _, reference, model = small("gpt2")
+    prompts = [[5] * 3, [6] * 20, [7] * 31]
+    expected = [greedy(reference, prompt, 32 - len(prompt)) for prompt in prompts]
+    assert [result.ids for result in model.generate(prompts, temperature=0)] == expected
+
+
 def test_pitfall_38_nothing_runs_past_a_table(small):
     model = small("gpt2")[2]
     with pytest.raises(UserError, match=r"Prompt 2 has 28 tokens.*--max-new-tokens 4, or --window"):
@@ -236,7 +243,7 @@ def test_bfloat16_gpt2_samples_from_nearly_the_same_distribution(gpt2, released)
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
-        ("bert", {}, "Use fill-mask"),
+        ("bert", {}, "is a BERT"),
         ("gpt2", {"temperatur": 1}, "Did you mean temperature"),
         ("gpt2", {"top_p": 0}, "top_p is 0"),
         ("gpt2", {"stop": ""}, "stop string is empty"),
