@@ -20,6 +20,11 @@ class Stopped(KeyboardInterrupt):
         self.signal = signal
 
 
+def first_line(error: BaseException) -> str:
+    """Enough of a library's error to quote in one of ours."""
+    return str(error).strip().partition("\n")[0]
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that points from a misspelt name to the nearest known one."""
     names = sorted(known)

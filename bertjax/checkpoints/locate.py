@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from bertjax import files
 from bertjax.config import TokenizerConfig
-from bertjax.errors import UserError
+from bertjax.errors import UserError, first_line
 from bertjax.terminal import console
 from bertjax.text.loading import load_tokenizer
 from bertjax.text.tokenizer import Tokenizer
@@ -58,7 +58,7 @@ def _download(name: str, patterns: list[str]) -> Path:
                 name, allow_patterns=patterns, ignore_patterns=["*/*"]
             )
     except Exception as error:  # The Hub's client raises those of its HTTP library too.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise UserError(
             f"{name} is not a local folder, and the Hugging Face Hub did not give it. Check the "
             f"name and the network, and for a private model run hf auth login. ({cause})"

@@ -1,11 +1,9 @@
 """Trained weights behind one interface, whether from a run or from Hugging Face."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 from bertjax.checkpoints.hf_weights import HfWeights
@@ -14,9 +12,8 @@ from bertjax.checkpoints.run_record import read_run_record
 from bertjax.config import ModelConfig
 from bertjax.errors import UserError
 from bertjax.kernels.backend import Backend
-from bertjax.sharding.rules import with_shardings
 from bertjax.tasks.masked_lm import HEADS
-from bertjax.tasks.task import Params, init_params
+from bertjax.tasks.task import Params, abstract_params
 from bertjax.text.tokenizer import Tokenizer
 
 
@@ -36,10 +33,7 @@ class Pretrained:
     def load_all(self, mesh: Mesh) -> Params:
         """The encoder, and every stored head that bertjax knows."""
         heads = {name: head(self.model, Backend()) for name, head in HEADS.items()}
-        shapes = jax.eval_shape(
-            functools.partial(init_params, self.model, heads), jax.random.key(0)
-        )
-        return self.load_stored(with_shardings(mesh, shapes))
+        return self.load_stored(abstract_params(self.model, heads, mesh))
 
 
 def open_pretrained(model: str | Location) -> Pretrained:

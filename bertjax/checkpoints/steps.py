@@ -10,7 +10,7 @@ import orbax.checkpoint as ocp
 
 from bertjax import files
 from bertjax.config import CheckpointConfig
-from bertjax.errors import UserError
+from bertjax.errors import UserError, first_line
 
 KIND = "checkpoint"
 VERSION = 1
@@ -110,7 +110,7 @@ def _load(run: Path, step: int, item: str, arguments: Any) -> Any:
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
             return reader.restore(folder / item, args=arguments)
     except Exception as error:  # Orbax and TensorStore report damage in many ways.
-        cause = str(error).strip().partition("\n")[0][:300]
+        cause = first_line(error)[:300]
         raise UserError(
             f"Cannot read {folder / item}: {cause}\nIf it is damaged, move {folder} away, and the "
             "checkpoint before it will be used."

@@ -87,8 +87,8 @@ class Network:
             lambda path, x: x.astype(self.dtype) if path[-1].key == "kernel" else x, self.params
         )
 
-    def require_head(self, head: str, purpose: str) -> None:
-        if head not in self.params["heads"]:
+    def require_mlm_head(self, purpose: str) -> None:
+        if "mlm" not in self.params["heads"]:
             raise UserError(
                 f"{purpose} needs a masked language model's head, and {self.name} has none (no "
                 "cls.predictions tensors). Give a BERT that was saved with it."

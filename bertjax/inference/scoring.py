@@ -56,7 +56,7 @@ def _logits(network: Network, params: Params, x: Any) -> Array:
 
 def score_reader(network: Network) -> Reader:
     if network.config.direction == "both":
-        network.require_head("mlm", "Scoring")
+        network.require_mlm_head("Scoring")
 
     def logprobs(params: Params, x: Array, labels: Array) -> Array:
         return -cross_entropy(_logits(network, params, x), labels)
@@ -123,7 +123,7 @@ def _mask_id(network: Network) -> int:
 def mask_reader(network: Network, top_k: int) -> Reader:
     if network.config.direction != "both":
         raise UserError(f"{network.name} is a GPT, which fills no masks. Use generate, or a BERT.")
-    network.require_head("mlm", "Filling a mask")
+    network.require_mlm_head("Filling a mask")
     if top_k < 1:
         raise UserError(f"top_k is {top_k}, but must be at least 1.")
 

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from bertjax.config import ComputeConfig, ModelConfig
-from bertjax.errors import UserError
+from bertjax.errors import UserError, first_line
 from bertjax.kernels import attention
 
 Kernel = Callable[[Array, Array, Array, Array], Array]
@@ -116,7 +116,7 @@ def disagreement(
     try:
         relative = float(jax.jit(error)(inputs, cotangent))
     except Exception as failure:  # The kind of error differs with the cause and the version.
-        return f"it failed on this device ({str(failure).strip().partition(chr(10))[0]})"
+        return f"it failed on this device ({first_line(failure)})"
     return None if relative < 0.03 else f"it is {relative:.0%} off the reference on this device"
 
 

@@ -1,5 +1,6 @@
 """What the loop asks of a task, and what it lends to one."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from bertjax.config import ModelConfig
 from bertjax.data.batches import Batch
@@ -18,6 +20,7 @@ from bertjax.kernels.backend import Backend
 from bertjax.kernels.cross_entropy import vocabulary_logits
 from bertjax.kernels.dropout import Noise
 from bertjax.models.transformer import Transformer
+from bertjax.sharding.rules import with_shardings
 from bertjax.text.tokenizer import Tokenizer
 
 Params = dict[str, Any]
@@ -90,6 +93,12 @@ def init_params(model: ModelConfig, heads: Mapping[str, nn.Module], key: Array) 
         for number, (name, head) in enumerate(sorted(heads.items()))
     }
     return {"encoder": encoder, "heads": trees}
+
+
+def abstract_params(model: ModelConfig, heads: Mapping[str, nn.Module], mesh: Mesh) -> Params:
+    """Shapes and shardings, with no memory behind them."""
+    init = functools.partial(init_params, model, heads)
+    return with_shardings(mesh, jax.eval_shape(init, jax.random.key(0)))
 
 
 def run_forward(

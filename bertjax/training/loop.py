@@ -19,7 +19,7 @@ from bertjax.checkpoints.steps import Saver
 from bertjax.config import PretrainConfig
 from bertjax.data.batches import Batches, Loaded
 from bertjax.data.prefetch import prefetch
-from bertjax.errors import Stopped, UserError
+from bertjax.errors import Stopped, UserError, first_line
 from bertjax.models.transformer import flops_per_token
 from bertjax.tasks.task import Task
 from bertjax.training.evaluation import evaluate
@@ -167,5 +167,5 @@ def _explained_memory_errors() -> Iterator[None]:
         raise UserError(
             "A step does not fit the device's memory. Raise --compute.accumulation, or give "
             "--compute.remat or a mesh with fsdp: none of them changes the result. "
-            f"({str(error).splitlines()[0][:200]})"
+            f"({first_line(error)[:200]})"
         ) from error

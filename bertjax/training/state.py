@@ -1,6 +1,5 @@
 """The training state: created, loaded and restored already sharded."""
 
-import functools
 import logging
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +12,7 @@ from bertjax.checkpoints import steps
 from bertjax.checkpoints.pretrained import Pretrained
 from bertjax.config import ModelConfig
 from bertjax.kernels.backend import Backend
-from bertjax.sharding.rules import with_shardings
-from bertjax.tasks.task import Params, Task, init_params
+from bertjax.tasks.task import Params, Task, abstract_params, init_params
 from bertjax.training.optimizers import zero_moments
 
 log = logging.getLogger(__name__)
@@ -28,9 +26,7 @@ class State(NamedTuple):
 
 
 def abstract_state(model: ModelConfig, task: Task, mesh: Mesh) -> State:
-    """Shapes and shardings, with no memory behind them."""
-    init = functools.partial(init_params, model, task.heads(model, Backend()))
-    params = with_shardings(mesh, jax.eval_shape(init, jax.random.key(0)))
+    params = abstract_params(model, task.heads(model, Backend()), mesh)
     return State(params, {"mu": params, "nu": params})
 
 
