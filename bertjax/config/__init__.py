@@ -1,0 +1,41 @@
+"""Every setting, as frozen dataclasses. Each field is also a dotted command-line flag."""
+
+from bertjax.config.bench import BenchConfig as BenchConfig
+from bertjax.config.model import ARCHITECTURE as ARCHITECTURE
+from bertjax.config.model import Direction as Direction
+from bertjax.config.model import ModelConfig
+from bertjax.config.pretraining import ObjectiveConfig, PretrainConfig
+from bertjax.config.reading import Kind as Kind
+from bertjax.config.reading import Reading as Reading
+from bertjax.config.text import CorpusConfig, PrepareConfig, TokenizerConfig
+from bertjax.config.text import CorpusFormat as CorpusFormat
+from bertjax.config.text import TokenizerKind as TokenizerKind
+from bertjax.config.training import (
+    CheckpointConfig,
+    ComputeConfig,
+    EvaluationConfig,
+    LogConfig,
+    OptimizerConfig,
+)
+from bertjax.config.training import Precision as Precision
+from bertjax.config.training import TrainingConfig as TrainingConfig
+from bertjax.config.using import ExportConfig, GenerateConfig
+from bertjax.config.using import Features as Features
+from bertjax.config.using import Sampling as Sampling
+from bertjax.config.using import UseConfig as UseConfig
+
+__all__ = [
+    "CheckpointConfig",
+    "ComputeConfig",
+    "CorpusConfig",
+    "EvaluationConfig",
+    "ExportConfig",
+    "GenerateConfig",
+    "LogConfig",
+    "ModelConfig",
+    "ObjectiveConfig",
+    "OptimizerConfig",
+    "PrepareConfig",
+    "PretrainConfig",
+    "TokenizerConfig",
+]

@@ -1,0 +1,32 @@
+"""The settings of the benchmark."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from bertjax.config.ranges import within
+
+Workload = Literal[
+    "gpt2", "bert-base", "bert-base-512", "decode", "decode-batch", "encode", "cache"
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchConfig:
+    """What `bertjax bench` times."""
+
+    workloads: tuple[Workload, ...] = get_args(Workload)
+    data: tuple[str, ...] = ("builtin:python-docs",)
+    """The text to work on."""
+    batch_size: int | None = None
+    """Examples in a step, rows to decode or texts to encode. None suits the device."""
+    steps: int | None = None
+    """Timed steps or rounds. None suits the device."""
+    peers: bool = True
+    """Time transformers too, if it is installed."""
+    compile_peer: bool | None = None
+    """Use torch.compile in the tuned peer. None does on a GPU; on a CPU it takes many minutes."""
+    layers: int | None = None
+    """Fewer layers than the real models have, for a quick look."""
+
+    def __post_init__(self) -> None:
+        within(self, "", "batch_size steps layers", 1)

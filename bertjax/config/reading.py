@@ -1,0 +1,26 @@
+"""How a file of labelled examples is read."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["classify", "multilabel", "regress", "tag", "span", "choice", "lm"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """What is found by looking at a file, unless it is given here."""
+
+    text_column: tuple[str, ...] = ()
+    """The text's column, or two: a pair, a question and its context, a prompt and a completion."""
+    label_column: tuple[str, ...] = ()
+    """The label's column. For multilabel it may be several, each of 0 and 1."""
+    choice_column: tuple[str, ...] = ()
+    """For choice: a column for each choice, or one that holds a list."""
+    encoding: str | None = None
+    """The file's encoding, such as cp1252."""
+    delimiter: str | None = None
+    """What separates a table's cells."""
+    header: bool | None = None
+    """Whether a table's first row names its columns."""
+    label_separator: str | None = None
+    """What separates several labels in one cell."""

@@ -1,0 +1,130 @@
+"""The settings of the training loop, whatever it trains."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from bertjax.config.model import ModelConfig
+from bertjax.config.ranges import within
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    """The optimizer and its schedule. The defaults are BERT's."""
+
+    kind: Literal["bert-adam", "adamw", "lamb"] = "bert-adam"
+    """bert-adam is AdamW without bias correction, as in the BERT paper's code."""
+    learning_rate: float = 1e-4
+    """The peak rate."""
+    schedule: Literal["bert", "linear", "cosine"] = "bert"
+    """After warm-up. bert is a line drawn from the peak at step 0, so it steps down there."""
+    warmup_steps: int = 10_000
+    final_ratio: float = 0.0
+    """The last rate, as a share of the peak."""
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-6
+    weight_decay: float = 0.01
+    """Decoupled, on kernels and embeddings only."""
+    clip_norm: float | None = 1.0
+    """The largest global gradient norm. None does not clip."""
+
+    def __post_init__(self) -> None:
+        within(self, "optimizer.", "learning_rate warmup_steps weight_decay", 0)
+        within(self, "optimizer.", "beta1 beta2", 0, 1)
+        within(self, "optimizer.", "final_ratio", 0, 1, "[]")
+        within(self, "optimizer.", "epsilon clip_norm", 0, ends="()")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeConfig:
+    """How a step is computed. These change speed, memory and rounding, and nothing else."""
+
+    accumulation: int = 1
+    """Micro-batches that each step's batch is split into."""
+    remat: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+    scan: bool | None = None
+    """Compile one layer and loop over it. None scans on TPU and unrolls elsewhere."""
+    pack: bool = True
+    """Let short sequences share a row."""
+    attention: Literal["auto", "xla", "cudnn", "splash"] = "auto"
+    dtype: Precision = "auto"
+    """For activations; state is always float32. auto is bfloat16 where the device has it."""
+
+    def __post_init__(self) -> None:
+        within(self, "compute.", "accumulation", 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationConfig:
+    """Evaluation on held-out text, during the run and at its end."""
+
+    every: int | None = 1000
+    """Steps between evaluations. None evaluates only at the end."""
+    examples: int = 2048
+    """Examples in an evaluation, at most: always the same ones. 0 turns evaluation off."""
+
+    def __post_init__(self) -> None:
+        within(self, "evaluation.", "every", 1)
+        within(self, "evaluation.", "examples", 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    """When to save, and what to keep. A run also saves when it ends or is stopped."""
+
+    every: int | None = None
+    """Steps between checkpoints."""
+    minutes: float | None = 15.0
+    """Minutes between checkpoints."""
+    keep: int = 3
+    """How many of the latest checkpoints stay."""
+    milestone: int | None = None
+    """Multiples of this step are saved, and stay for good."""
+
+    def __post_init__(self) -> None:
+        within(self, "checkpoint.", "every keep milestone", 1)
+        within(self, "checkpoint.", "minutes", 0, ends="()")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogConfig:
+    """What is written to metrics.jsonl and TensorBoard."""
+
+    every: int = 10
+    """Steps between entries."""
+
+    def __post_init__(self) -> None:
+        within(self, "log.", "every", 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig:
+    """All that the loop needs to know."""
+
+    out: str = ""
+    """The run folder."""
+    steps: int = 1_000_000
+    """The length of the schedule."""
+    stop_at: int | None = None
+    """Save and pause after this step."""
+    batch_size: int = 256
+    """Examples in a step, over all devices and micro-batches."""
+    seed: int = 0
+    mesh: str = ""
+    """Such as data=2,fsdp=2,tensor=2. Unless named, data takes the devices that are left."""
+    deterministic: bool = False
+    """Make GPU runs repeat bit for bit, at some cost in speed."""
+    model: ModelConfig = ModelConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    compute: ComputeConfig = ComputeConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+
+    def __post_init__(self) -> None:
+        within(self, "", "steps", 1, 2**31)
+        within(self, "", "stop_at batch_size", 1)
+        within(self, "", "seed", 0, 2**32)

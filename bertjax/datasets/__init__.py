@@ -1,0 +1,1 @@
+"""Labelled examples: named benchmarks and users' own files, in and out."""

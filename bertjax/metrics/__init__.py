@@ -1,0 +1,1 @@
+"""Scores, each computed once over all of a data set's predictions."""
