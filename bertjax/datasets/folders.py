@@ -1,0 +1,93 @@
+"""Finding the files of a benchmark's split, in its folder or a parent of that."""
+
+import logging
+import re
+from pathlib import Path
+
+from bertjax.datasets.benchmark import Benchmark, Part, Split, plain_name
+from bertjax.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+COMPRESSED = r"(?:\.(?:gz|gzip|zst|zstd|bz2|xz))?"
+
+
+def looked_for(benchmark: Benchmark, split: Split) -> str:
+    """The file names that would have been read, for a message."""
+    names = [name for part in benchmark.splits.get(split, ()) for name in part.files]
+    if not names:
+        return f"nothing, since {benchmark.name} has no official {split} set"
+    return " or ".join(name.replace("{language}", "LANGUAGE") for name in names)
+
+
+def home_of(benchmark: Benchmark, folder: Path) -> Path:
+    """A folder named for the benchmark wins: its parent's train.tsv may be another's."""
+    names = {plain_name(name) for name in (benchmark.name, *benchmark.folders)}
+    children = [child for child in _entries(folder) if child.is_dir()]
+    glue = [child for child in children if plain_name(child.name) in ("glue", "gluedata")]
+    parts = [part for parts in benchmark.splits.values() for part in parts]
+    for child in children + [entry for child in glue for entry in _entries(child)]:
+        if plain_name(child.name) in names and any(_candidates(child, part) for part in parts):
+            return child
+    return folder
+
+
+def find_part(folder: Path, part: Part) -> dict[str, list[Path]]:
+    """The files that might be this part, by the language in their name, or else by ""."""
+    found: dict[str, list[Path]] = {}
+    for matches in _candidates(folder, part):
+        found = matches | found
+    return found
+
+
+def choose(paths: list[Path], part: Part, split: Split) -> Path:
+    # A file and its compressed twin are one candidate.
+    twins = {re.sub(COMPRESSED + "$", "", str(path), count=1): path for path in reversed(paths)}
+    if len(twins) > 1:
+        raise UserError(
+            f"{paths[0].parent} holds several files that could be the {split} set: "
+            f"{', '.join(path.name for path in paths)}. "
+            "Give the one to read, as with --train FILE or --dev FILE."
+        )
+    path = paths[0]
+    if not any(_pattern(name.rpartition("/")[2]).fullmatch(path.name) for name in part.files):
+        logger.warning("There is no %s, so %s stands in for it.", part.files[0], path)
+    return path
+
+
+def _candidates(folder: Path, part: Part) -> list[dict[str, list[Path]]]:
+    """The matches of each official name, and then of names like train.sample.tsv."""
+    samples = [re.sub(r"(\.[a-z]+)?$", r".*\1", name, count=1) for name in part.files]
+    return [found for name in (*part.files, *samples) if (found := _matches(folder, name))]
+
+
+def _matches(folder: Path, name: str) -> dict[str, list[Path]]:
+    reached = [(folder, "")]
+    for step in name.split("/"):
+        if step == "..":
+            reached = [(path.resolve().parent, language) for path, language in reached]
+            continue
+        reached = [
+            (entry, match.groupdict().get("language", language).lower())
+            for path, language in reached
+            for entry in _entries(path)
+            if (match := _pattern(step).fullmatch(entry.name))
+        ]
+    found: dict[str, list[Path]] = {}
+    for path, language in reached:
+        found.setdefault(language, []).append(path)
+    return found
+
+
+def _pattern(name: str) -> re.Pattern[str]:
+    pattern = re.escape(name).replace(r"\*", ".*")
+    pattern = pattern.replace(r"\{language\}", "(?P<language>[a-z]{2})")
+    return re.compile(pattern + COMPRESSED, re.IGNORECASE)
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    except OSError as error:
+        raise UserError(f"Cannot read {folder}: {error.strerror}.") from None
+    return [entry for entry in entries if not entry.name.startswith(".")]

@@ -1,0 +1,142 @@
+"""Benchmarks with one example to a row, in TSV, CSV or JSON Lines."""
+
+import csv
+import itertools
+import json
+import logging
+import math
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from bertjax.datasets.benchmark import Benchmark, Columns, Split
+from bertjax.datasets.items import Item
+from bertjax.datasets.text_files import numbered_lines
+from bertjax.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_ID = "index|idx|id|inputstoryid"
+
+Lines = Iterable[tuple[int, str]]
+Rows = Iterator[tuple[int, dict[str, str]]]
+
+
+def read_rows(benchmark: Benchmark, path: str, split: Split, encoding: str | None) -> list[Item]:
+    columns, name = benchmark.columns, Path(path).name
+    lines = itertools.dropwhile(lambda line: not line[1].strip(), numbered_lines(path, encoding))
+    if (first := next(lines, None)) is None:
+        return []
+    parse = _json_rows if first[1].startswith('{"') and "\t" not in first[1] else _table_rows
+    items: list[Item] = []
+    undecided = 0
+    for number, row in parse(itertools.chain([first], lines), columns, path):
+        label = row.get(_find(columns.label, row))
+        if label is not None and label == columns.undecided:
+            undecided += 1
+            continue
+        items.append(
+            Item(
+                texts=tuple(_text(column, row) for column in columns.texts),
+                choices=tuple(_text(column, row) for column in columns.choices),
+                label=_label(benchmark, label, f"{path}, line {number}"),
+                id=row.get(_find(_ID, row)) or str(len(items)),
+                place=f"{name}, line {number}",
+                part=row.get("language", "") if benchmark.multilingual else "",
+            )
+        )
+    if undecided:
+        logger.info("Left out %d rows of %s that have no agreed label.", undecided, path)
+    return items
+
+
+def _find(column: str, names: Collection[str]) -> str:
+    """The first of a column's names that is there, or else a name that no column has."""
+    return next((name for name in column.lower().split("|") if name in names), "\n")
+
+
+def _missing(columns: Columns, names: Collection[str]) -> list[str]:
+    needed = [part for column in columns.texts + columns.choices for part in column.split("+")]
+    return [c.partition("|")[0] for c in dict.fromkeys(needed) if _find(c, names) not in names]
+
+
+def _text(column: str, row: dict[str, str]) -> str:
+    return " ".join(row[_find(part, row)] for part in column.split("+"))
+
+
+def _label(benchmark: Benchmark, cell: str | None, place: str) -> Any:
+    if cell is None or benchmark.kind == "classify":
+        return cell
+    if benchmark.kind == "choice":
+        first = benchmark.columns.first_choice
+        allowed = [str(first + index) for index in range(len(benchmark.columns.choices))]
+        if cell not in allowed:
+            raise UserError(f"{place}: the label {cell!r} should be one of {', '.join(allowed)}.")
+        return allowed.index(cell)
+    try:
+        if math.isfinite(value := float(cell)):
+            return value
+    except ValueError:
+        pass
+    raise UserError(f"{place}: the score {cell!r} should be a number, such as 3.8.")
+
+
+def _json_rows(lines: Lines, columns: Columns, path: str) -> Rows:
+    for number, line in lines:
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except ValueError as error:
+            raise UserError(f"{path}, line {number} is not valid JSON: {error}.") from None
+        fields = record.items() if isinstance(record, dict) else ()
+        row = {key.lower(): str(value).strip() for key, value in fields if value is not None}
+        if missing := _missing(columns, row):
+            raise UserError(f"{path}, line {number} lacks {', '.join(missing)}. Mend or remove it.")
+        yield number, row
+
+
+def _table_rows(lines: Lines, columns: Columns, path: str) -> Rows:
+    split = _csv_cells(lines, path) if columns.commas else ((n, t.split("\t")) for n, t in lines)
+    stripped = ((number, [cell.strip() for cell in cells]) for number, cells in split)
+    rows: Iterator[tuple[int, list[str]]] = (row for row in stripped if any(row[1]))
+    if (first := next(rows, None)) is None:
+        return
+    header, between = first[1], "commas" if columns.commas else "tabs"
+    if missing := _missing(columns, [name.lower() for name in header]):
+        if not columns.headless:
+            raise UserError(
+                f"{path}, line {first[0]} should be a header with {between} between its names, "
+                f"but it lacks {', '.join(missing)}. Give the benchmark's original file."
+            )
+        header, rows = list(columns.headless), itertools.chain([first], rows)
+    names = [name.lower() for name in header]
+    broken = []
+    for number, cells in rows:
+        if len(cells) == len(names) or (len(cells) > len(names) and not any(cells[len(names) :])):
+            yield number, dict(zip(names, cells, strict=False))
+        elif columns.broken_rows:
+            broken.append(number)
+        else:
+            raise UserError(
+                f"{path}, line {number} has {len(cells)} columns, and should have {len(names)} "
+                f"with {between} between them: {', '.join(header)}. Mend or remove the line."
+            )
+    if broken:
+        logger.warning(
+            "Left out %d lines of %s that do not have %d columns. The first is line %d.",
+            *(len(broken), path, len(names), broken[0]),
+        )
+
+
+def _csv_cells(lines: Lines, path: str) -> Iterator[tuple[int, list[str]]]:
+    numbered = list(lines)
+    reader = csv.reader((line + "\n" for _, line in numbered), strict=True)
+    start = 0
+    try:
+        for cells in reader:
+            yield numbered[start][0], cells
+            start = reader.line_num
+    except csv.Error as error:
+        place = f"{path}, line {numbered[start][0]}"
+        raise UserError(f"{place} is not valid CSV: {error}. Check its quotes.") from None

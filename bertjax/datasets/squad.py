@@ -1,0 +1,57 @@
+"""SQuAD's JSON: versions 1.1 and 2.0, and XQuAD."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from bertjax.datasets.items import Answer, Dataset, Item
+from bertjax.datasets.text_files import read_text
+from bertjax.errors import UserError
+
+_TYPES = {list: "a list", str: "a string", int: "a whole number"}
+
+
+def read_squad(path: str, encoding: str | None = None) -> Dataset:
+    """Answers' offsets are given as the file has them, right or wrong."""
+    name = Path(path).name
+    root = parse_json(read_text(path, encoding), path)
+    items: dict[str, Item] = {}
+    for a, article in enumerate(field(root, "data", list, path), 1):
+        for p, paragraph in enumerate(field(article, "paragraphs", list, f"{path}, article {a}")):
+            where = f"{path}, article {a}, paragraph {p + 1}"
+            context = field(paragraph, "context", str, where)
+            for entry in field(paragraph, "qas", list, where):
+                question = field(entry, "question", str, f"{where}, one of its qas")
+                key = str(len(items) if entry.get("id") is None else entry["id"])
+                if key in items:
+                    raise UserError(f"{where}: the id {key} is used twice. Give each its own.")
+                answers = _answers(entry, f"{path}, question {key}")
+                items[key] = Item((question, context), answers, key, f"{name}, question {key}")
+    if not items:
+        raise UserError(f"{path} holds no questions.")
+    return Dataset(name, "span", list(items.values()))
+
+
+def parse_json(text: str | bytes, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise UserError(f"{where} is not valid JSON: {error}.") from None
+
+
+def field(record: Any, key: str, kind: type, where: str) -> Any:
+    if not isinstance(record, dict) or not isinstance(record.get(key), kind):
+        raise UserError(f'{where} should be a JSON object whose "{key}" is {_TYPES[kind]}.')
+    return record[key]
+
+
+def _answers(entry: dict[str, Any], where: str) -> tuple[Answer, ...] | None:
+    if entry.get("is_impossible") is True:
+        return ()
+    if entry.get("answers") is None:
+        return None
+    inside = f"{where}: each answer"
+    return tuple(
+        Answer(field(answer, "text", str, inside), field(answer, "answer_start", int, inside))
+        for answer in field(entry, "answers", list, where)
+    )
