@@ -23,4 +23,10 @@ class Reading:
     header: bool | None = None
     """Whether a table's first row names its columns."""
     label_separator: str | None = None
-    """What separates several labels in one cell."""
+    """What separates several labels in one cell, or none if nothing does."""
+    quoting: bool | None = None
+    """Whether quotation marks enclose a table's cells, or are part of the text."""
+    decimal: Literal["point", "comma"] | None = None
+    """For regress: the decimal mark."""
+    choice_label: Literal["from-0", "from-1", "letter", "text"] | None = None
+    """For choice: how the label names the right choice."""

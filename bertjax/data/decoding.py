@@ -18,6 +18,7 @@ Progress = Callable[[int], None]
 """Told how many of a source's stored bytes have been read."""
 
 BLOCK = 2**16
+FLAG = "--corpus.encoding"
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
@@ -31,8 +32,8 @@ _USUAL_ENCODINGS = (
     "gb18030 big5 cp932 euc_jp cp949 utf_16_le utf_16_be"
 )
 # No valid text holds a lone surrogate, so one can mark the place of a bad byte.
-_BAD_BYTE = "\udfff"
-codecs.register_error("bertjax-mark", lambda error: (_BAD_BYTE, error.end))  # type: ignore[attr-defined]
+BAD_BYTE = "\udfff"
+codecs.register_error("bertjax-mark", lambda error: (BAD_BYTE, error.end))  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -82,7 +83,7 @@ def marked_encoding(head: bytes) -> str | None:
     return next((name for name, marks in _MARKS.items() if head.startswith(marks)), None)
 
 
-def choose_encoding(head: bytes, given: str | None) -> str:
+def choose_encoding(head: bytes, given: str | None, flag: str = FLAG) -> str:
     """What a byte-order mark says, or else the given encoding, or else UTF-8."""
     if given is None:
         return marked_encoding(head) or "utf-8"
@@ -90,11 +91,11 @@ def choose_encoding(head: bytes, given: str | None) -> str:
         "".encode(given)
     except LookupError:
         raise UserError(
-            f"--corpus.encoding {given} is unknown. Give a name such as utf-8, cp1252 or gb18030."
+            f"{flag} {given} is unknown. Give a name such as utf-8, cp1252 or gb18030."
         ) from None
     # Other encodings are almost never valid UTF-8, and folders often mix the two.
     as_utf8 = decode_head(head, "utf-8")
-    if not as_utf8.isascii() and _BAD_BYTE not in as_utf8:
+    if not as_utf8.isascii() and BAD_BYTE not in as_utf8:
         return "utf-8"
     name = codecs.lookup(given).name
     return marked_encoding(head) or (f"{name}-le" if name in ("utf-16", "utf-32") else name)
@@ -109,8 +110,13 @@ def unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
-def text_blocks(source: Source, encoding: str, progress: Progress) -> Iterator[str]:
-    """A file's text in bounded blocks, with LF line ends and no byte-order mark."""
+def text_blocks(
+    source: Source, encoding: str, progress: Progress, flag: str = FLAG, strict: bool = True
+) -> Iterator[str]:
+    """A file's text in bounded blocks, with LF line ends and no byte-order mark.
+
+    Unless `strict`, bytes that do not decode become BAD_BYTE.
+    """
     decoder = codecs.getincrementaldecoder(encoding)("bertjax-mark")
     lines = io.IncrementalNewlineDecoder(decoder, translate=True)
     line, last = 1, "\n"
@@ -123,8 +129,8 @@ def text_blocks(source: Source, encoding: str, progress: Progress) -> Iterator[s
             block = lines.decode(content, final=not content)
             if "\ufeff" in block:  # Files joined end to end keep their marks, at line starts.
                 block = re.sub("\n\ufeff+", "\n", last + block)[1:]
-            if (at := block.find(_BAD_BYTE)) >= 0:
-                raise not_encoded(source, encoding, content, line + block.count("\n", 0, at))
+            if strict and (at := block.find(BAD_BYTE)) >= 0:
+                raise not_encoded(source, encoding, content, line + block.count("\n", 0, at), flag)
             progress(stored.tell())
             yield block
             if not content:
@@ -132,7 +138,9 @@ def text_blocks(source: Source, encoding: str, progress: Progress) -> Iterator[s
             line, last = line + block.count("\n"), block[-1:] or last
 
 
-def not_encoded(source: Source, encoding: str, content: bytes, line: int) -> UserError:
+def not_encoded(
+    source: Source, encoding: str, content: bytes, line: int, flag: str = FLAG
+) -> UserError:
     """A guess is only offered, since related code pages decode each other without an error."""
     import charset_normalizer
 
@@ -140,5 +148,5 @@ def not_encoded(source: Source, encoding: str, content: bytes, line: int) -> Use
     hint = f"it may be {guess.encoding}" if guess else "such as cp1252"
     return UserError(
         f"{source.name}, line {line:,}, is not valid {encoding} text. Give its encoding with "
-        f"--corpus.encoding ({hint}), or repair the line."
+        f"{flag} ({hint}), or repair the line."
     )

@@ -1,7 +1,7 @@
 """A file as a stream of inputs, one for each line."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from bertjax import files
 from bertjax.data import decoding
@@ -9,6 +9,7 @@ from bertjax.data.sources import Source
 from bertjax.errors import UserError
 
 FIELDS = ("text", "prompt")
+FLAG = "--encoding"
 
 
 def read_inputs(path: str, encoding: str | None = None) -> Iterator[str]:
@@ -20,7 +21,7 @@ def read_inputs(path: str, encoding: str | None = None) -> Iterator[str]:
         raise UserError(f"{path} is not a file. Give one file, with one input a line.")
     if not (head := decoding.read_head(source, decoding.BLOCK)):
         raise UserError(f"{path} is empty. Give a file with one input a line.")
-    lines = _lines(source, head, encoding)
+    lines = split_lines(_blocks(source, head, encoding))
     if source.suffix not in (".jsonl", ".ndjson", ".json"):
         return lines
     return (
@@ -28,25 +29,28 @@ def read_inputs(path: str, encoding: str | None = None) -> Iterator[str]:
     )
 
 
-def _lines(source: Source, head: bytes, encoding: str | None) -> Iterator[str]:
+def split_lines(blocks: Iterable[str]) -> Iterator[str]:
     parts: list[str] = []
-    try:
-        chosen = decoding.choose_encoding(head, encoding)
-        for block in decoding.text_blocks(source, chosen, lambda done: None):
-            if "\0" in block:
-                raise UserError(
-                    f"{source.name} holds NUL characters. Remove them or, if it is UTF-16, give "
-                    "--encoding utf-16-le."
-                )
-            *ended, rest = block.split("\n")
-            for end in ended:
-                yield "".join([*parts, end])
-                parts.clear()
-            parts.append(rest)
-    except UserError as error:
-        raise UserError(str(error).replace("--corpus.encoding", "--encoding")) from None
+    for block in blocks:
+        *ended, rest = block.split("\n")
+        if ended:
+            ended[0] = "".join([*parts, ended[0]])
+            parts.clear()
+        yield from ended
+        parts.append(rest)
     if any(parts):
         yield "".join(parts)
+
+
+def _blocks(source: Source, head: bytes, encoding: str | None) -> Iterator[str]:
+    chosen = decoding.choose_encoding(head, encoding, FLAG)
+    for block in decoding.text_blocks(source, chosen, lambda done: None, FLAG):
+        if "\0" in block:
+            raise UserError(
+                f"{source.name} holds NUL characters. Remove them or, if it is UTF-16, give "
+                f"{FLAG} utf-16-le."
+            )
+        yield block
 
 
 def _text_of(line: str, place: str) -> str:

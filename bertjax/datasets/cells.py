@@ -1,0 +1,110 @@
+"""From a table's cells to texts, names and lists."""
+
+import ast
+import contextlib
+import json
+import re
+import unicodedata
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+TICKS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ELEMENT = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,'"\[\]][^,'"\[\]]*""")
+
+
+class BadCell(Exception):
+    """What is wrong with a row and the remedy, worded to follow its place."""
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def is_tick(value: Any) -> bool:
+    return as_name(value).lower() in TICKS
+
+
+def is_number(value: Any) -> bool:
+    return bool(re.fullmatch(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", str(value).strip().lower()))
+
+
+def as_name(value: Any) -> str:
+    """A label as text, so that 1, 1.0 and " 1" are the same."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    name = " ".join(unicodedata.normalize("NFC", str(value)).split())
+    return name.partition(".")[0] if re.fullmatch(r"-?\d+\.0+", name) else name
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """A list, or one that JSON, Python or NumPy printed into a cell. None if it is neither."""
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, str) or not re.fullmatch(r"\s*\[.*\]\s*", value, re.DOTALL):
+        return None
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        inside = value.strip()[1:-1]
+    if re.fullmatch(r"[-\d\s.]*", inside):
+        return inside.split()
+    if _ELEMENT.sub("", inside).strip(", \n"):
+        return None
+    # One element at a time, since Python would join NumPy's ['a' 'b'] into one string.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            parts = _ELEMENT.findall(inside)
+            return [ast.literal_eval(p) if p[0] in "'\"" else p.strip() for p in parts]
+    except (ValueError, SyntaxError):
+        return None
+
+
+def as_object(text: str) -> Any:
+    """What JSON or Python printed into a cell, or else the text itself."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return parse(text)
+    return text
+
+
+def as_text(value: Any, column: str) -> str:
+    if is_empty(value):
+        raise BadCell(f"has no text in {column!r}. Fill it in, or remove the row.")
+    if not isinstance(value, str):
+        raise BadCell(
+            f"has {type(value).__name__} in place of text in {column!r}. Repair it, or name "
+            "another column with --text-column."
+        )
+    if not value.isascii() and _SURROGATE.search(value):
+        raise BadCell(f"has half of a surrogate pair in {column!r}. Repair or remove the row.")
+    return value
+
+
+def as_words(value: Any, column: str) -> tuple[str, ...] | None:
+    """None if the cell holds a text. "[sic]" is one: a list of words has quotation marks."""
+    is_text = isinstance(value, str) and not re.match(r"""\s*\[\s*['"\]]""", value)
+    if is_text or (words := as_list(value)) is None:
+        return None
+    if not words or not all(isinstance(word, str) for word in words):
+        raise BadCell(f"has no list of words in {column!r}. Repair or remove the row.")
+    return tuple(words)
+
+
+def as_choices(values: Mapping[str, Any], columns: Sequence[str]) -> tuple[str, ...]:
+    choices: Any = [values.get(column) for column in columns]
+    if len(columns) == 1:
+        cell = choices[0]
+        choices = as_list(cell.get("text") if isinstance(cell, dict) else cell) or []
+    choices = list(choices)
+    while choices and is_empty(choices[-1]):
+        choices.pop()
+    if len(choices) < 2 or any(map(is_empty, choices)):
+        raise BadCell(f"lacks a choice in {', '.join(columns)}. Give two or more, with no gap.")
+    return tuple(
+        as_text(str(c) if type(c) in (int, float, bool) else c, columns[0]) for c in choices
+    )

@@ -1,0 +1,119 @@
+"""A file as a stream of rows to predict, in which a bad row keeps its place."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from bertjax.config import Kind, Reading
+from bertjax.datasets import cells, tables, text_files
+from bertjax.datasets.columns import Columns, find_columns
+from bertjax.datasets.conll import read_conll
+from bertjax.datasets.items import Item
+from bertjax.datasets.squad import read_squad
+from bertjax.datasets.table_rows import Record, Table
+
+logger = logging.getLogger(__name__)
+
+_TAGGED_LINE = re.compile(r"(\S+\s+)+(O|[BIES]-\S+)\s*")
+
+
+class Row(NamedTuple):
+    values: dict[str, Any]
+    item: Item | None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    path: str
+    columns: tuple[str, ...]
+    rows: Callable[[], Iterator[Row]]
+    types: Mapping[str, Any] = field(default_factory=dict)
+    """As in Table."""
+
+    def __iter__(self) -> Iterator[Row]:
+        return self.rows()
+
+
+def open_inputs(
+    path: str, kind: Kind, reading: Reading, texts: int, text_columns: tuple[str, ...] = ()
+) -> Inputs:
+    """`texts` is how many the model reads, or 0 if unknown; `text_columns` is a hint."""
+    form = tables.format_of(path, reading)
+    if form == "squad" and kind == "span":
+        items = read_squad(path, reading.encoding).items
+        return _loaded(path, ("id", "question", "context"), items)
+    if kind == "tag" and (form == "conll" or _looks_tagged(path, form, reading)):
+        items = read_conll(path, reading.encoding).items
+        return _loaded(path, ("id", "text"), items)
+    if form == "text" and texts < 2 and kind not in ("span", "choice"):
+        table, columns = _plain_text(path, reading), Columns(("text",))
+    else:
+        table = tables.open_table(path, reading, text_columns)
+        columns = find_columns(table, kind, reading, text_columns, texts, labelled=False)
+        logger.info("%s: %s.", path, columns.describe(table))
+
+    def rows() -> Iterator[Row]:
+        yield from table_rows(table, kind, columns)
+        if table.notes:
+            logger.info("%s: %s.", path, "; ".join(table.notes.values()))
+
+    return Inputs(path, table.columns, rows, table.types)
+
+
+def table_rows(table: Table, kind: Kind, columns: Columns) -> Iterator[Row]:
+    """Each row with its item, which has no label yet."""
+    for index, record in enumerate(table.records()):
+        values, place, item, problem = record.values, table.place(record), None, record.problem
+        if not problem:
+            try:
+                item = _item(values, kind, columns, index, place)
+            except cells.BadCell as error:
+                problem = str(error)
+        yield Row(values, item, problem and f"{place}, {problem}")
+
+
+def _item(values: dict[str, Any], kind: Kind, columns: Columns, index: int, place: str) -> Item:
+    first = columns.texts[0]
+    words = cells.as_words(values.get(first), first) if kind == "tag" else None
+    texts = [" ".join(words)] if words else map(values.get, columns.texts)
+    own_id = values.get(columns.id) if columns.id else None
+    return Item(
+        tuple(map(cells.as_text, texts, columns.texts)),
+        id=str(index if cells.is_empty(own_id) else own_id).strip(),
+        place=place,
+        choices=cells.as_choices(values, columns.choices) if columns.choices else (),
+        words=words,
+    )
+
+
+def _plain_text(path: str, reading: Reading) -> Table:
+    encoding = text_files.find_encoding(path, reading.encoding)
+
+    def records() -> Iterator[Record]:
+        for number, line in text_files.decoded_lines(path, encoding):
+            text, problem = text_files.mended(line, encoding)
+            yield Record(number, {"text": text}, problem)
+
+    return Table(path, ("text",), records)
+
+
+def _looks_tagged(path: str, form: str, reading: Reading) -> bool:
+    """CoNLL is often saved as .txt or .tsv."""
+    if form not in ("text", "delimited") or reading.text_column:
+        return False
+    lines = text_files.head_text(path, reading.encoding).split("\n")[:200]
+    lines = [line for line in lines if line.strip() and not line.startswith("# ")]
+    fits = [len(line.split()) <= 5 and bool(_TAGGED_LINE.fullmatch(line)) for line in lines]
+    return bool(fits) and fits[0] and sum(fits) > 0.9 * len(fits)
+
+
+def _loaded(path: str, columns: tuple[str, ...], items: Sequence[Item]) -> Inputs:
+    def rows() -> Iterator[Row]:
+        for item in items:
+            values = dict(zip(columns, (item.id, *item.texts), strict=True))
+            yield Row(values, replace(item, label=None))
+
+    return Inputs(path, columns, rows)

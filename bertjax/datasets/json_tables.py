@@ -1,0 +1,108 @@
+"""Rows from JSON and JSONL."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from bertjax.datasets import text_files
+from bertjax.datasets.table_rows import Record, Table
+from bertjax.errors import UserError
+
+UNREAD = "unread"
+"""The column that keeps a row which is not an object."""
+
+# Not strict, because hand-made files often hold raw tabs inside strings.
+_parse = json.JSONDecoder(strict=False).decode
+_ARROW = {bool: "bool", int: "int64", float: "float64"}
+
+
+def open_json(path: str, given_encoding: str | None) -> Table:
+    encoding = text_files.find_encoding(path, given_encoding)
+    if _is_jsonl(path, encoding):
+        return _table(path, lambda: _line_records(path, encoding), "line")
+    rows = _rows_of(path, _load(path, encoding))
+    return _table(path, lambda: map(_record, itertools.count(1), rows), "row")
+
+
+def _is_jsonl(path: str, encoding: str) -> bool:
+    """By content, since either is often saved under the other's suffix."""
+    lines = (line.strip() for _, line in text_files.decoded_lines(path, encoding) if line.strip())
+    first, second = next(lines, ""), next(lines, "")
+    if first.startswith("[") or first == "{":
+        return False
+    if text_files.source_of(path).suffix in (".jsonl", ".ndjson"):
+        return True
+    return first.endswith(("}", '"')) and second.startswith(("{", '"'))
+
+
+def _line_records(path: str, encoding: str) -> Iterator[Record]:
+    for number, raw in text_files.decoded_lines(path, encoding):
+        if not raw.strip():
+            continue
+        line, problem = text_files.mended(raw, encoding)
+        try:
+            record = _record(number, _parse(line))
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", error)
+            broken = f"is not valid JSON ({reason}). JSONL has one whole object on each line."
+            record = Record(number, {UNREAD: line}, broken)
+        yield record._replace(problem=problem) if problem else record
+
+
+def _load(path: str, encoding: str) -> Any:
+    try:
+        return _parse("\n".join(line for _, line in text_files.decoded_lines(path, encoding, True)))
+    except (ValueError, RecursionError) as error:
+        where = f", line {error.lineno:,}," if isinstance(error, json.JSONDecodeError) else ""
+        reason = getattr(error, "msg", error)
+        raise UserError(f"{path}{where} is not valid JSON ({reason}). Repair it.") from None
+
+
+def _rows_of(path: str, content: Any) -> list[Any]:
+    if isinstance(content, list):
+        return content
+    if isinstance(content, dict):
+        data, names = content.get("data"), content.get("columns")
+        if isinstance(data, list) and isinstance(names, list):  # pandas' orient="split".
+            return [
+                dict(zip(map(str, names), row, strict=True))
+                if isinstance(row, list) and len(row) == len(names)
+                else row
+                for row in data
+            ]
+        if isinstance(data, list):
+            return data
+        lists = [v for v in content.values() if isinstance(v, list) and v and type(v[0]) is dict]
+        if len(lists) == 1:
+            return lists[0]
+        if not lists and any(isinstance(value, str) for value in content.values()):
+            return [content]
+    raise UserError(
+        f'{path} has no one list of rows. Give a list of objects, or {{"data": [...]}}.'
+    )
+
+
+def _record(number: int, value: Any) -> Record:
+    if isinstance(value, dict):
+        return Record(number, value)
+    if isinstance(value, str):
+        return Record(number, {"text": value})
+    problem = "is not a JSON object. Give an object for each row."
+    return Record(number, {UNREAD: json.dumps(value, ensure_ascii=False)}, problem)
+
+
+def _table(path: str, records: Callable[[], Iterator[Record]], unit: str) -> Table:
+    """Reads everything once, since the last row may bring a new key or type."""
+    kinds: dict[str, set[type]] = {}
+    for record in records():
+        for name, value in record.values.items():
+            # A long id would lose digits as a float, and may not fit an int64.
+            is_long = type(value) is int and abs(value) > 2**53
+            kinds.setdefault(name, set()).add(str if is_long else type(value))
+    types = {}
+    for name, seen in kinds.items():
+        seen -= {type(None), int} if float in seen else {type(None)}
+        if len(seen) == 1 and (kind := seen.pop()) in _ARROW:
+            types[name] = _ARROW[kind]
+    return Table(path, tuple(kinds), records, unit, types=types)

@@ -1,0 +1,103 @@
+"""Predictions written beside their inputs, a row at a time."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bertjax import files
+from bertjax.datasets import writers
+from bertjax.datasets.inputs import Inputs, Row
+from bertjax.errors import UserError
+
+Fields = Mapping[str, type | tuple[str, ...]]
+"""Each result's type or, for a dict with a number for each label, the labels."""
+Result = Mapping[str, Any] | None
+
+_ARROW = {int: "int64", float: "float64", bool: "bool"}
+
+
+@dataclass(frozen=True)
+class Outputs:
+    write: Callable[[Row, Result], None]
+
+
+def merged(row: Row, result: Result, columns: Iterable[str] = ()) -> dict[str, Any]:
+    """The row's values, the result's and `error`, fit for JSON.
+
+    Give the input's `columns` so that a result has one name in all rows, whatever keys they have.
+    """
+    added = {**(result or {}), "error": row.problem}
+    names = _free_names(added, (*columns, *row.values))
+    return writers.plain({**row.values, **dict(zip(names, added.values(), strict=True))})
+
+
+@contextlib.contextmanager
+def open_outputs(path: str, inputs: Inputs, fields: Fields, overwrite: bool) -> Iterator[Outputs]:
+    """The file appears only if the block ends without an error."""
+    target, form, zipped = _target(path, inputs, overwrite)
+    # A slot is a result's name and, if it is one of a dict's, its label.
+    slots = [
+        (name, label)
+        for name, kind in fields.items()
+        for label in (kind if isinstance(kind, tuple) and form != "jsonl" else [None])
+    ]
+    wanted = [name if label is None else f"{_singular(name)}_{label}" for name, label in slots]
+    names = _free_names([*wanted, "error"], inputs.columns)
+    types = {name: inputs.types.get(name) for name in inputs.columns} | dict.fromkeys(names)
+    for column, (name, label) in zip(names, slots, strict=False):
+        types[column] = _ARROW.get(fields[name] if label is None else float)  # type: ignore[arg-type]
+
+    def values(row: Row, result: Result) -> dict[str, Any]:
+        added = [(result or {}).get(name) for name, _ in slots]
+        added = [
+            value if label is None or value is None else value.get(label)
+            for value, (_, label) in zip(added, slots, strict=True)
+        ]
+        return {**row.values, **dict(zip(names, (*added, row.problem), strict=True))}
+
+    with contextlib.ExitStack() as stack:
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(files.atomic_file(target))
+        except OSError as error:
+            raise UserError(f"Cannot write {path}: {error.strerror}.") from None
+        write = stack.enter_context(writers.open_writer(file, form, zipped, types))
+        yield Outputs(lambda row, result: write(values(row, result)))
+
+
+def _target(path: str, inputs: Inputs, overwrite: bool) -> tuple[Path, str, bool]:
+    target = files.local_path(path)
+    match = re.search(r"\.(?:(csv|tsv|jsonl)(\.gz)?|parquet)$", target.name.lower())
+    if not match:
+        raise UserError(
+            f"Cannot tell what format to write {path} in. End its name with .csv, .tsv or .jsonl "
+            "(each perhaps with .gz), or with .parquet."
+        )
+    if target.exists():
+        source = files.local_path(inputs.path)
+        if source.exists() and target.samefile(source):
+            raise UserError(f"{path} is the input. Give another name with --out.")
+        if not target.is_file():
+            raise UserError(f"{path} is a folder, a pipe or a device. Give a file's name.")
+        if not overwrite:
+            raise UserError(f"{path} exists. Give another name, or --overwrite.")
+    return target, match[1] or "parquet", bool(match[2])
+
+
+def _singular(name: str) -> str:
+    return re.sub("ies$", "y", name).removesuffix("s")
+
+
+def _free_names(names: Iterable[str], columns: Iterable[str]) -> list[str]:
+    """Case is ignored, as spreadsheets and databases ignore it."""
+    taken = {column.casefold() for column in columns}
+    free: list[str] = []
+    for name in names:
+        prefix = "prediction_" if name == "error" else "predicted_"
+        while name.casefold() in taken or name in free:
+            name = prefix + name
+        free.append(name)
+    return free

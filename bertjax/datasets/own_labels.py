@@ -1,0 +1,176 @@
+"""The classes, sets of classes and numbers in a user's label columns."""
+
+import logging
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from bertjax.config import Reading
+from bertjax.datasets import cells
+from bertjax.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_SEPARATORS = ";|,；，、"
+_NUMBERS = {
+    mark: re.compile(
+        rf"[-+]?(\d+|[1-9]\d?\d?([{thousands} ']\d{{3}})+|(?=[{point}]\d))"
+        rf"([{point}]\d*)?(e[-+]?\d+)?"
+    )
+    for mark, point, thousands in (("point", ".", ","), ("comma", ",", "."))
+}
+
+
+class Cell(NamedTuple):
+    place: str
+    value: Any
+
+
+def required(cell: Cell, column: str) -> Any:
+    if cells.is_empty(cell.value):
+        raise UserError(f"{cell.place}, has no label in {column!r}. Fill it in, or remove the row.")
+    if isinstance(cell.value, dict):
+        raise UserError(f"{cell.place}, has an object in {column!r}. Check --label-column.")
+    return cell.value
+
+
+def in_order(names: Iterable[str]) -> tuple[str, ...]:
+    unique = sorted(set(names), key=lambda name: (name.casefold(), name))
+    is_numeric = all(re.fullmatch(r"[-+]?\d+(\.\d+)?", name) for name in unique)
+    return tuple(sorted(unique, key=float) if is_numeric else unique)
+
+
+def classes(column: Sequence[Cell], name: str, reading: Reading) -> list[str]:
+    separator = reading.label_separator
+    whole = separator in ("none", "")
+    labels = []
+    for cell in column:
+        value = required(cell, name)
+        if not whole and (listed := cells.as_list(value)) is not None:
+            if len(listed) > 1:
+                raise _several(cell)
+            value = required(Cell(cell.place, listed[0] if listed else None), name)
+        labels.append(cells.as_name(value))
+    known = {label.casefold() for label in labels}
+    for label in () if whole else dict.fromkeys(labels):
+        parts = re.split(r"\s*[/+&]\s*", label.casefold())
+        joined = len(parts) > 1 and known.issuperset(parts)
+        if joined or any(mark in label for mark in ([separator] if separator else _SEPARATORS)):
+            raise _several(column[labels.index(label)])
+    spelling = _spellings(labels)
+    return [spelling[label] for label in labels]
+
+
+def _several(cell: Cell) -> UserError:
+    return UserError(
+        f"{cell.place}, seems to have several labels: {cell.value!r}. Give --task multilabel or, "
+        "if that is the name of one class, --label-separator none."
+    )
+
+
+def class_sets(column: Sequence[Cell], name: str, reading: Reading) -> list[tuple[str, ...]]:
+    """An empty cell or list means that no label applies; a null is a label that is missing."""
+    lists = [
+        cells.as_list(c.value if isinstance(c.value, str) else required(c, name)) for c in column
+    ]
+    separator = reading.label_separator
+    if separator is None:
+        separator = _separator([c for c, listed in zip(column, lists, strict=True) if not listed])
+    rows = []
+    for cell, listed in zip(column, lists, strict=True):
+        if listed is None:
+            text = str(cell.value)
+            listed = [text] if separator in ("none", "") else text.split(separator)
+        if any(isinstance(part, list | dict) for part in listed):
+            raise UserError(f"{cell.place}, has nested values in {name!r}. Give a list of names.")
+        rows.append([cells.as_name(part) for part in listed if not cells.is_empty(part)])
+    is_binary = {part for row in rows for part in row} <= {"0", "1"}
+    if is_binary and len(set(map(len, rows))) == 1 and len(rows[0]) > 1:
+        logger.info("Each cell of %s has a 0 or 1 for every label. Labels are numbered.", name)
+        return [tuple(str(n) for n, part in enumerate(row) if part == "1") for row in rows]
+    spelling = _spellings([part for row in rows for part in row])
+    return [in_order(spelling[part] for part in row) for row in rows]
+
+
+def _separator(column: Sequence[Cell]) -> str:
+    first = {mark: next((c for c in column if mark in str(c.value)), None) for mark in _SEPARATORS}
+    found = {mark: cell for mark, cell in first.items() if cell}
+    if len(found) > 1:
+        one, other, *_ = found
+        raise UserError(
+            f"{found[other].place}, has {other!r} in its labels, and {found[one].place}, has "
+            f"{one!r}. Say which separates labels with --label-separator."
+        )
+    if not found:
+        logger.info("No cell has labels joined by ; or | or a comma (see --label-separator).")
+    return next(iter(found), "none")
+
+
+def ticked(columns: dict[str, list[Cell]]) -> list[tuple[str, ...]]:
+    """The names of the columns that hold a 1."""
+    rows = []
+    for row in zip(*columns.values(), strict=True):
+        ticks = {}
+        for name, cell in zip(columns, row, strict=True):
+            if not cells.is_tick(required(cell, name)):
+                raise UserError(
+                    f"{cell.place}, has {cell.value!r} in {name!r}. Give 0 or 1, or name the "
+                    "labels' columns with --label-column."
+                )
+            ticks[name] = cells.TICKS[cells.as_name(cell.value).lower()]
+        rows.append(in_order(name for name in ticks if ticks[name]))
+    return rows
+
+
+def _spellings(labels: Sequence[str]) -> dict[str, str]:
+    """Each spelling's most common form, among those that differ only in case."""
+    counts = Counter(labels)
+    forms: dict[str, list[str]] = {}
+    for label in sorted(counts, key=lambda label: (-counts[label], label.swapcase())):
+        forms.setdefault(unicodedata.normalize("NFKC", label).casefold(), []).append(label)
+    stems: dict[str, str] = {}
+    for form, (usual, *others) in forms.items():
+        if others:
+            logger.info("The label %r is also written %s.", usual, ", ".join(map(repr, others)))
+        stem = re.sub(r"(?<=\D)[ _-](?=\D)|[.!?'\"]+$|^['\"]", "", form)
+        if (alike := stems.setdefault(stem, usual)) != usual:
+            logger.warning("The labels %r and %r look alike, and are two classes.", alike, usual)
+    return {label: same[0] for same in forms.values() for label in same}
+
+
+def numbers(column: Sequence[Cell], name: str, reading: Reading) -> list[float]:
+    """The whole column decides whether 1,234 is about one or about a thousand."""
+    texts = [
+        unicodedata.normalize("NFKC", str(required(cell, name))).strip().lower().replace("−", "-")
+        for cell in column
+    ]
+    written = [(c, t) for c, t in zip(column, texts, strict=True) if isinstance(c.value, str)]
+    mark = reading.decimal or _decimal_mark(written)
+    values = []
+    for cell, text in zip(column, texts, strict=True):
+        own = mark if isinstance(cell.value, str) else "point"
+        digits = re.sub("[, ']" if own == "point" else "[. ']", "", text).replace(",", ".")
+        if not _NUMBERS[own].fullmatch(text) or not math.isfinite(float(digits)):
+            raise UserError(
+                f"{cell.place}, has {cell.value!r} in {name!r}, which is not a finite number with "
+                f"a decimal {own}. Repair it, or check --label-column and --decimal."
+            )
+        values.append(float(digits))
+    return values
+
+
+def _decimal_mark(written: Sequence[tuple[Cell, str]]) -> str:
+    for _, text in written:
+        fits = [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(text)]
+        if len(fits) == 1:
+            return fits[0]
+    for cell, text in written:
+        if "," in text and _NUMBERS["comma"].fullmatch(text):
+            raise UserError(
+                f"{cell.place}, has {cell.value!r}, whose comma may mark decimals or thousands. "
+                "Give --decimal comma or --decimal point."
+            )
+    return "point"

@@ -1,0 +1,44 @@
+"""Rows from a file of any table format."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from bertjax.config import Reading
+from bertjax.data import decoding
+from bertjax.datasets import delimited, json_tables, parquet_tables, text_files
+from bertjax.datasets.table_rows import Table
+
+Format = Literal["parquet", "squad", "json", "delimited", "conll", "text"]
+
+_SUFFIXES: dict[Format, str] = {
+    "json": ".json .jsonl .ndjson",
+    "delimited": ".csv .tsv .tab .psv",
+    "conll": ".conll .conllu .iob .iob2 .bio",
+    "parquet": ".parquet .pq",
+}
+
+
+def format_of(path: str, reading: Reading) -> Format:
+    """By content where that is sure, and else by suffix. "text" is whatever is left."""
+    source = text_files.source_of(path)
+    if decoding.read_head(source, 5)[:5] == b"PAR1\x15":
+        return "parquet"
+    head = text_files.head_text(path, reading.encoding)
+    named = next((f for f, ends in _SUFFIXES.items() if source.suffix in ends.split()), None)
+    if named == "json" or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', head):
+        return "squad" if re.search(r'"paragraphs"\s*:\s*\[\s*\{', head) else "json"
+    flagged = reading.delimiter or reading.text_column or reading.header
+    return named or ("delimited" if flagged else "text")
+
+
+def open_table(path: str, reading: Reading, expected: Sequence[str] = ()) -> Table:
+    """`expected` are column names that, like those in `reading`, help to find the header."""
+    match format_of(path, reading):
+        case "parquet":
+            return parquet_tables.open_parquet(path)
+        case "json" | "squad":
+            return json_tables.open_json(path, reading.encoding)
+        case _:
+            flagged = (*reading.text_column, *reading.label_column, *reading.choice_column)
+            return delimited.open_delimited(path, reading, (*flagged, *expected))
