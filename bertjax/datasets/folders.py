@@ -1,6 +1,7 @@
 """Finding the files of a benchmark's split, in its folder or a parent of that."""
 
 import logging
+import os
 import re
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from bertjax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-COMPRESSED = r"(?:\.(?:gz|gzip|zst|zstd|bz2|xz))?"
+_COMPRESSED = r"(?:\.(?:gz|gzip|zst|zstd|bz2|xz))?"
+_COLLECTIONS = {"glue", "gluedata"}
 
 
 def looked_for(benchmark: Benchmark, split: Split) -> str:
@@ -23,12 +25,11 @@ def looked_for(benchmark: Benchmark, split: Split) -> str:
 def home_of(benchmark: Benchmark, folder: Path) -> Path:
     """A folder named for the benchmark wins: its parent's train.tsv may be another's."""
     names = {plain_name(name) for name in (benchmark.name, *benchmark.folders)}
-    children = [child for child in _entries(folder) if child.is_dir()]
-    glue = [child for child in children if plain_name(child.name) in ("glue", "gluedata")]
     parts = [part for parts in benchmark.splits.values() for part in parts]
-    for child in children + [entry for child in glue for entry in _entries(child)]:
-        if plain_name(child.name) in names and any(_candidates(child, part) for part in parts):
-            return child
+    near = [entry for entry in _entries(folder) if plain_name(entry.name) in names | _COLLECTIONS]
+    for entry in near + [inner for outer in near for inner in _entries(outer)]:
+        if plain_name(entry.name) in names and any(_candidates(entry, part) for part in parts):
+            return entry
     return folder
 
 
@@ -42,7 +43,7 @@ def find_part(folder: Path, part: Part) -> dict[str, list[Path]]:
 
 def choose(paths: list[Path], part: Part, split: Split) -> Path:
     # A file and its compressed twin are one candidate.
-    twins = {re.sub(COMPRESSED + "$", "", str(path), count=1): path for path in reversed(paths)}
+    twins = {re.sub(_COMPRESSED + "$", "", str(path), count=1): path for path in reversed(paths)}
     if len(twins) > 1:
         raise UserError(
             f"{paths[0].parent} holds several files that could be the {split} set: "
@@ -51,13 +52,15 @@ def choose(paths: list[Path], part: Part, split: Split) -> Path:
         )
     path = paths[0]
     if not any(_pattern(name.rpartition("/")[2]).fullmatch(path.name) for name in part.files):
-        logger.warning("There is no %s, so %s stands in for it.", part.files[0], path)
+        logger.warning("No %s file has its official name, so %s stands in.", split, path)
     return path
 
 
 def _candidates(folder: Path, part: Part) -> list[dict[str, list[Path]]]:
     """The matches of each official name, and then of names like train.sample.tsv."""
-    samples = [re.sub(r"(\.[a-z]+)?$", r".*\1", name, count=1) for name in part.files]
+    # Only a name that says its split: RACE.test.tar is no sample of RACE.tar.
+    named = [name for name in part.files if re.search("train|dev|val|test", name)]
+    samples = [re.sub(r"(\.[a-z]+)?$", r".*\1", name, count=1) for name in named]
     return [found for name in (*part.files, *samples) if (found := _matches(folder, name))]
 
 
@@ -65,7 +68,8 @@ def _matches(folder: Path, name: str) -> dict[str, list[Path]]:
     reached = [(folder, "")]
     for step in name.split("/"):
         if step == "..":
-            reached = [(path.resolve().parent, language) for path, language in reached]
+            above = [(path.resolve().parent, language) for path, language in reached]
+            reached = [pair for pair in above if os.access(pair[0], os.R_OK)]
             continue
         reached = [
             (entry, match.groupdict().get("language", language).lower())
@@ -82,7 +86,7 @@ def _matches(folder: Path, name: str) -> dict[str, list[Path]]:
 def _pattern(name: str) -> re.Pattern[str]:
     pattern = re.escape(name).replace(r"\*", ".*")
     pattern = pattern.replace(r"\{language\}", "(?P<language>[a-z]{2})")
-    return re.compile(pattern + COMPRESSED, re.IGNORECASE)
+    return re.compile(pattern + _COMPRESSED, re.IGNORECASE)
 
 
 def _entries(folder: Path) -> list[Path]:

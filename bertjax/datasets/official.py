@@ -32,7 +32,9 @@ def read_split(
         raise UserError(f"{benchmark.name} has no languages to choose from. Leave out {language}.")
     language = language.lower() if language else None
     parts = benchmark.splits.get(split, ())
-    if not local.is_dir():
+    # ATIS and RACE keep each split in a folder, which is then that split's file.
+    own_folder = any(local.name in part.files for part in parts)
+    if not local.is_dir() or (own_folder and not folders.find_part(local, parts[0])):
         sizes = [part.size for part in parts if part.size]
         return _read(benchmark, local, local.name, split, sizes, encoding, language)
 

@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import math
+import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from bertjax.errors import UserError
 logger = logging.getLogger(__name__)
 
 _ID = "index|idx|id|inputstoryid"
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 Lines = Iterable[tuple[int, str]]
 Rows = Iterator[tuple[int, dict[str, str]]]
@@ -35,9 +37,12 @@ def read_rows(benchmark: Benchmark, path: str, split: Split, encoding: str | Non
         if label is not None and label == columns.undecided:
             undecided += 1
             continue
+        texts = tuple(_text(column, row) for column in columns.texts)
+        if not any(texts) and not columns.broken_rows:
+            raise UserError(f"{path}, line {number} has no text. Mend or remove the line.")
         items.append(
             Item(
-                texts=tuple(_text(column, row) for column in columns.texts),
+                texts=texts,
                 choices=tuple(_text(column, row) for column in columns.choices),
                 label=_label(benchmark, label, f"{path}, line {number}"),
                 id=row.get(_find(_ID, row)) or str(len(items)),
@@ -97,7 +102,7 @@ def _json_rows(lines: Lines, columns: Columns, path: str) -> Rows:
 
 
 def _table_rows(lines: Lines, columns: Columns, path: str) -> Rows:
-    split = _csv_cells(lines, path) if columns.commas else ((n, t.split("\t")) for n, t in lines)
+    split = _csv_cells(lines, path) if columns.commas else _tab_cells(lines)
     stripped = ((number, [cell.strip() for cell in cells]) for number, cells in split)
     rows: Iterator[tuple[int, list[str]]] = (row for row in stripped if any(row[1]))
     if (first := next(rows, None)) is None:
@@ -113,6 +118,13 @@ def _table_rows(lines: Lines, columns: Columns, path: str) -> Rows:
     names = [name.lower() for name in header]
     broken = []
     for number, cells in rows:
+        if (
+            names[-2:] == ["label1", "gold_label"]
+            and 0 < len(cells) - len(names) <= 4
+            and cells[-1]
+        ):
+            # Some of SNLI's training rows have five annotators' labels, under a header for one.
+            del cells[len(names) - 1 : -1]
         if len(cells) == len(names) or (len(cells) > len(names) and not any(cells[len(names) :])):
             yield number, dict(zip(names, cells, strict=False))
         elif columns.broken_rows:
@@ -127,6 +139,22 @@ def _table_rows(lines: Lines, columns: Columns, path: str) -> Rows:
             "Left out %d lines of %s that do not have %d columns. The first is line %d.",
             *(len(broken), path, len(names), broken[0]),
         )
+
+
+def _tab_cells(lines: Lines) -> Iterator[tuple[int, list[str]]]:
+    """Quotes are text, unless all of them show that a spreadsheet has saved the file again."""
+    numbered = list(lines)
+    quoted = [
+        cell for _, line in numbered if '"' in line for cell in line.split("\t") if '"' in cell
+    ]
+    resaved = all(map(_QUOTED.fullmatch, quoted)) and (
+        any('""' in cell for cell in quoted) or numbered[0][1].startswith('"')
+    )
+    for number, line in numbered:
+        cells = line.split("\t")
+        if resaved:
+            cells = [cell[1:-1].replace('""', '"') if '"' in cell else cell for cell in cells]
+        yield number, cells
 
 
 def _csv_cells(lines: Lines, path: str) -> Iterator[tuple[int, list[str]]]:

@@ -8,7 +8,7 @@ from bertjax.datasets.items import Answer, Dataset, Item
 from bertjax.datasets.text_files import read_text
 from bertjax.errors import UserError
 
-_TYPES = {list: "a list", str: "a string", int: "a whole number"}
+_TYPES: dict[type, str] = {list: "a list", str: "a string"}
 
 
 def read_squad(path: str, encoding: str | None = None) -> Dataset:
@@ -52,6 +52,14 @@ def _answers(entry: dict[str, Any], where: str) -> tuple[Answer, ...] | None:
         return None
     inside = f"{where}: each answer"
     return tuple(
-        Answer(field(answer, "text", str, inside), field(answer, "answer_start", int, inside))
+        Answer(field(answer, "text", str, inside), _start(answer, inside))
         for answer in field(entry, "answers", list, where)
     )
+
+
+def _start(answer: dict[str, Any], where: str) -> int:
+    # Annotation tools and data frames write 15 as "15" or 15.0.
+    digits = str(answer.get("answer_start")).removesuffix(".0")
+    if not digits.removeprefix("-").isdecimal():
+        raise UserError(f'{where} should have a whole number as its "answer_start".')
+    return int(digits)
