@@ -16,6 +16,7 @@ from bertjax.data.batches import Batches
 from bertjax.data.corpus import Corpus, join
 from bertjax.sharding.mesh import make_mesh
 from bertjax.text.loading import load_tokenizer
+from bertjax.training.evaluation import HeldOut
 from bertjax.training.history import read_entries
 from bertjax.training.phases import build_phases, split_corpora
 from bertjax.training.resolving import default_task
@@ -64,10 +65,11 @@ def main(run: Path) -> None:
     data, tokenizer = reopen_data(config, record.stores, run), load_tokenizer(run / "tokenizer")
     phase = build_phases(config, task, tokenizer, data, make_mesh(""), run / "data" / "index")[-1]
     last = read_entries(run, config.steps)[-1]
-    assert phase.held_out, "The run holds nothing out."
+    assert isinstance(phase.evaluate, HeldOut), "The run holds nothing out."
+    held_out = phase.evaluate.batches
     if config.objective.kind == "causal":
         train = join(split_corpora(config, task, data)[0])
-        bigram = bigram_loss(train, phase.held_out, tokenizer.vocab_size)
+        bigram = bigram_loss(train, held_out, tokenizer.vocab_size)
         print(
             f"loss {last['eval_loss']:.3f}, bigram {bigram:.3f}, "
             f"unigram {last['unigram_lm_loss']:.3f}"
@@ -79,7 +81,7 @@ def main(run: Path) -> None:
 
         trees = HistGradientBoostingClassifier(random_state=0)
         trees.fit(*lengths_and_labels(phase.batches, 100_000 // config.batch_size))
-        features, labels = lengths_and_labels(phase.held_out, len(phase.held_out))
+        features, labels = lengths_and_labels(held_out, len(held_out))
         print(
             f"NSP accuracy {last['eval_nsp_accuracy']:.1%}, from lengths alone "
             f"{trees.score(features, labels):.1%}, on {len(labels):,} pairs, "

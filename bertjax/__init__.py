@@ -11,10 +11,13 @@ __all__ = [
     "DivergedError",
     "UserError",
     "__version__",
+    "evaluate",
     "export",
+    "finetune",
     "generate",
     "load",
     "load_config",
+    "predict",
     "prepare",
     "pretrain",
 ]

@@ -62,34 +62,49 @@ def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return merged
 
 
-def from_dict(kind: type[T], table: Mapping[str, Any], prefix: str = "") -> T:
+def from_dict(
+    kind: type[T], table: Mapping[str, Any], prefix: str = "", root: type | None = None
+) -> T:
     """Checks names and types. A field that the table lacks keeps its default."""
     hints = typing.get_type_hints(kind)
     for name in table:
         if name not in hints:
-            known = flatten(PretrainConfig() if prefix else kind())
+            known = _dotted_names(root or kind)
             nested = [field for field in known if field.endswith(f".{name}") or field == name]
             advice = suggestion(prefix + name, nested or [prefix + field for field in hints])
             raise UserError(f"There is no setting {prefix}{name}. {advice}")
     return kind(
-        **{name: _convert(hints[name], value, prefix + name) for name, value in table.items()}
+        **{
+            name: _convert(hints[name], value, prefix + name, root or kind)
+            for name, value in table.items()
+        }
     )
 
 
-def _convert(hint: Any, value: Any, name: str) -> Any:
+def _dotted_names(kind: type) -> list[str]:
+    return [
+        f"{name}.{inner}".rstrip(".")
+        for name, hint in typing.get_type_hints(kind).items()
+        for inner in (
+            _dotted_names(typing.cast(type, hint)) if dataclasses.is_dataclass(hint) else [""]
+        )
+    ]
+
+
+def _convert(hint: Any, value: Any, name: str, root: type) -> Any:
     origin, options = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         # TOML has no null, so it is spelt as on the command line.
-        return None if value in (None, "None") else _convert(options[0], value, name)
+        return None if value is None or value == "None" else _convert(options[0], value, name, root)
     if origin is tuple:
         values = value if isinstance(value, list | tuple | range) else [value]
-        return tuple(_convert(options[0], item, name) for item in values)
+        return tuple(_convert(options[0], item, name, root) for item in values)
     if origin is Literal:
         if value not in options:
             raise UserError(f"{name} cannot be {value!r}. {suggestion(str(value), options)}")
         return value
     if dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
-        return from_dict(typing.cast(type, hint), value, f"{name}.")
+        return from_dict(typing.cast(type, hint), value, f"{name}.", root)
     if isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's numbers too.
         value = int(value) if isinstance(value, numbers.Integral) else float(value)
     if (hint, type(value)) == (float, int) or (hint is str and isinstance(value, Path)):

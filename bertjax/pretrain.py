@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 from bertjax import files
@@ -26,7 +25,7 @@ from bertjax.text.loading import load_tokenizer
 from bertjax.training import resolving, run_data
 from bertjax.training.loop import train
 from bertjax.training.phases import build_phases
-from bertjax.training.state import abstract_state, new_state, restore_state
+from bertjax.training.state import abstract_state, describe, new_state, restore_state
 
 __all__ = ["run"]
 
@@ -60,7 +59,7 @@ def _begin(config: PretrainConfig, task: Task | None, mesh: Mesh, folder: Path) 
 
     phases = build_phases(config, task, tokenizer, data, mesh, folder / "data" / "index")
     like = abstract_state(config.model, task, mesh)
-    _describe(like.params, mesh)
+    describe(like, mesh)
     state = new_state(config.model, task, like, config.seed, pretrained)
     return train(config, task, mesh, phases, state, folder, start=0)
 
@@ -79,7 +78,7 @@ def _resume(
 
     phases = build_phases(config, task, tokenizer, data, mesh, folder / "data" / "index")
     like = abstract_state(config.model, task, mesh)
-    _describe(like.params, mesh)
+    describe(like, mesh)
     finished = step >= min(config.steps, config.stop_at or config.steps)
     log.info(
         f"{folder} is at step {step:,} already." if finished else f"Resuming at step {step:,}."
@@ -89,14 +88,6 @@ def _resume(
 
 def _name(task: Task | None) -> str | None:
     return None if task is None else type(task).__name__
-
-
-def _describe(params: Any, mesh: Mesh) -> None:
-    count = sum(leaf.size for leaf in jax.tree.leaves(params))
-    axes = ",".join(f"{axis}={size}" for axis, size in mesh.shape.items())
-    log.info(f"{count:,} parameters on {mesh.size} x {mesh.devices.flat[0].device_kind} ({axes}).")
-    if mesh.size < jax.device_count():
-        log.warning(f"The mesh uses only {mesh.size} of the {jax.device_count()} devices.")
 
 
 if __name__ == "__main__":

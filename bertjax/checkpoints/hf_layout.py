@@ -41,6 +41,10 @@ _BERT = {
     "heads/mlm/dense": "cls.predictions.transform.dense",
     "heads/mlm/norm": "cls.predictions.transform.LayerNorm",
     "heads/nsp/dense": "cls.seq_relationship",
+    "heads/classifier/dense": "classifier",
+    "heads/tagger/dense": "classifier",
+    "heads/choice/dense": "classifier",
+    "heads/span/dense": "qa_outputs",
 }
 _GPT_LAYERS = {
     "encoder/layer_N/attention/query": "h.N.attn.c_attn",
@@ -51,6 +55,8 @@ _GPT_LAYERS = {
     "encoder/layer_N/feed_forward/up": "h.N.mlp.c_fc",
     "encoder/layer_N/feed_forward/down": "h.N.mlp.c_proj",
     "encoder/layer_N/feed_forward_norm": "h.N.ln_2",
+    "heads/classifier/dense": "score",
+    "heads/choice/dense": "multiple_choice_head.summary",
 }
 MODULES = {
     "bert": _BERT,
@@ -63,6 +69,8 @@ MODULES = {
         "encoder/embeddings/tokens": "wte",
         "encoder/embeddings/positions": "wpe",
         "encoder/final_norm": "ln_f",
+        "heads/tagger/dense": "classifier",
+        "heads/span/dense": "qa_outputs",
         **_GPT_LAYERS,
     },
 }
@@ -89,7 +97,7 @@ class Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     transposed: bool
-    """BERT keeps kernels as [out, in]; GPT, like bertjax, as [in, out]."""
+    """BERT and all heads keep kernels as [out, in]; GPT's layers, like bertjax, as [in, out]."""
     third: int | None
     """GPT keeps query, key and value side by side in one tensor."""
 
@@ -113,7 +121,7 @@ def tensor_for(family: str, path: str, shape: tuple[int, ...]) -> Tensor | None:
     third = ("query", "key", "value").index(projection) if name.endswith("c_attn") else None
     if third is not None:
         shape = (*shape[:-1], 3 * shape[-1])
-    transposed = family == "bert" and leaf == "kernel"
+    transposed = leaf == "kernel" and (family == "bert" or path.startswith("heads/"))
     name += ".bias" if leaf == "bias" else ".weight"
     return Tensor(name, shape[::-1] if transposed else shape, transposed, third)
 

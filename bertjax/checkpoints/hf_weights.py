@@ -10,6 +10,7 @@ import numpy as np
 from bertjax import files
 from bertjax.checkpoints import hf_layout
 from bertjax.checkpoints.hf_files import stored_tensors
+from bertjax.checkpoints.hf_heads import task_spec
 from bertjax.errors import UserError
 from bertjax.sharding.rules import path_name
 
@@ -20,6 +21,7 @@ class HfWeights:
         config = files.read_json(folder / "config.json")
         self.family = hf_layout.family_of(config)
         self.model = hf_layout.model_config(config)
+        self.spec = task_spec(config, self.model)
         self._stored = {hf_layout.plain_name(one.name): one for one in stored_tensors(folder)}
         for copy, name in hf_layout.TIED[self.family].items():
             # A writer that stores a shared tensor once may keep either name.

@@ -16,6 +16,9 @@ from bertjax.text.tokenizer import Tokenizer
 
 RUN_KIND = "run"
 RUN_RECORD = "config.json"
+SWEEP_KIND = "sweep"
+SWEEP_RECORD = "sweep.json"
+SWEEP_VERSION = 1
 # Nothing here is a pickle or code.
 SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model"]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
@@ -34,6 +37,11 @@ def locate(name: str, weights: bool = True) -> Location:
     path, step = files.local_path(name), None
     if not path.exists() and (match := re.fullmatch(r"(.+)@(\d+)", name)):
         path, step = files.local_path(match[1]), int(match[2])
+    if files.is_record(path / SWEEP_RECORD, SWEEP_KIND):
+        record = files.read_record(path / SWEEP_RECORD, SWEEP_KIND, SWEEP_VERSION)
+        if "best" not in record:
+            raise UserError(f"The sweep in {path} is not finished. Give one of the runs in it.")
+        path = path / record["best"]
     if path.exists():
         is_run = files.is_record(path / RUN_RECORD, RUN_KIND)
         if step is not None and not is_run:

@@ -1,19 +1,24 @@
 """Trained weights behind one interface, whether from a run or from Hugging Face."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from jax.sharding import Mesh
 
+from bertjax.checkpoints.finetune_record import read_finetune_record
 from bertjax.checkpoints.hf_weights import HfWeights
 from bertjax.checkpoints.locate import Location, locate
-from bertjax.checkpoints.run_record import read_run_record
-from bertjax.config import ModelConfig
+from bertjax.checkpoints.run_record import read_body, read_run_record
+from bertjax.config import ModelConfig, TaskSpec
 from bertjax.errors import UserError
 from bertjax.kernels.backend import Backend
+from bertjax.tasks.kinds import make_task
+from bertjax.tasks.labelled import Setting, TaskClass
 from bertjax.tasks.masked_lm import HEADS
-from bertjax.tasks.task import Params, abstract_params
+from bertjax.tasks.task import Objective, Params, abstract_params
+from bertjax.tasks.tuning import Tuning
 from bertjax.text.tokenizer import Tokenizer
 
 
@@ -24,31 +29,50 @@ class Pretrained:
     """Given a tree of shapes, the names of the heads that there are weights for."""
     load: Callable[[Any], Any]
     """Fills a tree of shapes, or raises an error that names what is missing."""
+    spec: TaskSpec | None = None
+    """What it was fine-tuned for."""
 
     def load_stored(self, like: Params) -> Params:
         """The encoder, and those of `like`'s heads that there are weights for."""
         stored = self.heads(like)
         return self.load(like | {"heads": {k: v for k, v in like["heads"].items() if k in stored}})
 
-    def load_all(self, mesh: Mesh) -> Params:
-        """The encoder, and every stored head that bertjax knows."""
-        heads = {name: head(self.model, Backend()) for name, head in HEADS.items()}
-        return self.load_stored(abstract_params(self.model, heads, mesh))
+    def load_all(self, mesh: Mesh, task: Objective | None = None) -> Params:
+        """The encoder, the task's heads, and any heads of BERT's pretraining that are stored."""
+        needed = task.heads(self.model, Backend()) if task else {}
+        heads = {name: head(self.model, Backend()) for name, head in HEADS.items()} | dict(needed)
+        like = abstract_params(self.model, heads, mesh)
+        wanted = {*self.heads(like), *needed}
+        return self.load(like | {"heads": {k: v for k, v in like["heads"].items() if k in wanted}})
+
+    def objective(self, tokenizer: Tokenizer, own: TaskClass | None = None) -> Objective | None:
+        """The task that it was fine-tuned for, unless that is a user's own and not given."""
+        if self.spec is None or (self.spec.own_task and own is None):
+            return None
+        return Tuning(make_task(Setting(self.spec, self.model, tokenizer), own))
 
 
 def open_pretrained(model: str | Location) -> Pretrained:
     path, is_run, wanted = locate(model) if isinstance(model, str) else model
     if not is_run:
         weights = HfWeights(path)
-        return Pretrained(weights.model, weights.heads, weights.load)
+        return Pretrained(weights.model, weights.heads, weights.load, weights.spec)
 
     from bertjax.checkpoints import steps  # Orbax takes seconds to import.
 
     step = steps.pick_step(path, wanted)
+    if read_body(path)["command"] == "finetune":
+        record = read_finetune_record(path)
+        architecture, spec = record.model, record.task
+        if (threshold := steps.saved_threshold(path, step)) is not None:
+            spec = dataclasses.replace(spec, threshold=threshold)
+    else:
+        architecture, spec = read_run_record(path).config.model, None
     return Pretrained(
-        read_run_record(path).config.model,
+        architecture,
         lambda like: steps.saved_heads(path, step),
         lambda like: steps.restore(path, step, "params", like),
+        spec,
     )
 
 

@@ -36,31 +36,47 @@ class RunRecord:
     """The token stores that the run reads, with their fingerprints."""
 
 
-def write_run_record(folder: Path, record: RunRecord) -> None:
-    body = {"bertjax": __version__, "command": "pretrain", **dataclasses.asdict(record)}
+def write_body(folder: Path, command: str, body: dict[str, Any]) -> None:
+    body = {"bertjax": __version__, "command": command, **body}
     files.write_record(folder / RUN_RECORD, RUN_KIND, VERSION, body)
 
 
-def read_run_record(folder: Path) -> RunRecord:
+def read_body(folder: Path, command: str | None = None) -> dict[str, Any]:
     body = files.read_record(folder / RUN_RECORD, RUN_KIND, VERSION)
+    if command not in (None, body["command"]):
+        raise UserError(f"{folder} holds a {body['command']} run. Give {command} another --out.")
+    return body
+
+
+def write_run_record(folder: Path, record: RunRecord) -> None:
+    write_body(folder, "pretrain", dataclasses.asdict(record))
+
+
+def read_run_record(folder: Path) -> RunRecord:
+    body = read_body(folder, "pretrain")
     return RunRecord(from_dict(PretrainConfig, body["config"]), body["task"], body["stores"])
 
 
 def check_resumable(stored: RunRecord, config: PretrainConfig, task: str | None) -> None:
     before = flatten(stored.config) | {"task": stored.task}
-    after = flatten(config) | {"task": task}
+    refuse_changes(config.out, before, flatten(config) | {"task": task}, MAY_CHANGE)
+
+
+def refuse_changes(
+    out: str, before: dict[str, Any], after: dict[str, Any], may_change: tuple[str, ...]
+) -> None:
     changed = [
         name
         for name in before
-        if not name.startswith(MAY_CHANGE) and _plain(before[name]) != _plain(after[name])
+        if not name.startswith(may_change) and _plain(before[name]) != _plain(after[name])
     ]
     if not changed:
         return
     lines = [f"  {name} was {before[name]!r}, and is now {after[name]!r}" for name in changed]
     remedy = "Give the earlier values to resume, or another --out for a new run."
     if "steps" in changed:
-        remedy += " To pause early, use --stop-at; to train further, start a new run with --init."
-    raise UserError("\n".join([f"{config.out} holds a run with other settings:", *lines, remedy]))
+        remedy += " To pause early, use --stop-at; to train further, start a new run from this one."
+    raise UserError("\n".join([f"{out} holds a run with other settings:", *lines, remedy]))
 
 
 def _plain(value: Any) -> Any:

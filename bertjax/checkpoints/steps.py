@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,24 @@ def saved_steps(run: Path) -> list[int]:
 
 
 def pick_step(run: Path, step: int | None) -> int:
+    """By default the best step if the run chooses one, and otherwise the latest."""
     steps = saved_steps(run)
     if not steps:
         raise UserError(f"{run} has no checkpoint yet.")
-    if step is not None and step not in steps:
+    if step is None:
+        step = _info(run, steps[-1]).get("best") or steps[-1]
+    if step not in steps:
         raise UserError(f"{run} has no step {step}. It has: {', '.join(map(str, steps))}.")
-    return steps[-1] if step is None else step
+    return step
+
+
+class _KeepBest:
+    """An Orbax preservation policy."""
+
+    step: int | None = None
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        return [checkpoint.step == self.step for checkpoint in checkpoints]
 
 
 class Saver:
@@ -37,10 +50,14 @@ class Saver:
         logging.getLogger("absl").setLevel(logging.ERROR)
         self._folder = (run / "checkpoints").resolve()
         policies = ocp.checkpoint_managers
-        self._milestone = config.milestone
+        self._milestone, self._best = config.milestone, _KeepBest()
         # Those of earlier starts stay too, whatever the setting is now.
         milestones = [step for step in saved_steps(run) if _is_milestone(run, step)]
-        keep: list[Any] = [policies.LatestN(config.keep), policies.CustomSteps(milestones)]
+        keep: list[Any] = [
+            policies.LatestN(config.keep),
+            policies.CustomSteps(milestones),
+            self._best,
+        ]
         if config.milestone:
             keep.append(policies.EveryNSteps(config.milestone))
         options = ocp.CheckpointManagerOptions(
@@ -51,12 +68,21 @@ class Saver:
         )
         self._manager = ocp.CheckpointManager(self._folder, options=options)
 
-    def save(self, step: int, params: Any, moments: Any) -> None:
-        """Returns once the arrays are copied from the devices."""
+    def save(
+        self,
+        step: int,
+        params: Any,
+        moments: Any,
+        best: int | None = None,
+        threshold: float | None = None,
+    ) -> None:
+        """Returns once the arrays are copied from the devices. The `best` step so far stays."""
         self.wait()
+        self._best.step = best
         info = {"format": f"bertjax-{KIND}", "version": VERSION, "step": step}
         info["heads"] = list(params["heads"])
         info["milestone"] = bool(self._milestone and step % self._milestone == 0)
+        info |= {"best": best, "threshold": threshold}
         items = ocp.args.Composite(
             info=ocp.args.JsonSave(info),
             params=ocp.args.PyTreeSave(params),
@@ -75,6 +101,11 @@ class Saver:
 
 def saved_heads(run: Path, step: int) -> list[str]:
     return _info(run, step)["heads"]
+
+
+def saved_threshold(run: Path, step: int) -> float | None:
+    """The no-answer threshold that was tuned for these weights, if one was."""
+    return _info(run, step).get("threshold")
 
 
 def _is_milestone(run: Path, step: int) -> bool:

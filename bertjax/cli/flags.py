@@ -12,7 +12,7 @@ T = TypeVar("T")
 Results = Iterator[tuple[dict[str, Any], str]]
 """What a command yields: each result as a JSON object, and as text."""
 
-TEXT_FLAGS = ("--text", "--prompt")
+TEXT_FLAGS = ("--text", "--prompt", "--pair", "--question")
 
 
 def parse(command: str, default: T, flags: list[str], description: str | None = None) -> T:
@@ -35,7 +35,7 @@ def parse(command: str, default: T, flags: list[str], description: str | None = 
 
 
 def bind_text(flags: list[str]) -> list[str]:
-    """Joins --text and --prompt to their values, which are text even if they look like flags."""
+    """Joins each of TEXT_FLAGS to its value, which is text even if it looks like a flag."""
     bound, rest = [], iter(flags)
     for flag in rest:
         value = next(rest, None) if flag in TEXT_FLAGS else None

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from bertjax import __version__
-from bertjax.cli import training, using
+from bertjax.cli import tasks, training, using
 from bertjax.cli.flags import Results, bind_text
 from bertjax.errors import DivergedError, Stopped, UserError, suggestion
 from bertjax.terminal import show_log
@@ -16,6 +16,9 @@ from bertjax.terminal import show_log
 # Each parses its flags before it imports its work, so that --help is quick.
 COMMANDS: dict[str, Callable[[list[str], bool], Results]] = {
     "pretrain": training.pretrain,
+    "finetune": tasks.finetune,
+    "evaluate": tasks.evaluate,
+    "predict": tasks.predict,
     "generate": using.generate,
     "fill-mask": using.fill_mask,
     "score": using.score,

@@ -41,20 +41,25 @@ def pretrain(flags: list[str], as_json: bool) -> Results:
     if result["step"] < config.steps:
         console.print("Next: run the same command without --stop-at, to go on.")
         return
-    command, run = (
-        shlex.quote(x) for x in (os.environ.get("BERTJAX_COMMAND", "bertjax"), config.out)
-    )
     if config.objective.kind == "mlm":
         text = (
             "Return the number [MASK] bytes." if name == "quickstart" else "It was one [MASK] them."
         )
-        console.print(f"Next: {command} fill-mask --model {run} --text '{text}'")
+        console.print(next_command("fill-mask", config.out, f"--text '{text}'"))
     elif config.model.direction == "left":
-        console.print(f"Next: {command} generate --model {run} --prompt 'It was'")
+        console.print(next_command("generate", config.out, "--prompt 'It was'"))
     if name == "quickstart":
         console.print(
-            f"Then: {command} pretrain --config bert-tiny --data YOUR_TEXT --out runs/mine"
+            f"Then: {_program()} pretrain --config bert-tiny --data YOUR_TEXT --out runs/mine"
         )
+
+
+def next_command(command: str, model: str, flags: str) -> str:
+    return f"Next: {_program()} {command} --model {shlex.quote(model)} {flags}"
+
+
+def _program() -> str:
+    return shlex.quote(os.environ.get("BERTJAX_COMMAND", "bertjax"))
 
 
 def prepare(flags: list[str], as_json: bool) -> Results:

@@ -1,12 +1,23 @@
 """Every setting, as frozen dataclasses. Each field is also a dotted command-line flag."""
 
 from bertjax.config.bench import BenchConfig as BenchConfig
+from bertjax.config.finetuning import (
+    FinetuneConfig,
+    OptimizerChanges,
+    SelectionConfig,
+    SweepConfig,
+)
 from bertjax.config.model import ARCHITECTURE as ARCHITECTURE
 from bertjax.config.model import Direction as Direction
 from bertjax.config.model import ModelConfig
+from bertjax.config.predicting import EvaluateConfig, PredictConfig
+from bertjax.config.predicting import Predicting as Predicting
 from bertjax.config.pretraining import ObjectiveConfig, PretrainConfig
 from bertjax.config.reading import Kind as Kind
 from bertjax.config.reading import Reading as Reading
+from bertjax.config.task_spec import HeadConfig
+from bertjax.config.task_spec import TaskSpec as TaskSpec
+from bertjax.config.task_spec import Windowing as Windowing
 from bertjax.config.text import CorpusConfig, PrepareConfig, TokenizerConfig
 from bertjax.config.text import CorpusFormat as CorpusFormat
 from bertjax.config.text import TokenizerKind as TokenizerKind
@@ -28,14 +39,21 @@ __all__ = [
     "CheckpointConfig",
     "ComputeConfig",
     "CorpusConfig",
+    "EvaluateConfig",
     "EvaluationConfig",
     "ExportConfig",
+    "FinetuneConfig",
     "GenerateConfig",
+    "HeadConfig",
     "LogConfig",
     "ModelConfig",
     "ObjectiveConfig",
+    "OptimizerChanges",
     "OptimizerConfig",
+    "PredictConfig",
     "PrepareConfig",
     "PretrainConfig",
+    "SelectionConfig",
+    "SweepConfig",
     "TokenizerConfig",
 ]

@@ -140,8 +140,9 @@ class Batches:
 
 
 def _scatter(values: np.ndarray, where: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    result = np.zeros(shape, np.float32 if values.dtype.kind == "f" else np.int32)
-    result.reshape(-1)[where] = values
+    each = values.shape[1:]
+    result = np.zeros((*shape, *each), np.float32 if values.dtype.kind == "f" else np.int32)
+    result.reshape(-1, *each)[where] = values
     return result
 
 

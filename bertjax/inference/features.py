@@ -8,11 +8,13 @@ import numpy as np
 from jax import Array
 
 from bertjax.config import Features
+from bertjax.data.marked import Marked
+from bertjax.data.windows import windows
 from bertjax.errors import UserError
 from bertjax.inference import inputs
 from bertjax.inference.inputs import Input, Tokenized
 from bertjax.inference.network import Network
-from bertjax.inference.reading import Reader, Request
+from bertjax.inference.reading import Reader
 from bertjax.tasks.task import Params
 
 
@@ -66,7 +68,7 @@ def embed(
 
 def _job(
     network: Network, item: Tokenized, features: Features
-) -> tuple[Tokenized, int, list[Request]]:
+) -> tuple[Tokenized, int, list[Marked]]:
     ids, whole, size = item.encoding.ids, features.level == "text", inputs.room(network)
     if not features.window:
         inputs.check_fits(network, item, "Give --window to read it in overlapping windows.")
@@ -77,12 +79,12 @@ def _job(
             raise UserError(f"Input {item.number} is empty, and {network.name} has no end-of-text.")
         ids = [network.tokenizer.separator]
     requests = []
-    for span in inputs.windows(len(ids), size, max(1, size // 2), network.config.direction):
+    for span in windows(len(ids), size, max(1, size // 2), network.config.direction):
         tokens, offset = inputs.framed(network, ids[span.start : span.end])
         # A text's vector takes in its [CLS] and [SEP], as sentence encoders are trained to.
         first = 0 if whole and span.first == 0 else span.first - span.start + offset
         last = len(tokens) if whole and span.last == len(ids) else span.last - span.start + offset
-        requests.append(Request(tokens, np.arange(first, last)))
+        requests.append(Marked(tokens, np.arange(first, last)))
     return item, len(requests), requests
 
 

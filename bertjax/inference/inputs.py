@@ -1,4 +1,4 @@
-"""From a user's texts or ids to checked tokens, and from long ones to overlapping windows."""
+"""From a user's texts or ids to checked tokens."""
 
 import itertools
 import numbers
@@ -20,15 +20,6 @@ class Tokenized(NamedTuple):
     """The input's place, from 1."""
     text: str
     encoding: Encoding
-
-
-class Window(NamedTuple):
-    """Tokens start to end are read, and the outputs of first to last are kept."""
-
-    start: int
-    end: int
-    first: int
-    last: int
 
 
 def tokenized(network: Network, inputs: Iterable[Input]) -> Iterator[Tokenized]:
@@ -78,17 +69,6 @@ def check_fits(network: Network, item: Tokenized, remedy: str) -> None:
             f"Input {item.number} has {count + extra:,} tokens{counting}, and {network.name} reads "
             f"{network.config.max_positions:,} at most. {remedy}"
         )
-
-
-def windows(count: int, size: int, stride: int, direction: str) -> list[Window]:
-    """Windows that start `stride` apart and keep each token once, where it sees the most."""
-    starts = list(range(0, max(count - size, 0) + stride, stride))
-    ends = [min(start + size, count) for start in starts]
-    overlaps = zip(starts[1:], ends, strict=False)
-    cuts = [
-        {"left": end, "right": start}.get(direction, (start + end) // 2) for start, end in overlaps
-    ]
-    return list(map(Window, starts, ends, [0, *cuts], [*cuts, count]))
 
 
 def shown(tokenizer: Tokenizer, index: int) -> str:

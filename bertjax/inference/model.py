@@ -4,32 +4,53 @@ import dataclasses
 import functools
 import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from bertjax.checkpoints.locate import find_tokenizer, locate
 from bertjax.checkpoints.pretrained import check_vocabulary, open_pretrained
-from bertjax.config import ComputeConfig, Features, Precision, Sampling, TokenizerConfig
+from bertjax.config import (
+    ComputeConfig,
+    Features,
+    Precision,
+    Predicting,
+    Sampling,
+    TaskSpec,
+    TokenizerConfig,
+)
 from bertjax.errors import UserError
 from bertjax.inference import features, generation, scoring
 from bertjax.inference.attention_maps import AttentionMaps, attention_maps, attention_program
 from bertjax.inference.compilation_cache import keep_compiled_programs
 from bertjax.inference.decoding import Decoder
+from bertjax.inference.given_items import as_item
 from bertjax.inference.inputs import Input
 from bertjax.inference.network import Network
+from bertjax.inference.predicting import Predictor, with_settings
 from bertjax.kernels.allocator import keep_freed_memory
 from bertjax.kernels.backend import choose_dtype
 from bertjax.models.transformer import Transformer
 from bertjax.presets import from_dict
 from bertjax.sharding.mesh import make_mesh
+from bertjax.tasks.kinds import make_task
+from bertjax.tasks.labelled import LabelledTask, Setting, TaskClass
 
 Inputs = Input | Iterable[Input]
 
 
-def load(model: str | os.PathLike[str], *, mesh: str = "", dtype: Precision = "auto") -> "Model":
-    """Loads a run (RUN or RUN@STEP), a Hugging Face folder or a Hub id onto the devices."""
+def load(
+    model: str | os.PathLike[str],
+    *,
+    mesh: str = "",
+    dtype: Precision = "auto",
+    task: TaskClass | None = None,
+) -> "Model":
+    """Loads a run (RUN or RUN@STEP), a Hugging Face folder or a Hub id onto the devices.
+
+    `task` is the class that the model was fine-tuned with, if that was one of your own.
+    """
     name, compute = os.fspath(model), from_dict(ComputeConfig, {"dtype": dtype})
     if not name:
         raise UserError("No model was named. Give --model, with a folder or a Hub id.")
@@ -40,22 +61,29 @@ def load(model: str | os.PathLike[str], *, mesh: str = "", dtype: Precision = "a
     tokenizer = find_tokenizer(str(location.path), TokenizerConfig())
     check_vocabulary(pretrained.model.vocab_size or 0, tokenizer)
     exact = np.dtype(np.float32) if dtype == "auto" else choose_dtype(compute, None)
-    network = Network(
-        name, pretrained.model, pretrained.load_all(devices), tokenizer, devices, exact
-    )
-    return Model(network, choose_dtype(compute, devices.devices.flat[0]))
+    params = pretrained.load_all(devices, pretrained.objective(tokenizer, task))
+    network = Network(name, pretrained.model, params, tokenizer, devices, exact)
+    return Model(network, choose_dtype(compute, devices.devices.flat[0]), pretrained.spec, task)
 
 
 class Model:
     """Each method takes one text and gives one result, or takes a list and gives a list. Given an
     iterator, it gives an iterator and works in flat memory. A list of ids can stand for a text."""
 
-    def __init__(self, network: Network, generation_dtype: Any) -> None:
+    def __init__(
+        self,
+        network: Network,
+        generation_dtype: Any,
+        spec: TaskSpec | None = None,
+        own_task: TaskClass | None = None,
+    ) -> None:
         self.config, self.params, self.tokenizer = network.config, network.params, network.tokenizer
         self.module = Transformer(network.config)
         """Apply it to {"params": model.params["encoder"]}."""
         self._network, self._generation_dtype = network, generation_dtype
+        self._spec, self._own_task = spec, own_task
         # Each of these holds compiled programs.
+        self._predictors: dict[tuple[int | None, bool], Predictor] = {}
         self._build = functools.cache(lambda make, *options: make(network, *options))
 
     def __repr__(self) -> str:
@@ -97,6 +125,36 @@ class Model:
 
     def attention(self, text: Input) -> AttentionMaps:
         return attention_maps(self._network, self._build(attention_program), text)
+
+    def predict(self, inputs: Any, **settings: Any) -> Any:
+        """A dict for a text, for a tuple of two, or for a dict with the keys text, pair, question,
+        choices or words. The settings are Predicting's fields."""
+        task, predictor = self._predicting(from_dict(Predicting, settings))
+        one = isinstance(inputs, str | bytes | tuple | Mapping) or not isinstance(inputs, Iterable)
+        numbered = enumerate([inputs] if one else inputs, 1)
+        items = (as_item(given, task.setting.spec, number) for number, given in numbered)
+        results = predictor.predict(task, items)
+        if isinstance(inputs, Iterator):
+            return results
+        every = list(results)
+        return every[0] if one else every
+
+    def _task_spec(self) -> TaskSpec:
+        if self._spec is None:
+            raise UserError(
+                f"{self._network.name} has no task head: no classifier, score or qa_outputs "
+                "tensors of a fine-tuned class. Train one with bertjax finetune."
+            )
+        return self._spec
+
+    def _predicting(self, settings: Predicting) -> tuple[LabelledTask, Predictor]:
+        spec = with_settings(self._task_spec(), settings, self.config)
+        if spec.kind == "lm":
+            raise UserError(f"{self._network.name} is a language model. Use generate or score.")
+        task = make_task(Setting(spec, self.config, self.tokenizer), self._own_task)
+        if (key := (settings.batch_size, settings.pack)) not in self._predictors:
+            self._predictors[key] = Predictor(self._network, task, *key)
+        return task, self._predictors[key]
 
     def _embedded(self, texts: Iterable[Input], chosen: Features) -> Iterator[features.Embedded]:
         reader = self._build(features.feature_reader, chosen.layers, chosen.combine)

@@ -3,11 +3,12 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from bertjax.data.marked import Marked
 from bertjax.data.packing import best_fit
 from bertjax.inference.network import Network, power_of_two
 from bertjax.sharding.mesh import row_shards
@@ -22,22 +23,20 @@ PACKED_ROW = 128
 MARKS = {"cpu": 256, "gpu": 2048, "tpu": 2048}
 
 
-class Request(NamedTuple):
-    tokens: np.ndarray
-    marks: np.ndarray
-    """The positions to read."""
-    labels: np.ndarray | None = None
-    """A token for each mark, for heads that want one."""
-
-
 class Reader:
     """`states(params, *rows)` gives features [R, L, D]. `head(params, features, labels)` turns
     those of some marks into an array with a row for each; without one, they are the result."""
 
     def __init__(
-        self, network: Network, states: Callable[..., Any], head: Callable[..., Any] | None = None
+        self,
+        network: Network,
+        states: Callable[..., Any],
+        head: Callable[..., Any] | None = None,
+        rows: int | None = None,
+        pack: bool = True,
     ) -> None:
-        self._network = network
+        """`rows` is the most in a batch. None suits the device."""
+        self._network, self._rows, self._pack = network, rows, pack
         self._states = network.jit(states)
         self._head = head and network.jit(functools.partial(_at_slots, network, head))
         platform, shards = network.mesh.devices.flat[0].platform, row_shards(network.mesh)
@@ -45,32 +44,35 @@ class Reader:
         self._marks = MARKS.get(platform, MARKS["gpu"]) * shards
 
     def read(
-        self, jobs: Iterable[tuple[T, int, Iterable[Request]]]
+        self, jobs: Iterable[tuple[T, int, Iterable[Marked]]], params: Any = None
     ) -> Iterator[tuple[T, Iterator[np.ndarray]]]:
         """Each job is anything, its number of requests, and those. Gives that back with a result
-        for each request, to be used up before the next job is asked for."""
+        for each request, to be used up before the next job is asked for. `params` replace the
+        network's own."""
         ahead, behind = itertools.tee(jobs)
-        results = self._results(request for _, _, requests in ahead for request in requests)
+        every = (request for _, _, requests in ahead for request in requests)
+        results = self._results(every, params or self._network.cast_params)
         for item, count, _ in behind:
             yield item, itertools.islice(results, count)
 
-    def _results(self, requests: Iterator[Request]) -> Iterator[np.ndarray]:
-        group: list[Request] = []
+    def _results(self, requests: Iterator[Marked], params: Any) -> Iterator[np.ndarray]:
+        group: list[Marked] = []
         tokens = 0
         for request in requests:
             group.append(request)
             tokens += len(request.tokens)
             if tokens >= self._batch_tokens * BATCHES_PACKED_TOGETHER:
-                yield from self._run_group(group)
+                yield from self._run_group(group, params)
                 group, tokens = [], 0
         if group:
-            yield from self._run_group(group)
+            yield from self._run_group(group, params)
 
-    def _run_group(self, group: list[Request]) -> list[np.ndarray]:
+    def _run_group(self, group: list[Marked], params: Any) -> list[np.ndarray]:
         network, lengths = self._network, np.array([len(request.tokens) for request in group])
-        length = network.length_bucket(max(int(lengths.max()), min(int(lengths.sum()), PACKED_ROW)))
-        rows, offsets = best_fit(lengths, length)
-        per_batch = network.row_bucket(max(1, self._batch_tokens // length))
+        shared = min(int(lengths.sum()), PACKED_ROW) if self._pack else 0
+        length = network.length_bucket(max(int(lengths.max()), shared))
+        rows, offsets = best_fit(lengths if self._pack else np.full(len(group), length), length)
+        per_batch = self._rows or network.row_bucket(max(1, self._batch_tokens // length))
         batches: dict[int, list[tuple[int, int]]] = {}
         for number, (row, offset) in enumerate(zip(rows, offsets, strict=True)):
             batches.setdefault(row // per_batch, []).append(
@@ -78,7 +80,7 @@ class Reader:
             )
 
         results: list[Any] = [None] * len(group)
-        launched = (self._launch(group, members, length) for members in batches.values())
+        launched = (self._launch(group, members, length, params) for members in batches.values())
         for members, collect in zip(batches.values(), _one_ahead(launched), strict=True):
             ends = np.cumsum([len(group[number].marks) for number, _ in members])
             for (number, _), part in zip(members, np.split(collect(), ends[:-1]), strict=True):
@@ -86,12 +88,12 @@ class Reader:
         return results
 
     def _launch(
-        self, group: list[Request], members: list[tuple[int, int]], length: int
+        self, group: list[Marked], members: list[tuple[int, int]], length: int, params: Any
     ) -> Callable[[], np.ndarray]:
         """`members` are the numbers of some requests, each with its first slot in the batch."""
-        network, params = self._network, self._network.cast_params
+        network = self._network
         count = network.row_bucket(max(slot for _, slot in members) // length + 1)
-        tokens, positions, _, ids = arrays = np.zeros((4, count * length), np.int32)
+        tokens, positions, types, ids = arrays = np.zeros((4, count * length), np.int32)
         for identity, (number, slot) in enumerate(members, 1):
             size = len(group[number].tokens)
             span = slice(slot, slot + size)
@@ -100,6 +102,8 @@ class Reader:
                 np.arange(size),
                 identity,
             )
+            if (second := group[number].second) is not None:
+                types[slot + second : slot + size] = 1
         features = self._states(params, *network.put(list(arrays.reshape(4, count, length))))
         slots = np.concatenate([slot + group[number].marks for number, slot in members])
         if self._head is None:
@@ -124,7 +128,7 @@ def _one_ahead(items: Iterator[T]) -> Iterator[T]:
     yield waiting
 
 
-def _labels(request: Request) -> np.ndarray:
+def _labels(request: Marked) -> np.ndarray:
     return np.zeros_like(request.marks) if request.labels is None else request.labels
 
 

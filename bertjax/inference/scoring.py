@@ -10,16 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bertjax.data.marked import Marked
+from bertjax.data.windows import windows
 from bertjax.errors import UserError
 from bertjax.inference import inputs
 from bertjax.inference.inputs import Input, Tokenized
 from bertjax.inference.network import Network
-from bertjax.inference.reading import Reader, Request
+from bertjax.inference.reading import Reader
 from bertjax.kernels.cross_entropy import cross_entropy, output_table
 from bertjax.tasks.masked_lm import MaskedHead
 from bertjax.tasks.task import Params
 
-Job = tuple[list[int], int, Iterable[Request]]
+Job = tuple[list[int], int, Iterable[Marked]]
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,14 @@ def _logits(network: Network, params: Params, x: Any) -> Array:
     return logits[..., : network.tokenizer.vocab_size]
 
 
-def score_reader(network: Network) -> Reader:
+def score_reader(network: Network, rows: int | None = None, pack: bool = True) -> Reader:
     if network.config.direction == "both":
         network.require_mlm_head("Scoring")
 
     def logprobs(params: Params, x: Array, labels: Array) -> Array:
         return -cross_entropy(_logits(network, params, x), labels)
 
-    return Reader(network, functools.partial(_last_states, network), logprobs)
+    return Reader(network, functools.partial(_last_states, network), logprobs, rows, pack)
 
 
 def score(
@@ -90,9 +92,9 @@ def _causal_job(network: Network, ids: list[int], stride: int) -> Job:
     edge = [] if end is None else [end]
     stream = np.array(edge + ids if direction == "left" else ids + edge, np.int32)
     read, targets = (stream[:-1], stream[1:]) if direction == "left" else (stream[1:], stream[:-1])
-    spans = inputs.windows(len(read), inputs.room(network), stride, direction) if len(read) else []
+    spans = windows(len(read), inputs.room(network), stride, direction) if len(read) else []
     requests = (
-        Request(read[start:stop], np.arange(first, last) - start, targets[first:last])
+        Marked(read[start:stop], np.arange(first, last) - start, targets[first:last])
         for start, stop, first, last in spans
     )
     return targets.tolist(), len(spans), requests
@@ -101,15 +103,13 @@ def _causal_job(network: Network, ids: list[int], stride: int) -> Job:
 def _masked_job(network: Network, ids: list[int], stride: int) -> Job:
     """Each token is hidden in turn, in a sequence of its own."""
 
-    def requests() -> Iterator[Request]:
-        for start, stop, first, last in inputs.windows(
-            len(ids), inputs.room(network), stride, "both"
-        ):
+    def requests() -> Iterator[Marked]:
+        for start, stop, first, last in windows(len(ids), inputs.room(network), stride, "both"):
             tokens, offset = inputs.framed(network, ids[start:stop])
             for at in range(first - start + offset, last - start + offset):
                 hidden = tokens.copy()
                 hidden[at] = _mask_id(network)
-                yield Request(hidden, np.array([at]), tokens[at : at + 1])
+                yield Marked(hidden, np.array([at]), tokens[at : at + 1])
 
     return ids, len(ids), requests()
 
@@ -142,7 +142,7 @@ def fill_mask(
     tokenizer, mask = network.tokenizer, _mask_id(network)
     spelling = tokenizer.piece(mask)
 
-    def job(number: int, text: str) -> tuple[None, int, list[Request]]:
+    def job(number: int, text: str) -> tuple[None, int, list[Marked]]:
         if not isinstance(text, str):
             raise UserError(f"Input {number} is {text!r:.40}. Give text with {spelling} in it.")
         item = Tokenized(number, text, tokenizer.encode(text, allow=[spelling]))
@@ -150,7 +150,7 @@ def fill_mask(
             raise UserError(f"Input {number} has no {spelling} to fill: {text[:60]!r}")
         inputs.check_fits(network, item, "Give the text around the mask.")
         tokens, _ = inputs.framed(network, item.encoding.ids)
-        return None, 1, [Request(tokens, np.flatnonzero(tokens == mask))]
+        return None, 1, [Marked(tokens, np.flatnonzero(tokens == mask))]
 
     for _, [masks] in reader.read(job(*numbered) for numbered in enumerate(texts, 1)):
         yield [

@@ -1,7 +1,7 @@
 """What the loop asks of a task, and what it lends to one."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from bertjax.config import ModelConfig
 from bertjax.data.batches import Batch
@@ -32,15 +33,24 @@ class Forward:
     """One micro-batch after the transformer has read it."""
 
     batch: Batch
-    hidden_RLD: Array
+    states: tuple[Array, ...]
+    """The embeddings and each layer's output, or the last alone if the layers are scanned."""
     params: Params
     heads: Mapping[str, nn.Module]
     backend: Backend
+    noise: Callable[[Array, Array], Noise | None]
+    """Noise for a head's dropout, given an id and a position for each place. None in evaluation."""
 
-    def read(self, table: str) -> Array:
-        """The hidden states at a table's marks, [S, T, D]. Each shard reads only its own rows."""
+    @property
+    def hidden_RLD(self) -> Array:
+        return self.states[-1]
+
+    def read(self, table: str, x_RLD: Array | None = None) -> Array:
+        """The hidden states, or other values, at a table's marks: [S, T, D]."""
         slots_ST = self.batch.tables[table]["slot"]
-        by_shard = self.hidden_RLD.reshape(len(slots_ST), -1, self.hidden_RLD.shape[-1])
+        x_RLD = self.hidden_RLD if x_RLD is None else x_RLD
+        # Each shard reads only its own rows.
+        by_shard = x_RLD.reshape(len(slots_ST), -1, x_RLD.shape[-1])
         return self.backend.place(jax.vmap(lambda x, slots: x[slots])(by_shard, slots_ST), "hidden")
 
     def head(self, name: str, x: Array) -> Any:
@@ -52,20 +62,32 @@ class Forward:
         return vocabulary_logits(features, table_VD, bias_V, self.backend)
 
 
-class Task(Protocol):
-    """A task's terms are (sum, count) pairs. Each is reported as sum over count for the whole
-    batch, and the loss is the weighted total of those that `loss_weights` names."""
+class Objective(Protocol):
+    """An objective's terms are (sum, count) pairs. Each is reported as sum over count for the
+    whole batch, and the loss is the weighted total of those that `loss_weights` names."""
 
     @property
     def loss_weights(self) -> Mapping[str, float]: ...
 
     @property
-    def packs(self) -> bool:
-        """Whether short sequences are common enough to be worth sharing rows."""
-
-    @property
     def predicted_share(self) -> float:
         """The share of tokens that get logits over the vocabulary, for counting FLOPs."""
+
+    def heads(self, model: ModelConfig, backend: Backend) -> Mapping[str, nn.Module]:
+        """Modules that take hidden states [..., D], or else what their sample_inputs() gives."""
+
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        """Each term's count, from the batch alone."""
+
+    def sums(self, forward: Forward) -> dict[str, Array]: ...
+
+
+class Task(Objective, Protocol):
+    """A pretraining task: an objective that draws its examples from a corpus."""
+
+    @property
+    def packs(self) -> bool:
+        """Whether short sequences are common enough to be worth sharing rows."""
 
     @property
     def least_documents(self) -> int:
@@ -74,24 +96,16 @@ class Task(Protocol):
     def examples(self, corpus: Corpus, tokenizer: Tokenizer, length: int, cache: Path) -> Examples:
         """Examples of at most `length` tokens. `cache` is a folder for any index they need."""
 
-    def heads(self, model: ModelConfig, backend: Backend) -> Mapping[str, nn.Module]:
-        """Modules that take hidden states [..., D]."""
-
-    def counts(self, batch: Batch) -> dict[str, Array]:
-        """Each term's count, from the batch alone."""
-
-    def sums(self, forward: Forward) -> dict[str, Array]: ...
-
     def unigram_targets(self, batch: Batch) -> tuple[str, Any] | None:
         """A term's name and its target ids in a NumPy batch, to set a unigram model beside it."""
 
 
 def init_params(model: ModelConfig, heads: Mapping[str, nn.Module], key: Array) -> Params:
     encoder = Transformer(model).init(key, jnp.zeros((1, 1), jnp.int32))["params"]
-    trees = {
-        name: head.init(jax.random.fold_in(key, number), jnp.zeros((1, 1, model.hidden)))["params"]
-        for number, (name, head) in enumerate(sorted(heads.items()))
-    }
+    trees = {}
+    for number, (name, head) in enumerate(sorted(heads.items())):
+        inputs = getattr(head, "sample_inputs", lambda: [jnp.zeros((1, 1, model.hidden))])()
+        trees[name] = head.init(jax.random.fold_in(key, number), *inputs)["params"]
     return {"encoder": encoder, "heads": trees}
 
 
@@ -103,14 +117,25 @@ def abstract_params(model: ModelConfig, heads: Mapping[str, nn.Module], mesh: Me
 
 def run_forward(
     model: ModelConfig,
-    task: Task,
+    task: Objective,
     backend: Backend,
     params: Params,
     batch: Batch,
-    noise: Noise | None = None,
+    seed_and_step: tuple[ArrayLike, ArrayLike] | None = None,
 ) -> Forward:
-    rows = (batch.tokens, batch.positions, batch.types, batch.sequence_ids)
+    """Dropout is on if there is a seed and a step."""
+
+    def noise(ids: Array, positions: Array) -> Noise | None:
+        return seed_and_step and Noise.for_step(*seed_and_step, ids, positions)
+
+    def head_noise(ids: Array, positions: Array) -> Noise | None:
+        return (found := noise(ids, positions)) and found.at(model.layers + 1)
+
     output: Any = Transformer(model, backend).apply(
-        {"params": params["encoder"]}, *rows, noise=noise
+        {"params": params["encoder"]},
+        *(batch.tokens, batch.positions, batch.types, batch.sequence_ids),
+        noise=noise(batch.sequence_ids, batch.positions),
+        keep_states=not backend.scan,
     )
-    return Forward(batch, output.hidden_RLD, params, task.heads(model, backend), backend)
+    states = output.states or (output.hidden_RLD,)
+    return Forward(batch, states, params, task.heads(model, backend), backend, head_noise)

@@ -29,6 +29,13 @@ def with_marks(text: str, end: int) -> int:
     return marks.end() if marks else end
 
 
+def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
+    """A span of pieces as a reader would mark it: with its accents, and without outer spaces."""
+    span = text[start : with_marks(text, end)]
+    start += len(span) - len(span.lstrip())
+    return start, start + len(span.strip())
+
+
 def marked_word_starts(
     text: str, pieces: Sequence[str], offsets: Sequence[tuple[int, int]]
 ) -> list[bool]:

@@ -1,6 +1,7 @@
 """Means over held-out batches, beside those of a unigram model."""
 
 import collections
+from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -12,6 +13,17 @@ from bertjax.tasks.task import Params, Task
 from bertjax.training.programs import Programs
 
 UNIGRAM_SAMPLE = 2**23
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    task: Task
+    batches: Batches
+    beside: dict[str, float]
+    """Figures to log beside each evaluation."""
+
+    def __call__(self, programs: Programs, params: Params) -> dict[str, float]:
+        return evaluate(programs, self.task, params, self.batches) | self.beside
 
 
 def evaluate(programs: Programs, task: Task, params: Params, batches: Batches) -> dict[str, float]:

@@ -12,6 +12,7 @@ Entry = dict[str, Any]
 
 EVENTS = "events.out.tfevents.bertjax"
 SECONDS_BETWEEN_PLOTS = 600
+PLOTTED_SCORES = ("accuracy", "f1", "pearson", "perplexity")
 
 
 def read_entries(run: Path, last_step: int) -> list[Entry]:
@@ -84,7 +85,8 @@ def _plot(entries: list[Entry]) -> bytes:
     names = list(dict.fromkeys(name for entry in entries for name in entry))
     terms = [name for name in names if name.endswith("_loss") and not name.startswith("eval_")]
     terms = [name.removeprefix("unigram_") for name in terms] or ["loss"]
-    panels = [*dict.fromkeys(terms), "learning_rate", "tokens_per_second"]
+    scores = [name for name in PLOTTED_SCORES if f"eval_{name}" in names]
+    panels = [*dict.fromkeys(terms), *scores, "learning_rate", "tokens_per_second"]
     figure = Figure(figsize=(3.6 * len(panels), 3.2), layout="constrained")
     styles = {"": ("training", "C0-"), "eval_": ("held out", "C1o-"), "unigram_": ("unigram", "k:")}
     for axes, panel in zip(figure.subplots(1, len(panels)), panels, strict=True):

@@ -16,17 +16,17 @@ import jax
 from jax.sharding import Mesh
 
 from bertjax.checkpoints.steps import Saver
-from bertjax.config import PretrainConfig
+from bertjax.config import TrainingConfig
 from bertjax.data.batches import Batches, Loaded
 from bertjax.data.prefetch import prefetch
 from bertjax.errors import Stopped, UserError, first_line
 from bertjax.models.transformer import flops_per_token
-from bertjax.tasks.task import Task
-from bertjax.training.evaluation import evaluate
+from bertjax.tasks.task import Objective, Params
 from bertjax.training.history import Entry
 from bertjax.training.monitor import Launched, Monitor, check_finite
 from bertjax.training.peak import peak_flops
 from bertjax.training.programs import Programs
+from bertjax.training.selection import Selection
 from bertjax.training.state import State, is_finite
 
 log = logging.getLogger(__name__)
@@ -38,21 +38,24 @@ class Phase:
 
     steps: range
     batches: Batches
-    held_out: Batches | None
-    baseline: dict[str, float]
-    """Figures to log beside each evaluation."""
+    evaluate: Callable[[Programs, Params], Entry] | None
+    """Gives the figures to log, with eval_ before the name of each score."""
 
 
 def train(
-    config: PretrainConfig,
-    task: Task,
+    config: TrainingConfig,
+    task: Objective,
     mesh: Mesh,
     phases: Sequence[Phase],
     state: State,
     run: Path,
     start: int,
+    selection: Selection | None = None,
 ) -> Entry:
-    """Trains from step `start` to the end or the pause, and returns the last entry of the log."""
+    """Trains from step `start` to the end or the pause, and returns the last entry of the log.
+
+    A selection keeps the best checkpoint, and may end the run early.
+    """
     end = min(config.steps, config.stop_at or config.steps)
     with (
         _stop_requests() as stops,
@@ -60,11 +63,13 @@ def train(
         contextlib.closing(Saver(run, config.checkpoint)) as saver,
         _explained_memory_errors(),
     ):
-        saved_at = time.monotonic()
+        saved_at, entries = time.monotonic(), monitor.history.entries
         for phase in phases:
             steps = range(max(start, phase.steps.start), min(end, phase.steps.stop))
-            if not steps:
+            if not steps or (selection and selection.exhausted(entries)):
                 continue
+            # A pause must not add a candidate that a run without one would never see.
+            last = phase.steps.stop if selection else steps.stop
             programs = Programs(config, task, mesh, phase.batches.layout, state)
             ideal_seconds = _announce(config, task, mesh, phase, programs)
             loader = prefetch(functools.partial(_load, phase, programs), steps)
@@ -76,24 +81,29 @@ def train(
                 monitor.launched(Launched(done, metrics, tokens, tokens * ideal_seconds, compiling))
 
                 stopping = bool(stops)
-                evaluating = done == steps.stop or _due(done, config.evaluation.every)
+                evaluating = done == last or _due(done, config.evaluation.every)
                 saving = stopping or done == end or _save_due(config, done, saved_at)
                 if not (evaluating or saving):
                     continue
                 entry = monitor.finish()
-                if evaluating and phase.held_out:
-                    entry |= _evaluated(programs, task, state, phase, done)
+                if evaluating and phase.evaluate:
+                    entry |= _announced(done, phase.evaluate(programs, state.params))
                 # Logged first, so that every checkpoint's step is in the log.
                 monitor.record(entry)
-                if saving:
+                best = selection.best(entries) if selection else None
+                exhausted = bool(selection and selection.exhausted(entries))
+                if saving or best == done or exhausted:
                     check_finite(done, {"a_weight": 0.0 if is_finite(state) else math.nan})
-                    saver.save(done, *state)
+                    saver.save(done, *state, best, entry.get("threshold"))
                     monitor.history.refresh_plot()
                     saved_at = time.monotonic()
+                if exhausted and done < config.steps:
+                    log.info(f"Stopping early at step {done:,}. The best was step {best:,}.")
+                    break
                 if stopping and done < end:
                     raise Stopped(stops[0], f"Saved step {done}. The same command resumes.")
                 monitor.restart_clock()
-    return monitor.history.entries[-1] if monitor.history.entries else {"step": start}
+    return entries[-1] if entries else {"step": start}
 
 
 def _load(phase: Phase, programs: Programs, step: int) -> Loaded:
@@ -102,7 +112,7 @@ def _load(phase: Phase, programs: Programs, step: int) -> Loaded:
 
 
 def _announce(
-    config: PretrainConfig, task: Task, mesh: Mesh, phase: Phase, programs: Programs
+    config: TrainingConfig, task: Objective, mesh: Mesh, phase: Phase, programs: Programs
 ) -> float:
     """Logs how a phase will run, and returns the seconds that a token takes at an MFU of 1."""
     length, examples = phase.batches.layout.length, sum(map(len, phase.batches.sources))
@@ -116,20 +126,18 @@ def _announce(
     return flops_per_token(config.model, length, task.predicted_share) / peak
 
 
-def _evaluated(programs: Programs, task: Task, state: State, phase: Phase, step: int) -> Entry:
-    assert phase.held_out
-    means = evaluate(programs, task, state.params, phase.held_out)
-    check_finite(step, means)
-    shown = "  ".join(f"{name.removeprefix('eval_')} {value:.3f}" for name, value in means.items())
-    log.info(f"Held out at step {step}: {shown}")
-    return means | phase.baseline | {"held_out_examples": phase.held_out.limit}
+def _announced(step: int, figures: Entry) -> Entry:
+    check_finite(step, figures)
+    scores = {k.removeprefix("eval_"): v for k, v in figures.items() if k.startswith("eval_")}
+    log.info(f"Held out at step {step}: " + "  ".join(f"{k} {v:.3f}" for k, v in scores.items()))
+    return figures
 
 
 def _due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-def _save_due(config: PretrainConfig, step: int, saved_at: float) -> bool:
+def _save_due(config: TrainingConfig, step: int, saved_at: float) -> bool:
     rule = config.checkpoint
     overdue = rule.minutes is not None and time.monotonic() > saved_at + 60 * rule.minutes
     return overdue or _due(step, rule.every) or _due(step, rule.milestone)

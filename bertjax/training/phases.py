@@ -15,7 +15,7 @@ from bertjax.errors import UserError
 from bertjax.sharding.mesh import local_row_shards, row_shards
 from bertjax.tasks.task import Task
 from bertjax.text.tokenizer import Tokenizer
-from bertjax.training.evaluation import unigram_baseline, unigram_nats
+from bertjax.training.evaluation import HeldOut, unigram_baseline, unigram_nats
 from bertjax.training.loop import Phase
 from bertjax.training.run_data import RunData
 
@@ -61,7 +61,7 @@ def build_phases(
         layout = Layout(length, row_shards(mesh), compute.accumulation, compute.pack and task.packs)
         sources = [task.examples(corpus, tokenizer, length, cache) for corpus in corpora]
         order = Order([len(source) for source in sources], weights, config.seed, number)
-        batches, held_out, baseline = Batches(sources, order, size, layout, shards), None, {}
+        batches, evaluation = Batches(sources, order, size, layout, shards), None
         if held and config.evaluation.examples:
             try:
                 examples = task.examples(held, tokenizer, length, cache)
@@ -74,6 +74,7 @@ def build_phases(
             # One seed for all runs, so that their held-out losses can be compared.
             order = Order([len(examples)], [1.0], seed=0)
             held_out = Batches([examples], order, size, layout, shards, limit)
-            baseline = unigram_baseline(task, held_out, nats)
-        phases.append(Phase(steps, batches, held_out, baseline))
+            beside = unigram_baseline(task, held_out, nats) | {"held_out_examples": limit}
+            evaluation = HeldOut(task, held_out, beside)
+        phases.append(Phase(steps, batches, evaluation))
     return phases

@@ -9,19 +9,19 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from bertjax.config import PretrainConfig
+from bertjax.config import TrainingConfig
 from bertjax.data.batches import Batch
 from bertjax.data.packing import Layout
 from bertjax.kernels.backend import Backend, choose_attention, choose_dtype
 from bertjax.sharding import rules
-from bertjax.tasks.task import Params, Task
+from bertjax.tasks.task import Objective, Params
 from bertjax.training.state import State, shardings_of
 from bertjax.training.step import Terms, evaluation_step, train_step
 
 log = logging.getLogger(__name__)
 
 
-def choose_backend(config: PretrainConfig, mesh: Mesh, layout: Layout) -> tuple[Backend, str]:
+def choose_backend(config: TrainingConfig, mesh: Mesh, layout: Layout) -> tuple[Backend, str]:
     """The backend, and a line that describes it."""
     compute, device = config.compute, mesh.devices.flat[0]
     kernel, attention = choose_attention(
@@ -44,7 +44,7 @@ class Programs:
     """Compiles once for each shape of batch, ahead of the call, so that time is counted apart."""
 
     def __init__(
-        self, config: PretrainConfig, task: Task, mesh: Mesh, layout: Layout, like: State
+        self, config: TrainingConfig, task: Objective, mesh: Mesh, layout: Layout, like: State
     ) -> None:
         self.backend, self.description = choose_backend(config, mesh, layout)
         self.compile_seconds = 0.0

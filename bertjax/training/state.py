@@ -1,6 +1,7 @@
 """The training state: created, loaded and restored already sharded."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from bertjax.checkpoints import steps
 from bertjax.checkpoints.pretrained import Pretrained
 from bertjax.config import ModelConfig
 from bertjax.kernels.backend import Backend
-from bertjax.tasks.task import Params, Task, abstract_params, init_params
+from bertjax.tasks.task import Objective, Params, abstract_params, init_params
 from bertjax.training.optimizers import zero_moments
 
 log = logging.getLogger(__name__)
@@ -23,11 +24,39 @@ class State(NamedTuple):
 
     params: Params
     moments: dict[str, Params]
+    """A part of the encoder that has none is frozen."""
 
 
-def abstract_state(model: ModelConfig, task: Task, mesh: Mesh) -> State:
+def abstract_state(
+    model: ModelConfig, task: Objective, mesh: Mesh, frozen: Collection[str] = ()
+) -> State:
     params = abstract_params(model, task.heads(model, Backend()), mesh)
-    return State(params, {"mu": params, "nu": params})
+    trained = params | {"encoder": {k: v for k, v in params["encoder"].items() if k not in frozen}}
+    return State(params, {"mu": trained, "nu": trained})
+
+
+def split_frozen(state: State) -> tuple[Params, Params]:
+    """The parameters that are trained, and the parts of the encoder that are not."""
+    encoder, moving = state.params["encoder"], state.moments["mu"]["encoder"]
+    trained = state.params | {"encoder": {name: encoder[name] for name in moving}}
+    return trained, {name: part for name, part in encoder.items() if name not in moving}
+
+
+def with_frozen(trained: Params, frozen: Params) -> Params:
+    return trained | {"encoder": trained["encoder"] | frozen}
+
+
+def describe(like: State, mesh: Mesh) -> None:
+    count, frozen = (
+        sum(x.size for x in jax.tree.leaves(t)) for t in (like.params, split_frozen(like)[1])
+    )
+    axes = ",".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+    log.info(
+        f"{count:,} parameters{f', {frozen:,} of them frozen,' if frozen else ''} on {mesh.size} x "
+        f"{mesh.devices.flat[0].device_kind} ({axes})."
+    )
+    if mesh.size < jax.device_count():
+        log.warning(f"The mesh uses only {mesh.size} of the {jax.device_count()} devices.")
 
 
 def shardings_of(tree: Any) -> Any:
@@ -35,7 +64,11 @@ def shardings_of(tree: Any) -> Any:
 
 
 def new_state(
-    model: ModelConfig, task: Task, like: State, seed: int, pretrained: Pretrained | None = None
+    model: ModelConfig,
+    task: Objective,
+    like: State,
+    seed: int,
+    pretrained: Pretrained | None = None,
 ) -> State:
     heads = task.heads(model, Backend())
 
@@ -53,8 +86,8 @@ def new_state(
                 f"The initial model lacks these heads, which start random: {', '.join(fresh)}."
             )
             params["heads"] |= random(lambda tree: {name: tree["heads"][name] for name in fresh})
-    moments = jax.jit(zero_moments, out_shardings=shardings_of(like.moments))(params)
-    return State(params, moments)
+    zeros = jax.jit(zero_moments, out_shardings=shardings_of(like.moments))
+    return State(params, zeros(split_frozen(State(params, like.moments))[0]))
 
 
 def restore_state(run: Path, step: int, like: State) -> State:

@@ -8,36 +8,50 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from bertjax.config import PretrainConfig
+from bertjax.config import TrainingConfig
 from bertjax.data.batches import Batch
 from bertjax.kernels.backend import Backend
-from bertjax.kernels.dropout import Noise
-from bertjax.tasks.task import Params, Task, run_forward
+from bertjax.tasks.task import Objective, Params, run_forward
 from bertjax.training import optimizers
-from bertjax.training.state import State
+from bertjax.training.state import State, split_frozen, with_frozen
 
 Terms = dict[str, Array]
 
 
 def train_step(
-    config: PretrainConfig, task: Task, backend: Backend, state: State, batch: Batch, step: Array
+    config: TrainingConfig,
+    task: Objective,
+    backend: Backend,
+    state: State,
+    batch: Batch,
+    step: Array,
 ) -> tuple[State, Terms]:
-    metrics, gradients = loss_and_gradients(config, task, backend, state.params, batch, step)
+    trained, frozen = split_frozen(state)
+    metrics, gradients = loss_and_gradients(config, task, backend, trained, batch, step, frozen)
     rate = optimizers.learning_rate(config.optimizer, config.steps, step)
-    state = State(*optimizers.update(config.optimizer, rate, step, *state, gradients))
+    trained, moments = optimizers.update(
+        config.optimizer, rate, step, trained, state.moments, gradients
+    )
+    state = State(with_frozen(trained, frozen), moments)
     return state, metrics | {"gradient_norm": optax.tree.norm(gradients), "learning_rate": rate}
 
 
 def loss_and_gradients(
-    config: PretrainConfig, task: Task, backend: Backend, params: Params, batch: Batch, step: Array
+    config: TrainingConfig,
+    task: Objective,
+    backend: Backend,
+    params: Params,
+    batch: Batch,
+    step: Array,
+    frozen: Params | None = None,
 ) -> tuple[Terms, Params]:
     # Dividing by the whole batch's counts makes the micro-batches' results simply add up.
     counts = task.counts(batch)
 
     def loss(params: Params, micro: Batch) -> tuple[Array, Terms]:
-        noise = Noise.for_step(jnp.uint32(config.seed), step, micro.sequence_ids, micro.positions)
-        sums = task.sums(run_forward(config.model, task, backend, params, micro, noise))
-        terms = {name: sums[name] / jnp.maximum(counts[name], 1) for name in task.loss_weights}
+        whole, seed = with_frozen(params, frozen or {}), jnp.uint32(config.seed)
+        sums = task.sums(run_forward(config.model, task, backend, whole, micro, (seed, step)))
+        terms = {k: sums[k] / jnp.where(counts[k] > 0, counts[k], 1) for k in task.loss_weights}
         total = jnp.asarray(sum(task.loss_weights[name] * term for name, term in terms.items()))
         return total, {"loss": total, **terms}
 
@@ -46,7 +60,7 @@ def loss_and_gradients(
 
 
 def evaluation_step(
-    config: PretrainConfig, task: Task, backend: Backend, params: Params, batch: Batch
+    config: TrainingConfig, task: Objective, backend: Backend, params: Params, batch: Batch
 ) -> tuple[Terms, Terms]:
     """Every term's sum and count, without dropout. Only these scalars leave the device."""
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import bertjax
 from bertjax import UserError
-from bertjax.inference.inputs import windows
+from bertjax.data.windows import windows
 from tests import oracle
 
 MULTILINGUAL, GPT2 = "google-bert/bert-base-multilingual-cased", "openai-community/gpt2"

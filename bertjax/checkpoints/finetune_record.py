@@ -1,0 +1,58 @@
+"""A fine-tuning run's config.json."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bertjax.checkpoints.run_record import MAY_CHANGE, read_body, refuse_changes, write_body
+from bertjax.config import FinetuneConfig, ModelConfig, TaskSpec
+from bertjax.errors import UserError
+from bertjax.presets import flatten, from_dict
+
+# The files may move, since their content is compared. Evaluation picks the result, so it is fixed.
+_MAY_CHANGE = (*(name for name in MAY_CHANGE if name != "evaluation."), "data", "train", "dev")
+
+
+@dataclass(frozen=True)
+class FinetuneRecord:
+    config: FinetuneConfig
+    """With the recipe's values filled in."""
+    model: ModelConfig
+    task: TaskSpec
+    data: dict[str, dict[str, Any]]
+    """The name, size and fingerprint of the train and the dev set."""
+
+
+def write_finetune_record(folder: Path, record: FinetuneRecord) -> None:
+    write_body(folder, "finetune", dataclasses.asdict(record))
+
+
+def read_finetune_record(folder: Path) -> FinetuneRecord:
+    body = read_body(folder, "finetune")
+    return FinetuneRecord(
+        from_dict(FinetuneConfig, body["config"]),
+        from_dict(ModelConfig, body["model"]),
+        from_dict(TaskSpec, body["task"]),
+        body["data"],
+    )
+
+
+def check_same_settings(
+    before: FinetuneConfig,
+    after: FinetuneConfig,
+    own_before: str | None = None,
+    own_after: str | None = None,
+) -> None:
+    then, now = flatten(before) | {"own task": own_before}, flatten(after) | {"own task": own_after}
+    refuse_changes(after.out, then, now, _MAY_CHANGE)
+
+
+def check_same_data(stored: dict[str, Any], data: dict[str, dict[str, Any]], out: str) -> None:
+    for split, now in data.items():
+        if (then := stored[split])["fingerprint"] != now["fingerprint"]:
+            raise UserError(
+                f"{out} holds a run on other {split} data: {then['n']:,} examples from "
+                f"{then['name']}, which differ from the {now['n']:,} in {now['name']} now. Give "
+                "the same files, --limit and --holdout to resume, or another --out for a new run."
+            )

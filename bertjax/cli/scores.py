@@ -1,0 +1,105 @@
+"""Scores and predictions, as text for a person."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+Result = dict[str, Any]
+
+LARGEST_MATRIX = 12
+LONGEST_TABLE = 40
+
+
+def finetuned(result: Result) -> str:
+    lines = _sweep(result) if "sweep" in result else []
+    lines.append(
+        "{out}: step {step:,} is the best by {metric}, of {last_step:,} trained".format(**result)
+    )
+    return "\n".join([*lines, *map(report, [result, *result.get("others", ())])])
+
+
+def report(result: Result) -> str:
+    lines = [f"{result['data']}: {result['n']:,} examples"]
+    lines += _table([[name, f"{value:.4f}"] for name, value in _floats(result).items()])
+    if "tokens" in result:
+        reading = "in windows of {length} that start {stride} apart".format(**result)
+        lines.append(f"  for each of {result['tokens']:,} tokens, {reading}")
+    if "document_context" in result:
+        lines.append(f"  document context was {'on' if result['document_context'] else 'off'}")
+    if majority := result.get("majority"):
+        always = json.dumps(majority["label"], ensure_ascii=False)
+        lines.append(f"  always predicting {always} has an accuracy of {majority['accuracy']:.4f}")
+    parts = {name: result[name] for name in ("has_answer", "no_answer") if name in result}
+    for rows in (parts | result.get("parts", {}), result.get("per_class", {})):
+        if len(rows) > LONGEST_TABLE:
+            lines.append(f"  --json has the scores of each of the {len(rows):,} labels")
+        elif rows:
+            body = [[name, *map(_cell, row.values())] for name, row in rows.items()]
+            lines += ["", *_table([["", *next(iter(rows.values()))], *body])]
+    if (matrix := result.get("confusion")) and len(matrix["labels"]) <= LARGEST_MATRIX:
+        pairs = zip(matrix["labels"], matrix["counts"], strict=True)
+        body = [[label, *map(_cell, counts)] for label, counts in pairs]
+        lines += ["", *_table([["true \\ predicted", *matrix["labels"]], *body])]
+    if "submission" in result:
+        lines.append(f"  wrote {result['submission']}")
+    return "\n".join(lines)
+
+
+def prediction(result: Result) -> str:
+    """One line. A key that the input's own columns took has predicted_ before it."""
+
+    def get(key: str) -> Any:
+        return result.get(f"predicted_{key}", result.get(key))
+
+    if get("error"):
+        return f"error: {get('error')}"
+    sure = f"  {get('probability'):.1%}" if isinstance(get("probability"), float) else ""
+    if isinstance(get("margin"), float):
+        return (" ".join(get("answer").splitlines()) or "(no answer)") + sure
+    if isinstance(get("entities"), list):
+        return "  ".join(f"{e['text']} [{e['label']}]" for e in get("entities")) or "(none)"
+    if isinstance(get("probabilities"), list):
+        return f"{get('label')}: {' '.join(get('choice').splitlines())}{sure}"
+    if isinstance(get("probabilities"), dict) and isinstance(get("labels"), list):
+        chances = get("probabilities")
+        return "  ".join(f"{label} {chances[label]:.1%}" for label in get("labels")) or "(none)"
+    if get("label") is None:
+        return json.dumps(result, ensure_ascii=False)
+    return _cell(get("label")) + sure
+
+
+def _sweep(result: Result) -> list[str]:
+    metric, settings = result["metric"], result["sweep"]
+    axes = [key for key in ("learning_rate", "batch_size", "epochs") if key in settings[0]]
+
+    def row(setting: Result) -> list[str]:
+        mean, spread = (setting.get(key, {}).get(metric) for key in ("mean", "spread"))
+        figures = [
+            "diverged" if mean is None else _cell(mean),
+            "" if spread is None else _cell(spread),
+        ]
+        return [*(f"{setting[key]:g}" for key in axes), str(len(setting["runs"])), *figures]
+
+    head = [*axes, "seeds", f"mean {metric}", "standard deviation"]
+    return [*_table([head, *map(row, settings)]), ""]
+
+
+def _floats(result: Result) -> Result:
+    return {name: value for name, value in result.items() if isinstance(value, float)}
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    from rich.cells import cell_len
+
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+    def line(row: Sequence[str]) -> str:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        rest = (gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True))
+        return "  ".join(["", row[0] + gaps[0], *rest]).rstrip()
+
+    return [line(row) for row in rows]

@@ -1,0 +1,67 @@
+"""The settings of evaluate and predict."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from bertjax.config.ranges import within
+from bertjax.config.reading import Reading
+from bertjax.config.task_spec import Windowing
+from bertjax.config.using import UseConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predicting(Windowing):
+    """How a fine-tuned model is run."""
+
+    labels: tuple[str, ...] = ()
+    """Names for the model's outputs, in order, in place of its own."""
+    threshold: float | None = None
+    """For span: give no answer if its score leads the best span's by more than this."""
+    batch_size: int | None = None
+    """Rows in a batch. None suits the device. It changes no result."""
+    pack: bool = True
+    """Let short sequences share a row. It changes no result."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        within(self, "", "batch_size", 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(Predicting, Reading, UseConfig):
+    """Score a model on labelled data."""
+
+    task: str | None = None
+    """A benchmark, or the kind of your own file. None is what the model was fine-tuned on."""
+    data: str = ""
+    """A file, or a folder that holds the split."""
+    split: Literal["train", "dev", "test"] = "dev"
+    language: str | None = None
+    """For a benchmark in several languages: only this one."""
+    limit: int | None = None
+    """Score a sample of this many examples."""
+    submission: str | None = None
+    """For GLUE and SQuAD: a folder for the files that their servers take."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        within(self, "", "limit", 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(Predicting, Reading, UseConfig):
+    """Label texts with a fine-tuned model: one result for each input, in order."""
+
+    text: str | None = None
+    """One input."""
+    pair: str | None = None
+    """Its second text."""
+    question: str | None = None
+    """A question about the text."""
+    choices: tuple[str, ...] = ()
+    input: str | None = None
+    """CSV, TSV, JSON, JSONL, Parquet, CoNLL, or plain text with one input a line."""
+    out: str | None = None
+    """A .csv, .tsv, .jsonl or .parquet file for the input's columns and the results."""
+    overwrite: bool = False
+    """Replace that file if it exists."""

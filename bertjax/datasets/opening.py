@@ -1,0 +1,109 @@
+"""From --task and a path to data sets, whether of a named benchmark or the user's own."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from bertjax import files
+from bertjax.config import Kind, Reading
+from bertjax.datasets.benchmark import Benchmark, Split
+from bertjax.datasets.items import Dataset
+from bertjax.datasets.named import BENCHMARKS, find_benchmark, looked_for, read_split
+from bertjax.datasets.own import read_own
+from bertjax.errors import UserError, suggestion
+
+_FILE_NAMES = {"train": "train|training", "dev": "dev|val|valid|validation", "test": "test"}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What --task names."""
+
+    kind: Kind
+    benchmark: Benchmark | None = None
+
+    @property
+    def name(self) -> str:
+        return self.benchmark.name if self.benchmark else self.kind
+
+
+def find_subject(name: str) -> Subject:
+    for kind in get_args(Kind):
+        if name.lower() == kind:
+            return Subject(kind)
+    if benchmark := find_benchmark(name):
+        return Subject(benchmark.kind, benchmark)
+    choices = (
+        f"For your own files, give one of {', '.join(get_args(Kind))}. The benchmarks are "
+        f"{', '.join(BENCHMARKS)}."
+    )
+    if not name:
+        raise UserError(f"No --task was given. {choices}")
+    nearest = suggestion(name, [*get_args(Kind), *BENCHMARKS])
+    raise UserError(
+        f"There is no task {name}. {nearest}\n{choices}".replace(" --help lists them all.", "")
+    )
+
+
+def open_split(
+    subject: Subject,
+    path: str,
+    split: Split,
+    reading: Reading,
+    language: str | None = None,
+    text_columns: tuple[str, ...] = (),
+) -> list[Dataset]:
+    """`path` is the split's own file, or a folder, which may lack the split."""
+    if not (place := files.local_path(path)).exists():
+        raise UserError(f"{path} does not exist.")
+    if subject.benchmark:
+        for field in dataclasses.fields(Reading):
+            if field.name != "encoding" and getattr(reading, field.name) != field.default:
+                raise UserError(
+                    f"--{field.name.replace('_', '-')} is for your own files, and {subject.name} "
+                    f"has a fixed layout. Leave it out, or give --task {subject.kind}."
+                )
+        return read_split(subject.benchmark, path, split, reading.encoding, language)
+    if language:
+        raise UserError("--language is for a benchmark in several languages. Leave it out.")
+    # A folder of plain texts is one set for a language model.
+    if place.is_dir() and (subject.kind != "lm" or any(_named(place, s) for s in _FILE_NAMES)):
+        found = _named(place, split)
+        if len(found) > 1:
+            names = ", ".join(file.name for file in found)
+            raise UserError(f"{path} has several {split} files ({names}). Give the one to use.")
+        return [read_own(str(file), subject.kind, reading, text_columns) for file in found]
+    return [read_own(path, subject.kind, reading, text_columns)]
+
+
+def is_one_set(subject: Subject, path: str) -> bool:
+    """Whether a path is one split, and so cannot also hold another."""
+    place = files.local_path(path)
+    texts = subject.kind == "lm" and not any(_named(place, split) for split in _FILE_NAMES)
+    return texts or not place.is_dir()
+
+
+def no_such_split(subject: Subject, path: str, split: Split) -> UserError:
+    names = (
+        looked_for(subject.benchmark, split) if subject.benchmark else f"{split}.csv or the like"
+    )
+    return UserError(f"{path} has no {split} set for {subject.name}: no {names}. Give its file.")
+
+
+def require_labels(dataset: Dataset, remedy: str) -> None:
+    if not dataset.items:
+        raise UserError(f"{dataset.name} has no examples.")
+    if not is_labelled(dataset):
+        place = next(item.place for item in dataset.items if item.label is None)
+        raise UserError(f"{place} has no label. {remedy}")
+
+
+def is_labelled(dataset: Dataset) -> bool:
+    return dataset.kind == "lm" or all(item.label is not None for item in dataset.items)
+
+
+def _named(folder: Path, split: str) -> list[Path]:
+    pattern = re.compile(rf"({_FILE_NAMES[split]})([._-].*)?", re.IGNORECASE)
+    return sorted(file for file in folder.glob("*") if pattern.fullmatch(file.name))

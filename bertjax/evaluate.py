@@ -1,0 +1,126 @@
+"""Evaluation: a model's scores on a benchmark or on the user's own labelled file."""
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from bertjax import files
+from bertjax.config import EvaluateConfig, TaskSpec
+from bertjax.datasets import opening
+from bertjax.datasets.items import Dataset
+from bertjax.datasets.labels import match_labels
+from bertjax.datasets.opening import Subject
+from bertjax.datasets.splitting import sample
+from bertjax.datasets.submission import submission_name, write_submission
+from bertjax.errors import UserError
+from bertjax.inference.evaluating import evaluate, model_name, scored_as
+from bertjax.inference.model import Model, load
+from bertjax.inference.predicting import Predictor, report_long_texts, with_settings
+from bertjax.tasks.kinds import make_task
+from bertjax.tasks.labelled import LabelledTask, Prediction, Setting, TaskClass
+from bertjax.terminal import show_log
+
+__all__ = ["run"]
+
+log = logging.getLogger("bertjax.evaluate")
+
+
+def run(config: EvaluateConfig, task: TaskClass | None = None) -> list[dict[str, Any]]:
+    """A report for each part of the split: MNLI has two, and XNLI one for each language."""
+    show_log()
+    if not config.data:
+        raise UserError("There is nothing to score. Give --data PATH.")
+    subject = opening.find_subject(config.task) if config.task else None
+    model = load(config.model, mesh=config.mesh, dtype=config.dtype, task=task)
+    spec = _spec_for(model, subject, config)
+    subject = subject or opening.find_subject(spec.benchmark or spec.kind)
+    sets = opening.open_split(
+        subject, config.data, config.split, config, config.language, spec.text_columns
+    )
+    if not sets:
+        raise opening.no_such_split(subject, config.data, config.split)
+    for dataset in sets:
+        _check(config, subject, spec, dataset)
+    return list(_reports(config, model, task, subject, spec, sets))
+
+
+def _spec_for(model: Model, subject: Subject | None, config: EvaluateConfig) -> TaskSpec:
+    spec = model._spec
+    if subject and subject.kind == "lm" and not (spec and spec.kind == "lm"):
+        if model.config.direction != "left":
+            raise UserError(f"Perplexity needs a left-to-right model, and {config.model} is none.")
+        spec = TaskSpec(kind="lm", length=model.config.max_positions)
+    spec = spec or model._task_spec()
+    if subject and subject.kind != spec.kind:
+        raise UserError(
+            f"{config.model} was fine-tuned for a {spec.kind} task, and {subject.name} is a "
+            f"{subject.kind} task. Give another model, or fine-tune this one."
+        )
+    return with_settings(spec, config, model.config)
+
+
+def _check(config: EvaluateConfig, subject: Subject, spec: TaskSpec, dataset: Dataset) -> None:
+    if config.submission is None:
+        opening.require_labels(dataset, "Use predict, or for a test server give --submission DIR.")
+    elif subject.benchmark is None or config.limit:
+        raise UserError("--submission needs a whole benchmark's set, with no --limit.")
+    elif (
+        path := files.local_path(config.submission) / submission_name(subject.benchmark, dataset)
+    ).exists():
+        raise UserError(f"{path} exists. Remove it, or give another --submission folder.")
+    count = len(dataset.items[0].texts)
+    if spec.kind in ("classify", "multilabel", "regress") and spec.texts not in (0, count):
+        raise UserError(
+            f"An example of {dataset.name} has {count} texts, and the model was trained on "
+            f"{spec.texts}. Name the columns with --text-column."
+        )
+
+
+def _reports(
+    config: EvaluateConfig,
+    model: Model,
+    own: TaskClass | None,
+    subject: Subject,
+    spec: TaskSpec,
+    sets: list[Dataset],
+) -> Iterator[dict[str, Any]]:
+    unanswerable = any(item.label == () for dataset in sets for item in dataset.items)
+    if spec.kind == "span" and spec.threshold is None and unanswerable:
+        log.warning(
+            "The model carries no threshold for giving no answer, so 0 is used (--threshold)."
+        )
+        spec = dataclasses.replace(spec, threshold=0.0)
+    setting = scored_as(Setting(spec, model.config, model.tokenizer), subject.benchmark, sets[0])
+    task = make_task(setting, own)
+    predictor = Predictor(model._network, task, config.batch_size, config.pack)
+    for whole in sets:
+        dataset = sample(whole, config.limit or len(whole.items))
+        if opening.is_labelled(dataset):
+            report, predictions = evaluate(predictor, task, match_labels(dataset, spec.labels))
+            report_long_texts(
+                collections.Counter(report), f"examples of {dataset.name}", spec.length
+            )
+        else:
+            predictions = list(predictor.predict(task, dataset.items))
+            report = {"data": dataset.name, "n": len(predictions)}
+        if config.submission is not None and subject.benchmark:
+            folder, answers = (
+                files.local_path(config.submission),
+                _answers(task, dataset, predictions),
+            )
+            report["submission"] = str(
+                write_submission(subject.benchmark, dataset, answers, folder)
+            )
+        yield {"task": subject.name, **report}
+
+
+def _answers(task: LabelledTask, dataset: Dataset, predictions: list[Prediction]) -> list[Any]:
+    """In the benchmark's names for the labels, which need not be the model's."""
+    if dataset.kind != "classify":
+        return [each["answer" if dataset.kind == "span" else "label"] for each in predictions]
+    ours = {model_name(dataset, label, task.setting): label for label in dataset.labels}
+    if unknown := {each["label"] for each in predictions} - ours.keys():
+        raise UserError(f"The model predicts {min(unknown)}, and {dataset.name} has no such label.")
+    return [ours[each["label"]] for each in predictions]

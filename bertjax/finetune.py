@@ -1,0 +1,143 @@
+"""Fine-tuning: from a model and labelled data to a run folder. The same config again resumes."""
+
+import dataclasses
+import functools
+import logging
+from pathlib import Path
+from typing import Any
+
+from bertjax import files
+from bertjax.checkpoints import finetune_record
+from bertjax.checkpoints.finetune_record import FinetuneRecord
+from bertjax.checkpoints.locate import RUN_KIND, RUN_RECORD, find_tokenizer, locate
+from bertjax.checkpoints.pretrained import Pretrained, check_vocabulary, open_pretrained
+from bertjax.checkpoints.steps import saved_steps
+from bertjax.config import FinetuneConfig, TokenizerConfig
+from bertjax.errors import UserError
+from bertjax.finetuning import planning, recipes, transfer
+from bertjax.finetuning.examples import training_batches, training_examples
+from bertjax.finetuning.judging import Judge
+from bertjax.finetuning.splits import Splits, read_splits
+from bertjax.finetuning.sweep import run_sweep
+from bertjax.kernels.allocator import keep_freed_memory
+from bertjax.sharding.mesh import make_mesh
+from bertjax.tasks.framing import MARKERS, reads_like_bert
+from bertjax.tasks.kinds import make_task
+from bertjax.tasks.labelled import Setting, TaskClass
+from bertjax.tasks.tuning import Tuning
+from bertjax.terminal import show_log
+from bertjax.text.extending import with_control_tokens
+from bertjax.text.loading import load_tokenizer
+from bertjax.training.loop import Phase, train
+from bertjax.training.state import abstract_state, describe, new_state, restore_state
+
+__all__ = ["run"]
+
+log = logging.getLogger("bertjax.finetune")
+
+RESULTS = "results.json"
+
+
+def run(config: FinetuneConfig, task: TaskClass | None = None) -> dict[str, Any]:
+    """Returns the best checkpoint's scores. `task` is a class of your own, which then stands in
+    for the kind that config.task names and whose files it reads."""
+    show_log()
+    keep_freed_memory()
+    files.output_path(config.out)
+    if not config.model:
+        raise UserError("No model was named. Give --model, with a folder or a Hub id.")
+    splits = read_splits(config)
+    one = functools.partial(_run, splits, task)
+    return run_sweep(config, splits.as_record(), one) if config.sweep.is_on else one(config)
+
+
+def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[str, Any]:
+    folder, mesh = files.output_path(config.out), make_mesh(config.mesh)
+    with files.claim_folder(folder, RUN_KIND, RUN_RECORD):
+        start = max(saved_steps(folder), default=0)
+        record, initial = (_resume if start else _begin)(config, splits, own, folder)
+        finetune_record.write_finetune_record(folder, record)
+        config, model, spec = record.config, record.model, record.task
+
+        task = make_task(Setting(spec, model, load_tokenizer(folder / "tokenizer")), own)
+        judge, examples = (
+            Judge(config, task, own, splits, mesh),
+            training_examples(task, splits.train),
+        )
+        settings, tuning = recipes.training_config(config, model, spec, len(examples)), Tuning(task)
+        phase = Phase(
+            range(settings.steps), training_batches(settings, examples, spec.length, mesh), judge
+        )
+        like = abstract_state(model, tuning, mesh, recipes.frozen_parts(config, model))
+        describe(like, mesh)
+        if start:
+            log.info(f"{folder} has reached step {start:,} of {settings.steps:,}.")
+            state = restore_state(folder, start, like)
+        else:
+            state = new_state(model, tuning, like, config.seed, initial)
+        if config.evaluation.metric:
+            judge.check_metric(state.params)
+        last = train(settings, tuning, mesh, [phase], state, folder, start, judge.selection)
+
+        result = {
+            "out": str(folder),
+            "task": config.task,
+            **judge.final(folder, like.params, start),
+        }
+        result |= {"last_step": last["step"], "steps": settings.steps}
+        files.write_record(folder / RESULTS, "results", 1, result)
+        return result
+
+
+def _begin(
+    config: FinetuneConfig, splits: Splits, own: TaskClass | None, folder: Path
+) -> tuple[FinetuneRecord, Pretrained | None]:
+    location = locate(config.model)
+    pretrained = open_pretrained(location)
+    tokenizer = find_tokenizer(str(location.path), TokenizerConfig())
+    check_vocabulary(pretrained.model.vocab_size or 0, tokenizer)
+    known = tokenizer.vocab_size
+    markers: tuple[int, ...] = ()
+    if splits.subject.kind != "lm" and not reads_like_bert(pretrained.model, tokenizer):
+        tokenizer, markers = with_control_tokens(tokenizer, MARKERS)
+    model = dataclasses.replace(
+        pretrained.model,
+        vocab_size=max(pretrained.model.vocab_size or 0, tokenizer.vocab_size),
+        dropout=0.0 if config.freeze_encoder else config.dropout,
+        attention_dropout=0.0 if config.freeze_encoder else config.attention_dropout,
+    )
+    config = recipes.with_recipe(config, splits, model, markers)
+    spec = planning.plan_task(config, splits, model, markers, _name(own))
+    continued, initial = None, None
+    if config.from_scratch:
+        log.info(f"The architecture and tokenizer are those of {config.model}, but no weights.")
+    else:
+        continued = transfer.with_earlier_head(spec, pretrained.spec, splits.train)
+        new_ids = range(known, tokenizer.vocab_size)
+        initial = transfer.starting_point(pretrained, model, new_ids, bool(continued), config.seed)
+    spec = planning.with_class_weights(continued or spec, config.class_weights, splits.train)
+    with files.atomic_folder(folder / "tokenizer") as draft:
+        tokenizer.save(draft)
+    return FinetuneRecord(config, model, spec, splits.as_record()), initial
+
+
+def _resume(
+    config: FinetuneConfig, splits: Splits, own: TaskClass | None, folder: Path
+) -> tuple[FinetuneRecord, None]:
+    record = finetune_record.read_finetune_record(folder)
+    config = recipes.with_recipe(config, splits, record.model, record.task.markers)
+    finetune_record.check_same_settings(record.config, config, record.task.own_task, _name(own))
+    finetune_record.check_same_data(record.data, splits.as_record(), config.out)
+    return dataclasses.replace(record, config=config), None
+
+
+def _name(own: TaskClass | None) -> str | None:
+    return None if own is None else getattr(own, "__name__", type(own).__name__)
+
+
+if __name__ == "__main__":
+    import sys
+
+    from bertjax.cli.main import main
+
+    sys.exit(main(["finetune", *sys.argv[1:]]))

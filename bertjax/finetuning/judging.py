@@ -1,0 +1,81 @@
+"""Scores the dev sets: in the course of a run, and with the best weights at its end."""
+
+import collections
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from bertjax.checkpoints import steps
+from bertjax.config import FinetuneConfig
+from bertjax.datasets.items import Dataset
+from bertjax.datasets.labels import match_labels
+from bertjax.errors import UserError, suggestion
+from bertjax.finetuning.splits import Splits
+from bertjax.inference.evaluating import evaluate, metrics_of, scored_as
+from bertjax.inference.network import Network
+from bertjax.inference.predicting import Predictor, report_long_texts
+from bertjax.tasks.kinds import make_task
+from bertjax.tasks.labelled import LabelledTask, TaskClass
+from bertjax.tasks.task import Params
+from bertjax.training.history import Entry
+from bertjax.training.programs import Programs
+from bertjax.training.selection import Selection, merit
+
+
+class Judge:
+    """It reads in float32, as `evaluate` does, so that the two give one number."""
+
+    def __init__(
+        self,
+        config: FinetuneConfig,
+        task: LabelledTask,
+        own: TaskClass | None,
+        splits: Splits,
+        mesh: Mesh,
+    ) -> None:
+        setting, benchmark = task.setting, splits.subject.benchmark
+        self._task = make_task(scored_as(setting, benchmark, splits.dev[0]), own)
+        self._sets = [match_labels(each, setting.spec.labels) for each in splits.dev]
+        network = Network(config.out, setting.model, {}, setting.tokenizer, mesh, jnp.float32)
+        self._predictor = Predictor(network, task)
+        metric = config.evaluation.metric or (benchmark.metric if benchmark else task.metric)
+        self.selection = Selection(metric, config.evaluation.patience)
+        self._best: dict[str, Any] | None = None
+
+    def check_metric(self, params: Params) -> None:
+        """On a few examples, so that a wrong name shows before an epoch has been spent."""
+        few = dataclasses.replace(self._sets[0], items=self._sets[0].items[:16])
+        known = metrics_of(evaluate(self._predictor, self._task, few, params).report)
+        if (metric := self.selection.metric) not in known:
+            raise UserError(f"This task has no metric {metric}. {suggestion(metric, known)}")
+
+    def __call__(self, programs: Programs, params: Params) -> Entry:
+        report = evaluate(self._predictor, self._task, self._sets[0], params, tune=True).report
+        if self._best is None or self._merit(report) >= self._merit(self._best):
+            self._best = report
+        entry: Entry = {f"eval_{name}": value for name, value in metrics_of(report).items()}
+        return entry | {key: report[key] for key in ("threshold",) if key in report}
+
+    def final(self, run: Path, like: Params, start: int) -> dict[str, Any]:
+        """The report of the best checkpoint, with those of any further dev sets as `others`."""
+        step = steps.pick_step(run, None)
+        reports = [self._best] if self._best and step > start else []
+        if remaining := self._sets[len(reports) :]:
+            params = steps.restore(run, step, "params", like)
+            reports += [self._report(each, params) for each in remaining]
+        for report in reports:
+            counts = collections.Counter({key: report[key] for key in ("n", "cut", "windowed")})
+            report_long_texts(
+                counts, f"examples of {report['data']}", self._task.setting.spec.length
+            )
+        chosen = {"step": step, "metric": self.selection.metric}
+        return chosen | reports[0] | ({"others": reports[1:]} if reports[1:] else {})
+
+    def _report(self, dataset: Dataset, params: Params) -> dict[str, Any]:
+        return evaluate(self._predictor, self._task, dataset, params, tune=True).report
+
+    def _merit(self, report: dict[str, Any]) -> float:
+        return merit(self.selection.metric, report[self.selection.metric])

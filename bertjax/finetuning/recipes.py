@@ -1,0 +1,111 @@
+"""Fills in what a config leaves to the papers' recipes."""
+
+import dataclasses
+import math
+from typing import Any
+
+from bertjax.config import (
+    EvaluationConfig,
+    FinetuneConfig,
+    ModelConfig,
+    OptimizerChanges,
+    OptimizerConfig,
+    TaskSpec,
+    TrainingConfig,
+)
+from bertjax.datasets.benchmark import Recipe
+from bertjax.finetuning.splits import Splits
+
+MOST_EVALUATIONS = 50
+FROZEN_RATE = 1e-3
+_BY_KIND = {
+    "tag": Recipe(3, 32, 5e-5, 128),
+    "span": Recipe(2, 12, 3e-5, 384, stride=128),
+    "choice": Recipe(3, 16, 2e-5, 128),
+    "lm": Recipe(3, 8, 5e-5, 512),
+}
+_OWN_TEXTS = Recipe(3, 32, 3e-5, 128)
+_BERT = OptimizerChanges(
+    kind="bert-adam",
+    schedule="bert",
+    warmup_share=0.1,
+    final_ratio=0.0,
+    beta1=0.9,
+    beta2=0.999,
+    epsilon=1e-6,
+    weight_decay=0.01,
+    clip_norm=1.0,
+)
+_ADAMW = dataclasses.replace(_BERT, kind="adamw", epsilon=1e-8)
+_GPT = dataclasses.replace(_ADAMW, warmup_share=0.002)
+
+
+def with_recipe(
+    config: FinetuneConfig, splits: Splits, model: ModelConfig, markers: tuple[int, ...]
+) -> FinetuneConfig:
+    subject, benchmark = splits.subject, splits.subject.benchmark
+    like_gpt = bool(markers) and model.direction != "both"
+    recipe = benchmark.recipe if benchmark else _BY_KIND.get(subject.kind, _OWN_TEXTS)
+    optimizer = _ADAMW if subject.kind == "lm" else _BERT
+    if like_gpt:
+        recipe = dataclasses.replace(recipe, epochs=3, batch_size=32, learning_rate=6.25e-5)
+        optimizer = _GPT
+    # A new head on fixed features would hardly move at a fine-tuning rate.
+    rate = FROZEN_RATE if config.freeze_encoder else recipe.learning_rate
+    return _filled(
+        dataclasses.replace(
+            config,
+            task=subject.name,
+            optimizer=_filled(config.optimizer, **vars(optimizer) | {"learning_rate": rate}),
+        ),
+        epochs=float(recipe.epochs),
+        batch_size=recipe.batch_size,
+        length=min(recipe.length, model.max_positions),
+        stride=recipe.stride,
+        document_context=bool(benchmark and benchmark.document_context),
+        lm_weight=0.5 if like_gpt and not config.freeze_encoder else 0.0,
+        both_orders=like_gpt and bool(benchmark and benchmark.symmetric),
+    )
+
+
+def _filled(config: Any, **values: Any) -> Any:
+    return dataclasses.replace(
+        config, **{name: value for name, value in values.items() if getattr(config, name) is None}
+    )
+
+
+def training_config(
+    config: FinetuneConfig, model: ModelConfig, spec: TaskSpec, examples: int
+) -> TrainingConfig:
+    """`config` has been through with_recipe."""
+    assert config.epochs and config.batch_size
+    per_epoch = examples / config.batch_size
+    steps = config.steps or max(1, int(per_epoch * config.epochs))
+    warmup = int(steps * (config.optimizer.warmup_share or 0))
+    every = config.evaluation.every or math.ceil(max(per_epoch, steps / MOST_EVALUATIONS))
+    # A scan keeps no layer's states but the last.
+    scan = config.compute.scan if spec.head.is_plain else False
+    return TrainingConfig(
+        out=config.out,
+        steps=steps,
+        stop_at=config.stop_at,
+        batch_size=config.batch_size,
+        seed=config.seed,
+        mesh=config.mesh,
+        deterministic=config.deterministic,
+        model=model,
+        optimizer=config.optimizer.applied_to(OptimizerConfig(warmup_steps=warmup)),
+        compute=dataclasses.replace(config.compute, scan=scan),
+        evaluation=EvaluationConfig(every=every),
+        checkpoint=config.checkpoint,
+        log=config.log,
+    )
+
+
+def frozen_parts(config: FinetuneConfig, model: ModelConfig) -> list[str]:
+    """Names within the encoder's tree."""
+    count = model.layers if config.freeze_encoder else config.freeze
+    if count is None:
+        return []
+    last = ["final_norm"] if count == model.layers else []
+    return ["embeddings", *(f"layer_{index}" for index in range(count)), *last]

@@ -1,0 +1,81 @@
+"""A run's training and dev sets."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from bertjax.config import FinetuneConfig
+from bertjax.datasets.items import Dataset
+from bertjax.datasets.opening import (
+    Subject,
+    find_subject,
+    is_one_set,
+    no_such_split,
+    open_split,
+    require_labels,
+)
+from bertjax.datasets.splitting import fingerprint, hold_out, sample, shared_texts
+from bertjax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Splits:
+    subject: Subject
+    train: Dataset
+    dev: list[Dataset]
+    """The first picks the checkpoint. Any others are scored at the end."""
+
+    def as_record(self) -> dict[str, dict[str, Any]]:
+        return {
+            split: {"name": each.name, "n": len(each.items), "fingerprint": fingerprint(each)}
+            for split, each in (("train", self.train), ("dev", self.dev[0]))
+        }
+
+
+def read_splits(config: FinetuneConfig) -> Splits:
+    subject = find_subject(config.task)
+    if not (source := config.train or config.data):
+        raise UserError("There is nothing to train on. Give --train FILE or --data FOLDER.")
+    multilingual = subject.benchmark and subject.benchmark.multilingual
+
+    def language(path: str) -> str | None:
+        return config.language or ("en" if multilingual and not is_one_set(subject, path) else None)
+
+    if not (found := open_split(subject, source, "train", config, language(source))):
+        raise no_such_split(subject, source, "train")
+    train, dev = found[0], []
+    require_labels(train, "Training needs one for every example.")
+    if path := config.dev or (config.data and not is_one_set(subject, config.data) and config.data):
+        dev = open_split(subject, path, "dev", config, language(path), train.text_columns)
+        if config.dev and not dev:
+            raise no_such_split(subject, path, "dev")
+    for each in dev:
+        require_labels(each, "Give a --dev file with labels, or none.")
+        _check_alike(train, each, subject)
+    if not dev:
+        train, held = hold_out(train, config.holdout)
+        log.info(f"With no dev set, {len(held.items):,} examples are held out (--holdout).")
+        dev = [held]
+    train = sample(train, config.limit or len(train.items))
+    dev = [sample(each, config.evaluation.examples or len(each.items)) for each in dev]
+    log.info(
+        f"Training on {len(train.items):,} examples from {train.name}, and choosing a checkpoint "
+        f"on {len(dev[0].items):,} from {dev[0].name}."
+    )
+    return Splits(subject, train, dev)
+
+
+def _check_alike(train: Dataset, dev: Dataset, subject: Subject) -> None:
+    counts = [len(each.items[0].texts) for each in (train, dev)]
+    if counts[0] != counts[1]:
+        raise UserError(
+            f"An example has {counts[0]} texts in {train.name}, and {counts[1]} in {dev.name}. "
+            "Name the columns with --text-column."
+        )
+    if not subject.benchmark and (shared := shared_texts(train, dev)):
+        log.warning(
+            f"{shared:,} of the {len(dev.items):,} examples in {dev.name} are also in "
+            f"{train.name}, so its scores will flatter the model."
+        )

@@ -1,0 +1,76 @@
+"""A data set's scores, from every one of its predictions."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from bertjax.datasets.benchmark import Benchmark
+from bertjax.datasets.items import Dataset, Item
+from bertjax.datasets.labels import match_labels
+from bertjax.inference.predicting import Predictor, Read, count
+from bertjax.metrics.answers import best_threshold
+from bertjax.tasks.labelled import LabelledTask, Prediction, Setting
+from bertjax.tasks.span import Span, gold_answers
+from bertjax.tasks.task import Params
+
+
+class Evaluation(NamedTuple):
+    report: dict[str, Any]
+    predictions: list[Prediction]
+
+
+def scored_as(setting: Setting, benchmark: Benchmark | None, dataset: Dataset) -> Setting:
+    """With the benchmark's rules for scoring, in the model's names for the labels."""
+    if benchmark is None:
+        return setting
+    positive = benchmark.positive and model_name(dataset, benchmark.positive, setting)
+    return dataclasses.replace(setting, positive=positive, answer_rule=benchmark.answer_rule)
+
+
+def model_name(dataset: Dataset, label: str, setting: Setting) -> str:
+    probe = dataclasses.replace(dataset, items=[Item((), label, place=dataset.name)])
+    return match_labels(probe, setting.spec.labels).items[0].label
+
+
+def evaluate(
+    predictor: Predictor,
+    task: LabelledTask,
+    dataset: Dataset,
+    params: Params | None = None,
+    tune: bool = False,
+) -> Evaluation:
+    """With `tune`, a no-answer threshold is first fitted to this very set, as in the paper."""
+    items, reads = dataset.items, predictor.read(task, dataset.items, params)
+    if tune and isinstance(task, Span) and task.setting.spec.threshold is not None:
+        kept = list(reads)
+        task, reads = _tuned(task, kept), iter(kept)
+    counts: collections.Counter[str] = collections.Counter()
+    predictions = []
+    for read in reads:
+        count(counts, read.encoded)
+        predictions.append(task.predict(*read))
+    report = {"data": dataset.name, **task.scores(items, predictions), **counts}
+    if task.setting.spec.threshold is not None:
+        report["threshold"] = task.setting.spec.threshold
+    for part in sorted({item.part for item in items} - {""}):
+        chosen = [at for at, item in enumerate(items) if item.part == part]
+        scores = task.scores([items[at] for at in chosen], [predictions[at] for at in chosen])
+        report.setdefault("parts", {})[part] = metrics_of(scores) | {"n": len(chosen)}
+    return Evaluation(report, predictions)
+
+
+def metrics_of(report: dict[str, Any]) -> dict[str, float]:
+    return {k: v for k, v in report.items() if isinstance(v, float) and k != "threshold"}
+
+
+def _tuned(task: Span, reads: Sequence[Read]) -> Span:
+    def with_threshold(threshold: float | None) -> Span:
+        spec = dataclasses.replace(task.setting.spec, threshold=threshold)
+        return dataclasses.replace(task, setting=dataclasses.replace(task.setting, spec=spec))
+
+    answering = with_threshold(None)
+    best = [answering.predict(*read) for read in reads]
+    gold = gold_answers([read.item for read in reads])
+    answers, margins = ([each[key] for each in best] for key in ("answer", "margin"))
+    return with_threshold(best_threshold(gold, answers, margins, task.setting.answer_rule))

@@ -1,0 +1,116 @@
+"""Streams items through a fine-tuned model."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from bertjax.config import ModelConfig, Predicting, TaskSpec, Windowing
+from bertjax.datasets.items import Item
+from bertjax.errors import DivergedError, UserError
+from bertjax.inference.network import Network
+from bertjax.inference.reading import Reader
+from bertjax.inference.scoring import score_reader
+from bertjax.tasks.labelled import Encoded, LabelledTask, Prediction
+from bertjax.tasks.task import Params
+from bertjax.tasks.tuning import Tuning
+
+log = logging.getLogger(__name__)
+
+ENCODED_TOGETHER = 256
+
+
+class Read(NamedTuple):
+    """An item, and all that the model made of it."""
+
+    item: Item
+    encoded: Encoded
+    outputs: list[np.ndarray]
+
+
+class Predictor:
+    """Holds compiled programs, which depend only on the task's head."""
+
+    def __init__(
+        self, network: Network, task: LabelledTask, rows: int | None = None, pack: bool = True
+    ) -> None:
+        tuning = Tuning(task)
+
+        def features(params: Params, *rows: Array) -> Array:
+            states = network.transform(params, *rows, keep_states=True).states
+            return tuning.features(params, states, rows[3])
+
+        def head(params: Params, x: Array, labels: Array) -> Array:
+            return tuning.head_scores(params, network.backend, x)
+
+        make = functools.partial(Reader, network, features, head)
+        self._reader = make(rows, pack) if task.head else score_reader(network, rows, pack)
+
+    def read(
+        self, task: LabelledTask, items: Iterable[Item], params: Params | None = None
+    ) -> Iterator[Read]:
+        jobs = ((pair, len(pair[1].sequences), pair[1].sequences) for pair in encoded(task, items))
+        for pair, outputs in self._reader.read(jobs, params):
+            read = Read(*pair, list(outputs))
+            if not all(np.isfinite(output).all() for output in read.outputs):
+                raise DivergedError(
+                    f"The model's output is not finite for {read.item.place or 'an input'}. Its "
+                    "weights are damaged, or its training diverged: try a lower learning rate."
+                )
+            yield read
+
+    def predict(self, task: LabelledTask, items: Iterable[Item]) -> Iterator[Prediction]:
+        counts: collections.Counter[str] = collections.Counter()
+        for read in self.read(task, items):
+            count(counts, read.encoded)
+            yield task.predict(*read)
+        report_long_texts(counts, "inputs", task.setting.spec.length)
+
+
+def encoded(task: LabelledTask, items: Iterable[Item]) -> Iterator[tuple[Item, Encoded]]:
+    stream = iter(items)
+    while group := list(itertools.islice(stream, ENCODED_TOGETHER)):
+        yield from zip(group, task.encode(group), strict=True)
+
+
+def count(counts: collections.Counter[str], one: Encoded) -> None:
+    counts.update(n=1, cut=one.cut, windowed=one.windowed)
+
+
+def report_long_texts(counts: collections.Counter[str], what: str, length: int) -> None:
+    of = f"of the {counts['n']:,} {what}"
+    if counts["cut"]:
+        log.warning(f"{counts['cut']:,} {of} were cut to fit {length} tokens (--length).")
+    if counts["windowed"]:
+        log.info(f"{counts['windowed']:,} {of} are over {length} tokens, and are read in windows.")
+
+
+def with_windowing(spec: TaskSpec, settings: Windowing, model: ModelConfig) -> TaskSpec:
+    names = (field.name for field in dataclasses.fields(Windowing))
+    given = {name: value for name in names if (value := getattr(settings, name)) is not None}
+    if given.get("length", 0) > model.max_positions:
+        raise UserError(
+            f"--length is {settings.length}, and the model reads {model.max_positions} at most."
+        )
+    if settings.document_context and spec.kind != "tag":
+        raise UserError(f"--document-context is for tagging, and this task is {spec.kind}.")
+    return dataclasses.replace(spec, **given)
+
+
+def with_settings(spec: TaskSpec, settings: Predicting, model: ModelConfig) -> TaskSpec:
+    if settings.labels and len(set(settings.labels)) != len(spec.labels):
+        raise UserError(
+            f"--labels gives {len(set(settings.labels))} different names, and the model has "
+            f"{len(spec.labels)}: {', '.join(spec.labels) or 'its outputs are not classes'}."
+        )
+    if settings.threshold is not None and spec.kind != "span":
+        raise UserError(f"--threshold is for answering questions, and this task is {spec.kind}.")
+    threshold = spec.threshold if settings.threshold is None else settings.threshold
+    spec = dataclasses.replace(spec, labels=settings.labels or spec.labels, threshold=threshold)
+    return with_windowing(spec, settings, model)

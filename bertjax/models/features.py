@@ -1,0 +1,76 @@
+"""Between a transformer's layers and a head: a mix of the layers, and a BiLSTM."""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bertjax.config import HeadConfig, ModelConfig
+from bertjax.kernels.dropout import Noise, drop_features
+
+
+class Features(nn.Module):
+    """Takes the states of the chosen layers. It works in float32, since it is small."""
+
+    model: ModelConfig
+    head: HeadConfig
+
+    @nn.compact
+    def __call__(
+        self, states: Sequence[Array], sequence_ids_RL: Array, noise: Noise | None = None
+    ) -> Array:
+        states = [state.astype(jnp.float32) for state in states]
+        if self.head.combine == "mix":
+            shares = jax.nn.softmax(self.param("mix", nn.initializers.zeros, (len(states),)))
+            gain = self.param("gain", nn.initializers.ones, (1,))
+            states = [gain * share * state for share, state in zip(shares, states, strict=True)]
+        join = self.head.combine == "concat"
+        x_RLD = jnp.concatenate(states, -1) if join else jnp.stack(states).sum(0)
+        for index in range(self.head.lstm_layers if self.head.kind == "bilstm" else 0):
+            x_RLD = drop_features(x_RLD, noise, index + 1, self.head.dropout)
+            onward = Lstm(self.lstm_size, name=f"lstm_{index}_forward")(x_RLD, sequence_ids_RL)
+            back = Lstm(self.lstm_size, name=f"lstm_{index}_backward")
+            x_RLD = jnp.concatenate(
+                [onward, back(x_RLD[:, ::-1], sequence_ids_RL[:, ::-1])[:, ::-1]], -1
+            )
+        return x_RLD
+
+    @property
+    def lstm_size(self) -> int:
+        return self.head.lstm_hidden or max(1, self.model.hidden // 2)
+
+    @property
+    def width(self) -> int:
+        if self.head.kind == "bilstm":
+            return 2 * self.lstm_size
+        return self.model.hidden * (len(self.head.layers) if self.head.combine == "concat" else 1)
+
+    @nn.nowrap
+    def sample_inputs(self) -> tuple[list[Array], Array]:
+        return [jnp.zeros((1, 1, self.model.hidden))] * len(self.head.layers), jnp.ones((1, 1), int)
+
+
+class Lstm(nn.Module):
+    """Reads packed rows, and starts afresh with each sequence, which Flax's own RNN cannot."""
+
+    size: int
+
+    @nn.compact
+    def __call__(self, x_RLD: Array, sequence_ids_RL: Array) -> Array:
+        recurrent = self.param("kernel", nn.initializers.orthogonal(), (self.size, 4 * self.size))
+        given_RLG = nn.Dense(4 * self.size, name="input")(x_RLD)
+        goes_on_RL1 = (sequence_ids_RL == jnp.roll(sequence_ids_RL, 1, 1))[..., None]
+
+        def step(state: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+            given_RG, goes_on_R1 = inputs
+            hidden, cell = jnp.where(goes_on_R1, state, 0)
+            admit, keep, new, show = jnp.split(given_RG + hidden @ recurrent, 4, -1)
+            cell = nn.sigmoid(keep) * cell + nn.sigmoid(admit) * jnp.tanh(new)
+            hidden = nn.sigmoid(show) * jnp.tanh(cell)
+            return jnp.stack([hidden, cell]), hidden
+
+        by_position = (given_RLG.swapaxes(0, 1), goes_on_RL1.swapaxes(0, 1))
+        start = jnp.zeros((2, len(x_RLD), self.size))
+        return jax.lax.scan(step, start, by_position)[1].swapaxes(0, 1)

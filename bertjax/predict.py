@@ -1,0 +1,76 @@
+"""Prediction: one result for each row of a file, in order and in flat memory."""
+
+import collections
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from bertjax.config import PredictConfig, Predicting
+from bertjax.datasets.inputs import Inputs, Row, open_inputs
+from bertjax.datasets.outputs import merged, open_outputs
+from bertjax.errors import UserError
+from bertjax.inference.model import load
+from bertjax.inference.predicting import Predictor, count, report_long_texts
+from bertjax.presets import fields_of
+from bertjax.tasks.labelled import LabelledTask, Prediction, TaskClass
+from bertjax.terminal import show_log
+
+__all__ = ["run"]
+
+log = logging.getLogger("bertjax.predict")
+
+ROWS_TOGETHER = 8192
+
+
+def run(config: PredictConfig, task: TaskClass | None = None) -> Iterator[dict[str, Any]]:
+    """Yields each row's columns and result. With config.out, it writes those there instead and
+    yields only a summary."""
+    show_log()
+    parts = {
+        k: v
+        for k in ("text", "pair", "question", "choices")
+        if (v := getattr(config, k)) not in (None, ())
+    }
+    if (config.input is None) == (not parts):
+        raise UserError("Give either --text TEXT or --input FILE.")
+    if config.input is None and config.out is not None:
+        raise UserError("--out is for the rows of an --input file. For one text, use --json.")
+    model = load(config.model, mesh=config.mesh, dtype=config.dtype, task=task)
+    settings = fields_of(Predicting, config)
+    if config.input is None:
+        yield model.predict(parts, **settings)
+        return
+    labelled, predictor = model._predicting(Predicting(**settings))
+    spec = labelled.setting.spec
+    inputs = open_inputs(config.input, spec.kind, config, spec.texts, spec.text_columns)
+    counts: collections.Counter[str] = collections.Counter()
+    results = _results(predictor, labelled, inputs, counts)
+    if config.out is None:
+        yield from itertools.starmap(merged, results)
+    else:
+        with open_outputs(config.out, inputs, labelled.fields, config.overwrite) as outputs:
+            for row, result in results:
+                outputs.write(row, result)
+    report_long_texts(counts, "inputs", spec.length)
+    rows = counts["n"] + counts["bad"]
+    if counts["bad"]:
+        log.warning(f"{counts['bad']:,} of the {rows:,} rows have an error in place of a result.")
+    if config.out is not None:
+        yield {"out": config.out, "rows": rows, "errors": counts["bad"], "cut": counts["cut"]}
+
+
+def _results(
+    predictor: Predictor, task: LabelledTask, inputs: Inputs, counts: collections.Counter[str]
+) -> Iterator[tuple[Row, Prediction | None]]:
+    rows = iter(inputs)
+    while group := list(itertools.islice(rows, ROWS_TOGETHER)):
+        reads = predictor.read(task, (row.item for row in group if row.item is not None))
+        for row in group:
+            if row.item is None:
+                counts["bad"] += 1
+                yield row, None
+            else:
+                read = next(reads)
+                count(counts, read.encoded)
+                yield row, task.predict(*read)

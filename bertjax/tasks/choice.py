@@ -1,0 +1,77 @@
+"""Multiple choice: a sequence and a score for each choice, and a softmax over them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import softmax
+
+from bertjax.datasets.items import Item
+from bertjax.metrics.classes import class_scores
+from bertjax.tasks.framing import cut_pair
+from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Setting
+from bertjax.tasks.task import Forward
+from bertjax.tasks.whole_texts import same_example
+
+
+@dataclass(frozen=True)
+class Choice:
+    setting: Setting
+
+    head: ClassVar[Head] = Head("choice", 1, pooled=True)
+    metric: ClassVar[str] = "accuracy"
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {"label": int, "choice": str, "probability": float, "probabilities": list}
+
+    def encode(self, items: Sequence[Item]) -> list[Encoded]:
+        setting, room = self.setting, self.setting.room(2)
+        texts = [(item.texts[0], _question(item), *item.choices) for item in items]
+        encodings = setting.tokenize(text for each in texts for text in each)
+
+        def encode(each: tuple[str, ...]) -> Encoded:
+            context, question, *choices = (encodings[text].ids for text in each)
+            # GPT's delimiter follows the question, and BERT's [SEP] comes before it.
+            moved = len(question) if setting.spec.markers else 0
+            pairs = [cut_pair(context, question + choice, room) for choice in choices]
+            sequences = [setting.frame.join(a + b[:moved], b[moved:]) for a, b in pairs]
+            return Encoded(sequences, len(context) + len(question) + max(map(len, choices)) > room)
+
+        return [encode(each) for each in texts]
+
+    def examples(self, item: Item, encoded: Encoded) -> list[Example]:
+        right = np.eye(len(item.choices))[item.label, :, None]
+        pairs = zip(encoded.sequences, right, strict=True)
+        return [[one._replace(labels=is_right, weights=is_right) for one, is_right in pairs]]
+
+    def losses(self, scores: Array, forward: Forward) -> Array:
+        rivals_STST = jnp.where(same_example(forward), scores[..., 0], -jnp.inf)
+        return jax.nn.logsumexp(rivals_STST, (2, 3)) - scores[..., 0]
+
+    def predict(self, item: Item, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
+        probabilities = softmax(np.concatenate(outputs, dtype=np.float64)[:, 0])
+        best = int(probabilities.argmax())
+        return {
+            "label": best,
+            "choice": item.choices[best],
+            "probability": float(probabilities[best]),
+            "probabilities": probabilities.tolist(),
+        }
+
+    def scores(self, items: Sequence[Item], predictions: Sequence[Prediction]) -> dict[str, Any]:
+        gold, predicted = (
+            [str(item.label) for item in items],
+            [str(p["label"]) for p in predictions],
+        )
+        places = [str(place) for place in range(max(len(item.choices) for item in items))]
+        scores = class_scores(gold, predicted, places)
+        return {name: scores[name] for name in ("accuracy", "majority")}
+
+
+def _question(item: Item) -> str:
+    return "".join(f" {question}" for question in item.texts[1:])

@@ -1,0 +1,111 @@
+"""What finetune, evaluate and predict ask of a kind of task, and what they lend to one."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from jax import Array
+
+from bertjax.config import ModelConfig, TaskSpec
+from bertjax.data.marked import Marked
+from bertjax.datasets.items import Item
+from bertjax.tasks.framing import Frame, frame_for
+from bertjax.tasks.task import Forward
+from bertjax.text.tokenizer import Encoding, Tokenizer
+
+__all__ = ["Encoded", "Head", "LabelledTask", "Setting"]
+
+Prediction = dict[str, Any]
+Example = list[Marked]
+
+
+@dataclass(frozen=True)
+class Setting:
+    spec: TaskSpec
+    model: ModelConfig
+    tokenizer: Tokenizer
+    positive: str | None = None
+    """The class whose F1 is the data set's official one."""
+    answer_rule: str = "squad"
+
+    @functools.cached_property
+    def frame(self) -> Frame:
+        return frame_for(self.model, self.tokenizer, self.spec.markers)
+
+    @functools.cached_property
+    def label_ids(self) -> dict[str, int]:
+        return {label: index for index, label in enumerate(self.spec.labels)}
+
+    def room(self, texts: int) -> int:
+        """How many pieces of so many texts fit one sequence."""
+        return self.spec.length - self.frame.overhead(texts)
+
+    def stride(self, size: int) -> int:
+        return self.spec.stride or max(1, size // 2)
+
+    def tokenize(self, texts: Iterable[str]) -> dict[str, Encoding]:
+        """Each text once, however often it is given."""
+        distinct = list(dict.fromkeys(texts))
+        return dict(zip(distinct, self.tokenizer.encode_batch(distinct), strict=True))
+
+    def weights(self, labels: np.ndarray) -> np.ndarray:
+        given = self.spec.class_weights
+        return np.array(given)[labels] if given else np.ones(len(labels))
+
+
+class Head(NamedTuple):
+    name: str
+    """Its subtree in a checkpoint."""
+    outputs: int
+    pooled: bool
+    """Whether it reads one state for a whole sequence, rather than one for each token."""
+    dropout: bool = True
+
+
+class Encoded(NamedTuple):
+    sequences: list[Marked]
+    """Marked where a prediction needs the head's outputs."""
+    cut: bool = False
+    """Whether some of the text was left out."""
+    windowed: bool = False
+    detail: Any = None
+    """Whatever else the task will need, such as offsets."""
+
+
+class LabelledTask(Protocol):
+    """A class with these members, made from a Setting. tasks/regress.py is a short example."""
+
+    @property
+    def setting(self) -> Setting: ...
+
+    @property
+    def head(self) -> Head | None:
+        """None scores the vocabulary."""
+
+    @property
+    def metric(self) -> str:
+        """The score that picks the best checkpoint, unless the user names another."""
+
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        """A prediction's keys with their types. A tuple of labels stands for a number for each."""
+
+    def encode(self, items: Sequence[Item]) -> list[Encoded]: ...
+
+    def examples(self, item: Item, encoded: Encoded) -> list[Example]:
+        """What to train on: the sequences of each example, with a label for each mark."""
+
+    def losses(self, scores: Array, forward: Forward) -> Array:
+        """The loss at each of forward.batch.tables["marks"], [S, T]. A pooled head's scores are
+        those at the marks, [S, T, C]; any other's are those of the rows, [R, L, C]."""
+
+    def predict(self, item: Item, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
+        """`outputs` has the head's scores for each sequence, with a row for each mark."""
+
+    def scores(self, items: Sequence[Item], predictions: Sequence[Prediction]) -> dict[str, Any]:
+        """The floats are metrics. Anything else is detail."""
+
+
+TaskClass = Callable[[Setting], LabelledTask]

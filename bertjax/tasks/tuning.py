@@ -1,0 +1,114 @@
+"""A labelled task as the training loop sees it: its heads, its loss, and GPT's auxiliary one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from bertjax.config import ModelConfig
+from bertjax.data.batches import Batch
+from bertjax.kernels.backend import Backend
+from bertjax.kernels.cross_entropy import cross_entropy
+from bertjax.kernels.dropout import Noise, drop_features
+from bertjax.models.features import Features
+from bertjax.models.layers import initializer
+from bertjax.tasks.labelled import LabelledTask
+from bertjax.tasks.masked_lm import Pooler
+from bertjax.tasks.task import Forward, Params
+
+
+class Linear(nn.Module):
+    model: ModelConfig
+    inputs: int
+    outputs: int
+    bias: bool
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        init = initializer(self.model)
+        return nn.Dense(self.outputs, self.bias, jnp.float32, kernel_init=init, name="dense")(x)
+
+    @nn.nowrap
+    def sample_inputs(self) -> tuple[Array]:
+        return (jnp.zeros((1, 1, self.inputs)),)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    task: LabelledTask
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        weight = self.task.setting.spec.lm_weight
+        return {"task_loss": 1.0, "lm_loss": weight} if weight else {"task_loss": 1.0}
+
+    @property
+    def predicted_share(self) -> float:
+        return float(self.task.head is None or "lm_loss" in self.loss_weights)
+
+    def heads(self, model: ModelConfig, backend: Backend) -> dict[str, nn.Module]:
+        head, settings = self.task.head, self.task.setting.spec.head
+        if head is None:
+            return {}
+        features, both_ways = Features(model, settings), model.direction == "both"
+        # GPT's classifier has no bias in transformers, so an export would have no place for one.
+        bias = both_ways or head.name != "classifier"
+        heads: dict[str, nn.Module] = {head.name: Linear(model, features.width, head.outputs, bias)}
+        if settings.kind == "bilstm" or settings.combine == "mix":
+            heads["features"] = features
+        if head.pooled and both_ways and settings.is_plain:
+            heads["pooler"] = Pooler(model, backend)
+        return heads
+
+    def features(
+        self, params: Params, states: Sequence[Array], ids_RL: Array, noise: Noise | None = None
+    ) -> Array:
+        """From every layer's states, or from the last alone for a plain head."""
+        setting = self.task.setting
+        if setting.spec.head.is_plain:
+            return states[-1]
+        chosen = [states[layer] for layer in setting.spec.head.layers]
+        variables = {"params": params["heads"].get("features", {})}
+        x_RLD: Any = Features(setting.model, setting.spec.head).apply(
+            variables, chosen, ids_RL, noise
+        )
+        return x_RLD
+
+    def head_scores(
+        self, params: Params, backend: Backend, x: Any, noise: Noise | None = None
+    ) -> Any:
+        head, setting = self.task.head, self.task.setting
+        assert head
+        modules = self.heads(setting.model, backend)
+        if "pooler" in modules:
+            x = modules["pooler"].apply({"params": params["heads"]["pooler"]}, x)
+        x = drop_features(x, noise, 0, setting.spec.head.dropout if head.dropout else 0)
+        return modules[head.name].apply({"params": params["heads"][head.name]}, x)
+
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        tables = {"task_loss": "marks", "lm_loss": "lm"}
+        return {name: batch.tables[tables[name]]["weight"].sum() for name in self.loss_weights}
+
+    def sums(self, forward: Forward) -> dict[str, Array]:
+        tables = forward.batch.tables
+        losses_ST = self.task.losses(self._training_scores(forward), forward)
+        sums = {"task_loss": jnp.sum(losses_ST * tables["marks"]["weight"])}
+        if "lm_loss" in self.loss_weights:
+            nats_ST = cross_entropy(forward.logits(forward.read("lm")), tables["lm"]["label"])
+            sums["lm_loss"] = jnp.sum(nats_ST * tables["lm"]["weight"])
+        return sums
+
+    def _training_scores(self, forward: Forward) -> Array:
+        head, batch, params = self.task.head, forward.batch, forward.params
+        if head is None:
+            return forward.logits(forward.read("marks"))
+        noise = forward.noise(batch.sequence_ids, batch.positions)
+        x = self.features(params, forward.states, batch.sequence_ids, noise)
+        if head.pooled:
+            # As in GPT, an example's choices or orders share one mask.
+            example_ST = batch.tables["marks"]["example"]
+            x, noise = forward.read("marks", x), forward.noise(example_ST, 0 * example_ST)
+        return self.head_scores(params, forward.backend, x, noise)
