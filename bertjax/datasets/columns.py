@@ -56,7 +56,10 @@ def find_columns(
         entries = [e for e in column_names.TEXTS[kind] if ("+" in e) + 1 in counts]
         texts = _named(table, free(), entries, "--text-column")
     if labelled and not labels:
-        labels = _named(table, free(), column_names.LABELS[kind], "--label-column")
+        # One of several 0/1 columns may well be called "quality" or "topic".
+        ticks = _ticks(free(own_id)) if kind == "multilabel" else ()
+        rest = free(*ticks)
+        labels = _named(table, rest, column_names.LABELS[kind], "--label-column") or ticks
     if not texts and kind != "span":
         texts = _texts_by_content(table, free(own_id), counts, labelled and not labels)
     if len(texts) not in counts:
@@ -150,8 +153,8 @@ def _texts_by_content(
     lengths = {name: statistics.mean(map(_words, values)) for name, values in worded.items()}
     longest = max(lengths.values(), default=0)
     prose = [name for name in worded if lengths[name] > max(1.2, longest / 10)]
-    if len(prose) > min(counts):  # Labels may have several words too, but they repeat.
-        prose = [name for name in prose if not _repeats(worded[name])]
+    if len(prose) > min(counts):  # Labels may have a few words too, but they repeat.
+        prose = [name for name in prose if lengths[name] > 4 or not _repeats(worded[name])]
     if with_label and len(prose) == len(free) == 2:
         return tuple(name for name in prose if lengths[name] > 2 * min(lengths.values()))
     # Two named texts may be a pair, or a text and a remark on it.
@@ -160,10 +163,6 @@ def _texts_by_content(
 
 def _labels_by_content(table: Table, free: Sample, kind: Kind) -> Names:
     names = [name for name, values in free.items() if values and not _counts_rows(values)]
-    if kind == "multilabel":
-        ticks = [name for name in names if all(cells.is_tick(value) for value in free[name])]
-        if len(ticks) > 1:
-            return tuple(ticks)
     if len(free) == 1 and not table.named:
         return tuple(free)
     if len(names) > 1 and kind == "regress":
@@ -173,6 +172,11 @@ def _labels_by_content(table: Table, free: Sample, kind: Kind) -> Names:
     if len(names) != 1:
         raise _unfound(table, "the label", "--label-column")
     return (names[0],)
+
+
+def _ticks(free: Sample) -> Names:
+    names = tuple(n for n, values in free.items() if values and all(map(cells.is_tick, values)))
+    return names if len(names) > 1 else ()
 
 
 def _words(value: Any) -> float:

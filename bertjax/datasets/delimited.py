@@ -122,8 +122,9 @@ def _record(
     if len(cells) != width and (not width < len(cells) <= widest or filled(cells[width:])):
         problem = problem or (
             f"has {len(cells)} {'cell' if len(cells) == 1 else 'cells'} in place of {width} "
-            f"({', '.join(columns)}). Repair it: a cell that holds {delimiter!r} or a line break "
-            "needs quotation marks. If all rows are split wrongly, give --delimiter."
+            f"({', '.join(columns)}): {row.lines[0][:30]!r}. Repair it: a cell that holds "
+            f"{delimiter!r} or a line break needs quotation marks. If all rows are split wrongly, "
+            "give --delimiter."
         )
         if len(cells) > width:
             cells = [*cells[: width - 1], delimiter.join(cells[width - 1 :])]

@@ -1,6 +1,7 @@
 """How a delimited file splits into cells: its delimiter, and what quotation marks mean in it."""
 
 import csv
+import itertools
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -99,9 +100,10 @@ def find_delimiter(path: str, head: Lines, usual: str, expected: Sequence[str]) 
 
 
 def is_spaced(head: Lines, delimiter: str) -> bool:
-    lines = [line for _, line in head if delimiter in line]
+    lines = [line for _, line in itertools.islice(head, 2)]
     unspaced = re.compile(re.escape(delimiter) + "[^ ]")
-    return bool(lines) and not any(unspaced.search(re.sub('"[^"]*"', "x", n)) for n in lines[:2])
+    bare = [re.sub('"[^"]*"', "x", line) for line in lines]
+    return delimiter != " " and all(delimiter in n and not unspaced.search(n) for n in bare)
 
 
 def is_quoted(path: str, lines: Callable[[], Lines], dialect: Dialect) -> bool:
@@ -129,7 +131,7 @@ def is_quoted(path: str, lines: Callable[[], Lines], dialect: Dialect) -> bool:
             )
         # Lines that are whole rows by themselves were swallowed by a stray mark.
         swallows = sum(line.count(delimiter) + 1 == width for line in row.lines) > 1
-        quoted[0 if row.broken or swallows else width] += 1
+        quoted[0 if row.broken or swallows else width] += len(row.lines) if swallows else 1
         if '"' in raw and not row.broken:
             marked = [cell for cell in row.cells if '"' + cell.replace('"', '""') + '"' in raw]
             plain += any('"' in cell for cell in row.cells if cell not in marked)

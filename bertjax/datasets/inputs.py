@@ -78,10 +78,12 @@ def table_rows(table: Table, kind: Kind, columns: Columns) -> Iterator[Row]:
 def _item(values: dict[str, Any], kind: Kind, columns: Columns, index: int, place: str) -> Item:
     first = columns.texts[0]
     words = cells.as_words(values.get(first), first) if kind == "tag" else None
-    texts = [" ".join(words)] if words else map(values.get, columns.texts)
+    given = [" ".join(words)] if words else map(values.get, columns.texts)
+    texts = map(cells.as_text, given, columns.texts)
     own_id = values.get(columns.id) if columns.id else None
     return Item(
-        tuple(map(cells.as_text, texts, columns.texts)),
+        # Offsets count outer spaces, and a completion needs its first one.
+        tuple(texts if kind in ("tag", "span", "lm") else map(str.strip, texts)),
         id=str(index if cells.is_empty(own_id) else own_id).strip(),
         place=place,
         choices=cells.as_choices(values, columns.choices) if columns.choices else (),

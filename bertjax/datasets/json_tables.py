@@ -45,7 +45,7 @@ def _line_records(path: str, encoding: str) -> Iterator[Record]:
             record = _record(number, _parse(line))
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
-            broken = f"is not valid JSON ({reason}). JSONL has one whole object on each line."
+            broken = f"is not valid JSON ({reason}): {line[:30]!r}. Give one whole object a line."
             record = Record(number, {UNREAD: line}, broken)
         yield record._replace(problem=problem) if problem else record
 
@@ -54,8 +54,10 @@ def _load(path: str, encoding: str) -> Any:
     try:
         return _parse("\n".join(line for _, line in text_files.decoded_lines(path, encoding, True)))
     except (ValueError, RecursionError) as error:
-        where = f", line {error.lineno:,}," if isinstance(error, json.JSONDecodeError) else ""
-        reason = getattr(error, "msg", error)
+        where, reason = "", str(error)
+        if isinstance(error, json.JSONDecodeError):
+            where = f", line {error.lineno:,},"
+            reason = f"{error.msg}, near {error.doc[max(0, error.pos - 15) : error.pos + 15]!r}"
         raise UserError(f"{path}{where} is not valid JSON ({reason}). Repair it.") from None
 
 

@@ -13,8 +13,8 @@ from bertjax.errors import UserError
 logger = logging.getLogger(__name__)
 
 _DOCUMENTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"ARROW1", b"SQLite format")
-# Western text has its accented letters and signs one or two at a time; other scripts do not.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
+# Runs of such bytes mean another script; š, ž, ð, ý and þ are common letters of other code pages.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d\x9a\x9e\xf0\xfd\xfe]")
 
 
 def source_of(path: str) -> Source:
