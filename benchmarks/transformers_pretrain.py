@@ -9,7 +9,7 @@ so the peer pays nothing for its input pipeline.
 
 import json
 import sys
-import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import transformers
 from torch.nn.functional import cross_entropy
+from transformers_timing import step_seconds
 
 IGNORED = -100
 
@@ -94,28 +95,19 @@ def main(folder: Path, platform: str, options: list[str]) -> None:
     forward = torch.compile(loss_of) if "compiled" in options else loss_of
     bfloat16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
-    def moment() -> Any:
-        if device == "cpu":
-            return time.perf_counter()
-        # An event notes the time on the GPU without making the host wait for it.
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
+    def steps() -> Iterator[None]:
+        for batch in batches:
+            with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
+                loss = forward(model, batch, tuned)
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            yield
 
-    moments = [moment()]
-    for batch in batches:
-        with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
-            loss = forward(model, batch, tuned)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        moments.append(moment())
-    if device == "cuda":
-        torch.cuda.synchronize()
-        moments = [moments[0].elapsed_time(event) / 1000 for event in moments]
+    seconds = step_seconds(steps(), device)
     warm_up = int(np.load(folder / "batches.npz")["warm_up"])
-    print(json.dumps({"tokens": tokens, "seconds": np.diff(moments).tolist(), "warm_up": warm_up}))
+    print(json.dumps({"tokens": tokens, "seconds": seconds, "warm_up": warm_up}))
 
 
 if __name__ == "__main__":

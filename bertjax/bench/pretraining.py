@@ -8,19 +8,17 @@ import jax
 import numpy as np
 
 from bertjax import pretrain
-from bertjax.bench.speed import speed
+from bertjax.bench.speed import WARM_UP_STEPS, run_speed
 from bertjax.checkpoints.run_record import read_run_record
 from bertjax.config import BenchConfig, PretrainConfig
 from bertjax.presets import load_config
 from bertjax.sharding.mesh import make_mesh
 from bertjax.text.loading import load_tokenizer
-from bertjax.training.history import read_entries
 from bertjax.training.phases import build_phases
 from bertjax.training.programs import choose_backend
 from bertjax.training.resolving import default_task
 from bertjax.training.run_data import reopen_data
 
-WARM_UP_STEPS = 2
 # The preset, length and dropout of each workload.
 WORKLOADS = {
     "gpt2": ("gpt2", 1024, 0.0),
@@ -59,18 +57,12 @@ def _workload_config(config: BenchConfig, workload: str, folder: Path) -> Pretra
 def time_pretraining(bench: BenchConfig, workload: str, folder: Path) -> dict[str, Any]:
     pretrain.run(_workload_config(bench, workload, folder))
     config = read_run_record(folder / "run").config
-    entries = read_entries(folder / "run", config.steps - 1)
-    tokens = np.array([entry["tokens"] for entry in entries])
-    seconds = tokens / [entry["tokens_per_second"] for entry in entries]
-    compiling = sum(entry.get("compile_seconds", 0) for entry in entries)
-    mfu = np.average([e["mfu"] for e in entries[WARM_UP_STEPS:]], weights=seconds[WARM_UP_STEPS:])
     model = config.model
     work = (
         f"pretraining, {model.layers} layers, {config.batch_size} x {config.objective.length}, "
         f"dropout {model.dropout}; {_leave_work_for_peers(folder)}"
     )
-    ours = speed(tokens, seconds, WARM_UP_STEPS, compiling) | {"mfu": float(mfu)}
-    return {"work": work, "ours": ours}
+    return {"work": work, "ours": run_speed(folder / "run", config.steps - 1)}
 
 
 def _leave_work_for_peers(folder: Path) -> str:

@@ -14,9 +14,10 @@ from typing import Any
 
 import jax
 
-from bertjax.bench import inference, pretraining
+from bertjax.bench import finetuning, inference, pretraining
 from bertjax.bench.speed import speed
 from bertjax.config import BenchConfig
+from bertjax.errors import UserError
 from bertjax.kernels.allocator import keep_freed_memory
 from bertjax.presets import shipped_folder
 
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 # Each workload's function, and the script in benchmarks/ that does the same work in transformers.
 WORKLOADS = {
     **dict.fromkeys(pretraining.WORKLOADS, (pretraining.time_pretraining, "pretrain")),
+    **dict.fromkeys(finetuning.WORKLOADS, (finetuning.time_finetuning, "finetune")),
     "decode": (inference.time_decoding, "inference"),
     "decode-batch": (inference.time_decoding, "inference"),
     "encode": (inference.time_encoding, "inference"),
@@ -36,7 +38,7 @@ def run(config: BenchConfig) -> Iterator[dict[str, Any]]:
     has_peer = all(map(importlib.util.find_spec, ("torch", "transformers")))
     if config.peers and not has_peer:
         log.warning("To time transformers too, install the bench extra: pip install '.[bench]'")
-    for workload in config.workloads:
+    for workload in _feasible(config):
         script = WORKLOADS[workload][1]
         with tempfile.TemporaryDirectory(prefix="bertjax-bench-") as name:
             log.info(f"Timing bertjax on {workload}.")
@@ -46,6 +48,19 @@ def run(config: BenchConfig) -> Iterator[dict[str, Any]]:
                 result["peers"] = _time_peers(config, script, result["platform"], Path(name))
         best = max((peer["tokens_per_second"] for peer in result["peers"].values()), default=None)
         yield result | {"ratio": best and result["ours"]["tokens_per_second"] / best}
+
+
+def _feasible(config: BenchConfig) -> list[str]:
+    """Without GLUE's files, the default leaves fine-tuning out. Asked for by name, it fails."""
+    lacking = [
+        name for name in config.workloads if name in finetuning.WORKLOADS and not config.glue
+    ]
+    if lacking:
+        message = f"To time {' and '.join(lacking)}, give --glue, the folder with MRPC and SST-2."
+        if config.workloads != BenchConfig().workloads:
+            raise UserError(message)
+        log.warning(message)
+    return [name for name in config.workloads if name not in lacking]
 
 
 def _time_ours(config: BenchConfig, workload: str, folder: Path) -> dict[str, Any]:

@@ -1,20 +1,43 @@
 """One way to turn timings into a speed, for both sides."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bertjax.training.history import read_entries
+
+WARM_UP_STEPS = 2
+
 
 def speed(
-    tokens: ArrayLike, seconds: ArrayLike, warm_up: int, compiling: float = 0.0
+    tokens: ArrayLike,
+    seconds: ArrayLike,
+    warm_up: int,
+    compiling: float = 0.0,
+    examples: ArrayLike | None = None,
 ) -> dict[str, Any]:
     """Real tokens over the seconds of all the rounds after the first `warm_up`."""
     counts, times = np.asarray(tokens)[warm_up:], np.asarray(seconds)[warm_up:]
-    return {
+    result = {
         "tokens": int(counts.sum()),
         "tokens_per_second": float(counts.sum() / times.sum()),
         "slowest": float((counts / times).min()),
         "fastest": float((counts / times).max()),
         "start_seconds": float(compiling + np.asarray(seconds)[:warm_up].sum()),
     }
+    if examples is not None:
+        result["examples_per_second"] = float(np.asarray(examples)[warm_up:].sum() / times.sum())
+    return result
+
+
+def run_speed(run: Path, last_step: int, batch_size: int | None = None) -> dict[str, Any]:
+    """From the log of a run that logged every step."""
+    entries = read_entries(run, last_step)
+    tokens = np.array([entry["tokens"] for entry in entries])
+    seconds = tokens / [entry["tokens_per_second"] for entry in entries]
+    compiling = sum(entry.get("compile_seconds", 0) for entry in entries)
+    mfu = np.average([e["mfu"] for e in entries[WARM_UP_STEPS:]], weights=seconds[WARM_UP_STEPS:])
+    examples = None if batch_size is None else np.full(len(entries), batch_size)
+    return speed(tokens, seconds, WARM_UP_STEPS, compiling, examples) | {"mfu": float(mfu)}

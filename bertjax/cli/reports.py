@@ -23,8 +23,10 @@ def pretrained(result: dict[str, Any], config: PretrainConfig) -> str:
 
 def benchmarked(result: dict[str, Any]) -> str:
     def row(name: str, speed: dict[str, Any]) -> str:
+        examples = speed.get("examples_per_second")
         return (
-            f"  {name:32}{speed['tokens_per_second']:>12,.1f} tokens/s "
+            f"  {name:32}{f'{examples:>8,.2f} examples/s,' if examples else ''}"
+            f"{speed['tokens_per_second']:>12,.1f} tokens/s "
             f"({speed['slowest']:,.1f} to {speed['fastest']:,.1f}), "
             f"{speed['start_seconds']:.0f} s to compile and warm up"
         )

@@ -6,7 +6,15 @@ from typing import Literal, get_args
 from bertjax.config.ranges import within
 
 Workload = Literal[
-    "gpt2", "bert-base", "bert-base-512", "decode", "decode-batch", "encode", "cache"
+    "gpt2",
+    "bert-base",
+    "bert-base-512",
+    "mrpc",
+    "sst2",
+    "decode",
+    "decode-batch",
+    "encode",
+    "cache",
 ]
 
 
@@ -17,6 +25,10 @@ class BenchConfig:
     workloads: tuple[Workload, ...] = get_args(Workload)
     data: tuple[str, ...] = ("builtin:python-docs",)
     """The text to work on."""
+    glue: str | None = None
+    """The folder with GLUE's MRPC and SST-2, which the fine-tuning workloads need."""
+    model: str = "google-bert/bert-base-uncased"
+    """The BERT to fine-tune: a Hugging Face folder or a Hub id."""
     batch_size: int | None = None
     """Examples in a step, rows to decode or texts to encode. None suits the device."""
     steps: int | None = None
@@ -26,7 +38,7 @@ class BenchConfig:
     compile_peer: bool | None = None
     """Use torch.compile in the tuned peer. None does on a GPU; on a CPU it takes many minutes."""
     layers: int | None = None
-    """Fewer layers than the real models have, for a quick look."""
+    """Fewer layers than the real models have, for a quick look. To fine-tune, give model."""
 
     def __post_init__(self) -> None:
         within(self, "", "batch_size steps layers", 1)

@@ -70,7 +70,8 @@ class Batches:
     def shape(self) -> Shape:
         """Sampled from the first steps, wherever a run resumes, so that it rounds the same."""
         steps = SAMPLED_STEPS if self.limit is None else min(SAMPLED_STEPS, len(self))
-        return packing.usual_shape(self._plan(step).plan for step in range(steps))
+        plans = (self._plan(step).plan for step in range(steps))
+        return packing.usual_shape(plans, self.layout.snug)
 
     def load(self, step: int) -> Loaded:
         drafts, ids, plan = self._plan(step)

@@ -20,6 +20,8 @@ class Layout:
     """Parts that each micro-batch's rows are shared out in."""
     accumulation: int = 1
     pack: bool = True
+    snug: bool = False
+    """Compile a few more shapes, so that the usual step has no spare rows."""
 
 
 class Shape(NamedTuple):
@@ -81,8 +83,9 @@ def best_fit(lengths: np.ndarray, capacity: int) -> tuple[list[int], list[int]]:
     return rows, offsets
 
 
-def usual_shape(plans: Iterable[Plan]) -> Shape:
-    """A shape that holds every one of a sample of steps, and nearly every other."""
+def usual_shape(plans: Iterable[Plan], snug: bool = False) -> Shape:
+    """A shape that holds every one of a sample of steps, and nearly every other. If snug, its
+    rows are those from which the ladder costs that sample the fewest."""
     needs, most_rows = zip(*((plan.needs, plan.most_rows) for plan in plans), strict=True)
 
     def room(values: list[int], deviations: int) -> int:
@@ -90,6 +93,12 @@ def usual_shape(plans: Iterable[Plan]) -> Shape:
 
     # Spare rows cost far more than spare slots.
     rows = min(room([shape.rows for shape in needs], 3), max(most_rows))
+    if snug:
+
+        def cost(first: int) -> int:
+            return sum(bucket(Shape(first, {}), shape, max(most_rows)).rows for shape in needs)
+
+        rows = min(sorted({shape.rows for shape in needs}, reverse=True), key=cost)
     slots = {name: room([shape.slots[name] for shape in needs], 4) for name in needs[0].slots}
     return Shape(rows, {k: -(-n // TABLE_MULTIPLE) * TABLE_MULTIPLE for k, n in slots.items()})
 

@@ -1,0 +1,26 @@
+"""Times the peer's training steps."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def step_seconds(steps: Iterable[None], device: str) -> list[float]:
+    """`steps` does a step's work before each yield."""
+
+    def moment() -> Any:
+        if device == "cpu":
+            return time.perf_counter()
+        # An event notes the time on the GPU without making the host wait for it.
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    moments = [moment(), *(moment() for _ in steps)]
+    if device == "cuda":
+        torch.cuda.synchronize()
+        moments = [moments[0].elapsed_time(event) / 1000 for event in moments]
+    return np.diff(moments).tolist()
