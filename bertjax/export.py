@@ -11,18 +11,22 @@ import safetensors.numpy
 
 from bertjax import files
 from bertjax.checkpoints import hf_export, model_card
+from bertjax.checkpoints.card_usage import by_hand
 from bertjax.checkpoints.export_folder import export_folder, exported_files
+from bertjax.checkpoints.hf_classes import Architecture, architecture_for
 from bertjax.checkpoints.hf_files import SAFETENSORS
 from bertjax.checkpoints.hf_weights import HfWeights
 from bertjax.checkpoints.locate import Location, find_tokenizer, locate
 from bertjax.checkpoints.pretrained import Pretrained, open_pretrained
 from bertjax.checkpoints.upload import check_upload, upload
-from bertjax.config import ExportConfig, ModelConfig, TokenizerConfig
+from bertjax.config import ExportConfig, ModelConfig, TaskSpec, TokenizerConfig
 from bertjax.errors import UserError
 from bertjax.sharding.mesh import make_mesh
+from bertjax.tasks.framing import frame_for
 from bertjax.tasks.task import Params
 from bertjax.terminal import show_log
 from bertjax.text.exporting import export_tokenizer
+from bertjax.text.tokenizer import Tokenizer
 from bertjax.training.history import read_entries
 
 __all__ = ["run"]
@@ -32,7 +36,8 @@ log = logging.getLogger("bertjax.export")
 
 class _Source(NamedTuple):
     model: ModelConfig
-    architecture: hf_export.Architecture
+    spec: TaskSpec | None
+    architecture: Architecture
     params: Params
     """With the architecture's heads only."""
     left_out: list[str]
@@ -49,19 +54,24 @@ def run(config: ExportConfig) -> dict[str, Any]:
     if folder.resolve() == location.path.resolve():
         raise UserError(f"{folder} is the model itself. Give another --out.")
     tokenizer = find_tokenizer(str(location.path), TokenizerConfig())
-    source = _from_run(location) if location.is_run else _from_folder(location.path, config.model)
-    model, architecture = source.model, source.architecture
+    if location.is_run:
+        source = _from_run(location, tokenizer)
+    else:
+        source = _from_folder(location.path, config.model, tokenizer)
+    model, spec, architecture = source.model, source.spec, source.architecture
     _warn_of_gaps(source)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(source.params))
     card = model_card.model_card(
-        architecture, model, tokenizer, parameters, source.origin, config.push
+        architecture, model, spec, tokenizer, parameters, source.origin, config.push
     )
 
     with export_folder(folder) as draft:
-        export_tokenizer(tokenizer, model, draft)
-        _write_json(draft / "config.json", hf_export.hf_config(architecture, model, tokenizer))
+        frame = frame_for(model, tokenizer, spec.markers if spec else ())
+        export_tokenizer(tokenizer, model, draft, spec, frame.before + frame.between + frame.after)
+        settings = hf_export.hf_config(architecture, model, tokenizer, spec)
+        _write_json(draft / "config.json", settings)
         if architecture.pipeline == "text-generation":
-            ids = hf_export.token_ids(architecture, tokenizer)
+            ids = hf_export.token_ids(architecture, tokenizer, spec)
             _write_json(draft / "generation_config.json", ids)
         (draft / "README.md").write_bytes(card.encode())
         _write_weights(draft, source)
@@ -85,29 +95,36 @@ def _check(config: ExportConfig) -> None:
         raise UserError("--public is about an upload. Give --push REPO too, or leave it out.")
 
 
-def _from_run(location: Location) -> _Source:
+def _from_run(location: Location, tokenizer: Tokenizer) -> _Source:
     from bertjax.checkpoints import steps  # Orbax takes seconds to import.
 
     # Picked once, so that a run still in training gives the scores of these very weights.
     path, step = location.path, steps.pick_step(location.path, location.step)
     pretrained = open_pretrained(location._replace(step=step))
-    architecture, params = _load(pretrained)
+    spec, architecture, params = _load(pretrained, tokenizer)
     left_out = [f"heads/{h}" for h in steps.saved_heads(path, step) if h not in params["heads"]]
     origin = model_card.run_origin(path, step, read_entries(path, step))
-    return _Source(pretrained.model, architecture, params, left_out, origin)
+    return _Source(pretrained.model, spec, architecture, params, left_out, origin)
 
 
-def _from_folder(path: Path, name: str) -> _Source:
+def _from_folder(path: Path, name: str, tokenizer: Tokenizer) -> _Source:
     weights = HfWeights(path)
-    architecture, params = _load(Pretrained(weights.model, weights.heads, weights.load))
+    pretrained = Pretrained(weights.model, weights.heads, weights.load, weights.spec)
+    spec, architecture, params = _load(pretrained, tokenizer)
     origin = model_card.import_origin(name)
-    return _Source(weights.model, architecture, params, weights.unused(params), origin)
+    return _Source(weights.model, spec, architecture, params, weights.unused(params), origin)
 
 
-def _load(pretrained: Pretrained) -> tuple[hf_export.Architecture, Params]:
-    params = pretrained.load_all(make_mesh("data=1", jax.local_devices()))
-    architecture = hf_export.architecture_for(pretrained.model, params["heads"])
-    return architecture, params | {"heads": {h: params["heads"][h] for h in architecture.heads}}
+def _load(
+    pretrained: Pretrained, tokenizer: Tokenizer
+) -> tuple[TaskSpec | None, Architecture, Params]:
+    mesh, spec = make_mesh("data=1", jax.local_devices()), pretrained.spec
+    params = pretrained.load_all(mesh, pretrained.objective(tokenizer))
+    architecture = architecture_for(pretrained.model, params["heads"], spec)
+    params = params | {"heads": {h: params["heads"][h] for h in architecture.heads}}
+    if spec:
+        params, spec = hf_export.in_label_units(params, spec)
+    return spec, architecture, params
 
 
 def _warn_of_gaps(source: _Source) -> None:
@@ -116,6 +133,8 @@ def _warn_of_gaps(source: _Source) -> None:
         log.warning(f"The export is a {name}, and leaves out {', '.join(source.left_out)}.")
     if name == "BertModel" and not source.architecture.heads:
         log.warning("The model has no pooler. In transformers, give add_pooling_layer=False.")
+    for note in by_hand(source.spec) if source.spec else ():
+        log.warning(note)
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

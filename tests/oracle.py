@@ -13,7 +13,7 @@ from bertjax.tasks.masked_lm import MaskedLM
 from bertjax.training.state import abstract_state
 
 
-def random_model(family, vocab_size=150, positions=32):
+def random_model(family, vocab_size=150, positions=32, architecture=None, **settings):
     """Every tensor is random, biases and gains too, so that none can be mislaid unnoticed."""
     torch.manual_seed(0)
     common = {"vocab_size": vocab_size, "attn_implementation": "eager"}
@@ -36,9 +36,21 @@ def random_model(family, vocab_size=150, positions=32):
         else:
             ends = {"bos_token_id": 0, "eos_token_id": 0}
             model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape, **ends))
+    if architecture:
+        model.config.update(settings)
+        model = getattr(transformers, architecture)(model.config)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.15 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def load_whole(architecture, folder, **options):
+    """With no missing, unexpected or misshapen tensor."""
+    model, info = getattr(transformers, architecture).from_pretrained(
+        folder, output_loading_info=True, **options
+    )
+    assert not any(info.values()), info
     return model.eval()
 
 

@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 from safetensors.numpy import load_file, save_file
 
 from bertjax import UserError, export, load_config, pretrain
-from bertjax.checkpoints import hf_export
+from bertjax.checkpoints.hf_classes import architecture_for
 from bertjax.checkpoints.locate import find_tokenizer
 from bertjax.checkpoints.pretrained import open_pretrained
 from bertjax.checkpoints.run_record import read_run_record
@@ -26,6 +26,7 @@ from bertjax.tasks.task import run_forward
 from bertjax.training.resolving import default_task
 from tests import oracle
 from tests.checkpoints.hub import TOKEN, stand_in_hub
+from tests.oracle import load_whole
 from tests.support import assert_trees_close, documents, read_metrics, small_config
 
 # Large weights, so that a wrong activation or epsilon shows in the logits.
@@ -46,14 +47,6 @@ ODD_NAME = "my `text` <b>[a](b) | #.jsonl"
 
 def run_export(model, out, **options):
     return export.run(ExportConfig(model=str(model), out=str(out), **options))
-
-
-def load_whole(architecture, folder, **options):
-    model, info = getattr(transformers, architecture).from_pretrained(
-        folder, output_loading_info=True, **options
-    )
-    assert not any(info.values()), info
-    return model.eval()
 
 
 @pytest.fixture(scope="module")
@@ -188,10 +181,7 @@ def saved(prepared, tmp_path):
     """saved("bert", "BertModel") is a folder that transformers wrote, with a tokenizer."""
 
     def save(family, architecture=None, **settings):
-        model = oracle.random_model(family)
-        if architecture:
-            model.config.update(settings)
-            model = getattr(transformers, architecture)(model.config)
+        model = oracle.random_model(family, architecture=architecture, **settings)
         model.save_pretrained(tmp_path / "in")
         prepared[1].save(tmp_path / "in")
         return tmp_path / "in"
@@ -215,6 +205,9 @@ def assert_same_tensors(actual, expected):
         ("bert", "BertForNextSentencePrediction", {}),
         ("bert", "BertModel", {}),
         ("bert", "BertLMHeadModel", {"is_decoder": True}),
+        ("bert", "BertForSequenceClassification", {"num_labels": 1}),
+        ("bert", "BertForTokenClassification", {"is_decoder": True}),
+        ("gpt2", "GPT2ForSequenceClassification", {"num_labels": 3}),
     ],
 )
 def test_import_then_export_gives_back_the_same_model(
@@ -240,12 +233,13 @@ def test_a_released_model_comes_back_with_the_same_tensors(released, tmp_path):
 
 
 def test_only_learned_tensors_are_reported_as_left_out(saved, tmp_path, caplog):
-    source = saved("bert", "BertForTokenClassification")
+    source = saved("bert", "BertForTokenClassification", id2label={0: "O", 1: "O"})
     tensors = load_file(source / "model.safetensors")
     extra = ["bert.embeddings.position_ids", "bert.embeddings.LayerNorm.bias.adam_m", "global_step"]
     save_file(tensors | dict.fromkeys(extra, np.zeros(2)), source / "model.safetensors")
     result = run_export(source, tmp_path / "out")
     assert result["left_out"] == ["classifier.bias", "classifier.weight"]
+    assert "is not read, since id2label" in caplog.text
     assert "leaves out classifier.bias, classifier.weight" in caplog.text
     assert "add_pooling_layer=False" in caplog.text
     load_whole(result["architecture"], tmp_path / "out", add_pooling_layer=False)
@@ -282,11 +276,11 @@ def test_a_tied_tensor_may_have_either_name_but_not_two_values(saved, tmp_path):
 def test_a_setting_that_transformers_lacks_is_named(preset, name, value):
     model = dataclasses.replace(load_config(preset).model, **{name: value})
     with pytest.raises(UserError, match=f"but model.{name} is {value}, where"):
-        hf_export.architecture_for(model, ["mlm"] if preset == "bert-base" else [])
+        architecture_for(model, ["mlm"] if preset == "bert-base" else [])
 
 
 def test_heads_that_no_class_holds_together_give_the_language_model():
-    assert hf_export.architecture_for(ModelConfig(), ["mlm", "pooler"]).name == "BertForMaskedLM"
+    assert architecture_for(ModelConfig(), ["mlm", "pooler"]).name == "BertForMaskedLM"
 
 
 def contents(folder):

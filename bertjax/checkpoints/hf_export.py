@@ -1,77 +1,34 @@
-"""Turns a model into the class, config.json and tensors that transformers expects."""
+"""Turns a model into the config.json and tensors that transformers expects."""
 
-from collections.abc import Collection
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
 
-from bertjax.checkpoints.hf_layout import tensor_for
-from bertjax.config import ModelConfig
-from bertjax.errors import UserError
+from bertjax.checkpoints.hf_classes import Architecture
+from bertjax.checkpoints.hf_heads import task_config
+from bertjax.checkpoints.hf_layout import OUTSIDE_BODY, tensor_for
+from bertjax.config import ModelConfig, TaskSpec
 from bertjax.sharding.rules import path_name
 from bertjax.tasks.task import Params
+from bertjax.text.exporting import pad_id
 from bertjax.text.tokenizer import Tokenizer
 
-
-class Architecture(NamedTuple):
-    """A class of transformers."""
-
-    name: str
-    family: str
-    heads: tuple[str, ...]
-    pipeline: str
-
-
-# The first whose heads are all there is taken.
-_ENCODERS = (
-    Architecture("BertForPreTraining", "bert", ("mlm", "pooler", "nsp"), "fill-mask"),
-    Architecture("BertForMaskedLM", "bert", ("mlm",), "fill-mask"),
-    Architecture("BertForNextSentencePrediction", "bert", ("pooler", "nsp"), "feature-extraction"),
-    Architecture("BertModel", "bert", ("pooler",), "feature-extraction"),
-    Architecture("BertModel", "bert", (), "feature-extraction"),
-)
-_BERT_DECODER = Architecture("BertLMHeadModel", "bert", ("mlm",), "text-generation")
-_GPT = Architecture("OpenAIGPTLMHeadModel", "openai-gpt", (), "text-generation")
-_GPT2 = Architecture("GPT2LMHeadModel", "gpt2", (), "text-generation")
 _ACTIVATIONS = {"gelu": "gelu", "gelu-tanh": "gelu_new", "relu": "relu"}
 
 
-def architecture_for(model: ModelConfig, heads: Collection[str]) -> Architecture:
-    """The class that computes what this model does, or an error that names what stops it."""
-    needs: dict[str, tuple[Any, ...]]
-    if model.direction == "both" or "mlm" in heads:
-        chosen = next(one for one in _ENCODERS if set(one.heads) <= set(heads))
-        chosen = chosen if model.direction == "both" else _BERT_DECODER
-        needs = {"direction": ("both", "left"), "norm": ("post",), "embedding_norm": (True,)}
-    else:
-        chosen = _GPT2 if model.norm == "pre" else _GPT
-        needs = {"direction": ("left",), "embedding_norm": (False,), "token_types": (0,)}
-    if chosen is _GPT:
-        needs |= {"activation": ("gelu-tanh", "relu"), "feed_forward": (4 * model.hidden,)}
-    actual = vars(model) | {"feed_forward": model.feed_forward_size}
-    wrong = [
-        f"model.{name} is {actual[name]}, where it needs {' or '.join(map(str, allowed))}"
-        for name, allowed in needs.items()
-        if actual[name] not in allowed
-    ]
-    if wrong:
-        raise UserError(
-            f"No class in transformers computes this model. The nearest is {chosen.name}, but "
-            f"{'; '.join(wrong)}. Use the model with bertjax, or train one with those settings."
-        )
-    return chosen
-
-
-def token_ids(architecture: Architecture, tokenizer: Tokenizer) -> dict[str, int | None]:
+def token_ids(
+    architecture: Architecture, tokenizer: Tokenizer, spec: TaskSpec | None
+) -> dict[str, int | None]:
     """Every role is given, since transformers' defaults are those of the released vocabularies."""
     # The separator ends one document and begins the next.
     end = tokenizer.separator if architecture.pipeline == "text-generation" else None
-    return {"bos_token_id": end, "eos_token_id": end, "pad_token_id": tokenizer.specials.pad}
+    return {"bos_token_id": end, "eos_token_id": end, "pad_token_id": pad_id(tokenizer, spec)}
 
 
 def hf_config(
-    architecture: Architecture, model: ModelConfig, tokenizer: Tokenizer
+    architecture: Architecture, model: ModelConfig, tokenizer: Tokenizer, spec: TaskSpec | None
 ) -> dict[str, Any]:
     return {
         "architectures": [architecture.name],
@@ -81,7 +38,8 @@ def hf_config(
         "initializer_range": model.init_std,
         "tie_word_embeddings": True,
         "dtype": "float32",
-        **token_ids(architecture, tokenizer),
+        **token_ids(architecture, tokenizer, spec),
+        **(task_config(spec, architecture.name) if spec else {}),
     }
 
 
@@ -119,6 +77,17 @@ def _gpt_config(model: ModelConfig) -> dict[str, Any]:
     return config | {"n_inner": model.feed_forward, "activation_function": activation}
 
 
+def in_label_units(params: Params, spec: TaskSpec) -> tuple[Params, TaskSpec]:
+    """Moves a regression's shift and scale into its head, since transformers applies none."""
+    if spec.kind != "regress":
+        return params, spec
+    dense = {name: spec.scale * x for name, x in params["heads"]["classifier"]["dense"].items()}
+    if spec.shift:  # A GPT's head has no bias, and is never given a shift.
+        dense["bias"] += spec.shift
+    heads = params["heads"] | {"classifier": {"dense": dense}}
+    return params | {"heads": heads}, dataclasses.replace(spec, shift=0.0, scale=1.0)
+
+
 def hf_tensors(architecture: Architecture, params: Params) -> dict[str, np.ndarray]:
     """Named as save_pretrained names them, with each tied tensor once."""
     family, tensors = architecture.family, {}
@@ -138,4 +107,4 @@ def hf_tensors(architecture: Architecture, params: Params) -> dict[str, np.ndarr
     if architecture.name == "BertModel":
         return tensors
     prefix = "bert." if family == "bert" else "transformer."
-    return {(k if k.startswith("cls.") else prefix + k): v for k, v in tensors.items()}
+    return {(k if k.startswith(OUTSIDE_BODY) else prefix + k): v for k, v in tensors.items()}

@@ -1,14 +1,18 @@
-"""The task that a fine-tuned Hugging Face model was made for."""
+"""A fine-tuned model's task, out of and into a Hugging Face config.json."""
 
 import dataclasses
+import logging
 from typing import Any
 
-from bertjax.config import Kind, ModelConfig, TaskSpec
+from bertjax.config import HeadConfig, Kind, ModelConfig, TaskSpec
 from bertjax.errors import UserError
 from bertjax.presets import from_dict
 
+log = logging.getLogger(__name__)
+
 OUR_KEY = "bertjax_task"
 """Where an export's config.json has what transformers' own keys cannot say."""
+VERSION = 1
 
 _KINDS: dict[str, Kind] = {
     "ForSequenceClassification": "classify",
@@ -17,37 +21,89 @@ _KINDS: dict[str, Kind] = {
     "ForMultipleChoice": "choice",
     "DoubleHeadsModel": "choice",
 }
+_PROBLEM_TYPES = {
+    "classify": "single_label_classification",
+    "multilabel": "multi_label_classification",
+    "regress": "regression",
+}
 
 
 def task_spec(config: dict[str, Any], model: ModelConfig) -> TaskSpec | None:
-    name = str((config.get("architectures") or [""])[0])
+    """None if there is no head, or none that bertjax computes. The encoder is of use even so."""
+    name, ours = str((config.get("architectures") or [""])[0]), _our_spec(config)
     kind = next((kind for ending, kind in _KINDS.items() if name.endswith(ending)), None)
     if kind is None:
-        return None
-    if name.startswith("Bert") and model.direction != "both" and kind in ("classify", "choice"):
-        raise UserError(f"A {name} with is_decoder is not supported: its [CLS] sees no text.")
-    if kind == "choice" and config.get("summary_activation"):
-        raise UserError("Models with a summary_activation are not supported.")
+        return ours if ours and ours.kind == "lm" and name.endswith("LMHeadModel") else None
     labels = _labels(config) if kind in ("classify", "tag") else ()
-    if kind == "classify" and config.get("problem_type") == "multi_label_classification":
+    if obstacle := _obstacle(config, name, kind, labels):
+        log.warning(f"The head of this {name} is not read, since {obstacle}.")
+        return None
+    if kind == "classify" and config.get("problem_type") == _PROBLEM_TYPES["multilabel"]:
         kind = "multilabel"
     elif kind == "classify" and len(labels) == 1:
         kind, labels = "regress", ()
-    elif kind == "classify" and config.get("problem_type") == "regression":
-        raise UserError(f"Regression to {len(labels)} numbers at once is not supported.")
-    ours = from_dict(TaskSpec, config[OUR_KEY]) if OUR_KEY in config else None
     if ours and ours.kind == kind:
         return dataclasses.replace(ours, labels=labels)
-    spec = TaskSpec(kind=kind, labels=labels, length=model.max_positions)
+    dropout = config.get(_dropout_key(name))
+    spec = TaskSpec(
+        kind=kind,
+        labels=labels,
+        head=HeadConfig(dropout=model.dropout if dropout is None else dropout),
+        length=model.max_positions,
+        # An export that was trained for another task elsewhere still has its tokenizer.
+        markers=ours.markers if ours else (),
+    )
     if kind == "span":
         spec = dataclasses.replace(spec, length=min(384, spec.length), stride=128)
-    return dataclasses.replace(spec, markers=ours.markers) if ours else spec
+    return spec
+
+
+def task_config(spec: TaskSpec, name: str) -> dict[str, Any]:
+    """The keys that the class `name` reads, and OUR_KEY."""
+    config: dict[str, Any] = {}
+    if spec.kind in (*_PROBLEM_TYPES, "tag"):
+        labels = spec.labels or ("LABEL_0",)
+        config["id2label"] = dict(enumerate(labels))
+        config["label2id"] = {label: index for index, label in enumerate(labels)}
+    if spec.kind in _PROBLEM_TYPES:
+        config["problem_type"] = _PROBLEM_TYPES[spec.kind]
+    if spec.kind not in ("span", "lm"):
+        config[_dropout_key(name)] = spec.head.dropout
+    ours = {key: value for key, value in dataclasses.asdict(spec).items() if key != "labels"}
+    return config | {OUR_KEY: {"version": VERSION, **ours}}
+
+
+def _dropout_key(name: str) -> str:
+    return "summary_first_dropout" if name.endswith("DoubleHeadsModel") else "classifier_dropout"
+
+
+def _our_spec(config: dict[str, Any]) -> TaskSpec | None:
+    if (stored := config.get(OUR_KEY)) is None:
+        return None
+    if not isinstance(stored, dict) or stored.get("version") != VERSION or "kind" not in stored:
+        raise UserError(
+            f"{OUR_KEY} in the model's config.json is damaged, or from a later bertjax. Upgrade "
+            "bertjax, or export the model again."
+        )
+    return from_dict(TaskSpec, {k: v for k, v in stored.items() if k != "version"}, f"{OUR_KEY}.")
 
 
 def _labels(config: dict[str, Any]) -> tuple[str, ...]:
     count = config.get("num_labels") or config.get("_num_labels") or 2
     names = config.get("id2label") or {str(index): f"LABEL_{index}" for index in range(count)}
-    labels = tuple(str(names[str(index)]) for index in range(len(names)) if str(index) in names)
-    if len(set(labels)) < len(names):
-        raise UserError("id2label in the model's config.json has a gap or a repeated name.")
-    return labels
+    return tuple(str(names[str(index)]) for index in range(len(names)) if str(index) in names)
+
+
+def _obstacle(config: dict[str, Any], name: str, kind: Kind, labels: tuple[str, ...]) -> str | None:
+    if name.startswith("Bert") and config.get("is_decoder") and kind in ("classify", "choice"):
+        return "with is_decoder its [CLS] sees no text"
+    if kind in ("classify", "tag") and len(set(labels)) < len(config.get("id2label") or ()):
+        return "id2label in its config.json has a gap or a repeated name"
+    if kind == "classify" and config.get("problem_type") == "regression" and len(labels) > 1:
+        return f"it gives {len(labels)} numbers, where regression in bertjax gives one"
+    if name.endswith("DoubleHeadsModel"):
+        if config.get("summary_activation"):
+            return "it has a summary_activation"
+        if config.get("summary_type", "last") not in ("cls_index", "last"):
+            return "its summary_type is not the last token"
+    return None

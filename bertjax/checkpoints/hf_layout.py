@@ -74,6 +74,8 @@ MODULES = {
         **_GPT_LAYERS,
     },
 }
+# The tensors of a class with a head that do not take the prefix "bert." or "transformer.".
+OUTSIDE_BODY = ("cls.", "classifier.", "score.", "qa_outputs.", "multiple_choice_head.")
 
 # Second names for a tensor that the output layer shares.
 TIED = {

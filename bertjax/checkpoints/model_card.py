@@ -7,10 +7,12 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from bertjax import __version__
-from bertjax.checkpoints.hf_export import Architecture
+from bertjax.checkpoints.card_usage import by_hand, predict_function
+from bertjax.checkpoints.finetune_record import read_finetune_record
+from bertjax.checkpoints.hf_classes import Architecture
 from bertjax.checkpoints.locate import HUB_ID
-from bertjax.checkpoints.run_record import RunRecord, read_run_record
-from bertjax.config import ModelConfig, PretrainConfig
+from bertjax.checkpoints.run_record import RunRecord, read_body, read_run_record
+from bertjax.config import ModelConfig, TaskSpec
 from bertjax.data.prepare import describe
 from bertjax.data.store import open_store
 from bertjax.errors import UserError
@@ -18,11 +20,26 @@ from bertjax.presets import flatten
 from bertjax.text.tokenizer import Tokenizer
 
 _RECIPE = ("steps", "batch_size", "seed", "holdout", "model.", "objective.", "optimizer.")
+_TUNING_RECIPE = (
+    *("epochs", "steps", "batch_size", "seed", "limit", "language", "from_scratch", "freeze"),
+    *("length", "stride", "document_context", "answer_length", "class_weights", "lm_weight"),
+    *("both_orders", "dropout", "attention_dropout", "head.dropout", "optimizer."),
+)
+_TASKS = {
+    "classify": "one class for a text or a pair",
+    "multilabel": "any number of labels for a text or a pair",
+    "regress": "a number for a text or a pair",
+    "tag": "a tag for each word",
+    "span": "the answer to a question, as a span of its context",
+    "choice": "multiple choice",
+    "lm": "causal language modelling",
+}
 
 
 def model_card(
     architecture: Architecture,
     model: ModelConfig,
+    spec: TaskSpec | None,
     tokenizer: Tokenizer,
     parameters: int,
     origin: str,
@@ -36,6 +53,9 @@ def model_card(
     }
     name = json.dumps(repo or "path/to/this/folder")
     no_pooler = architecture.name == "BertModel" and not architecture.heads
+    function = predict_function(spec, model) if spec else ""
+    function = function and f"\n\n{function}"
+    notes = "".join(f"{note}\n\n" for note in by_hand(spec)) if spec else ""
     return f"""\
 ---
 library_name: transformers
@@ -53,7 +73,7 @@ heads: {model.heads}, positions: {model.max_positions:,})
 - Parameters: {parameters:,}
 - Tokenizer: {tokenizer.kind}, {tokenizer.vocab_size:,} pieces, \
 {", ".join(trait for trait, present in casing.items() if present)}
-
+{_task(spec) if spec else ""}
 ## Use
 
 ```python
@@ -62,12 +82,21 @@ from transformers import AutoTokenizer, {architecture.name}
 name = {name}
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = {architecture.name}.from_pretrained(name{", add_pooling_layer=False" * no_pooler})
-```
+{function}```
 
-In bertjax, give the same name as `--model` or `--init`.
+{notes}In bertjax, give the same name as `--model` or `--init`.
 
 {origin}
 """
+
+
+def _task(spec: TaskSpec) -> str:
+    facts = {
+        "Task": _TASKS[spec.kind] + (f" ({_code(spec.benchmark)})" if spec.benchmark else ""),
+        "Labels": ", ".join(map(_code, spec.labels)),
+        "Length": f"{spec.length:,} tokens",
+    }
+    return f"\n## Task\n\n{_list(facts)}\n"
 
 
 def import_origin(name: str) -> str:
@@ -76,6 +105,12 @@ def import_origin(name: str) -> str:
 
 def run_origin(run: Path, step: int, entries: list[dict[str, Any]]) -> str:
     """`entries` are those of metrics.jsonl, up to the step."""
+    entry = next((entry for entry in entries if entry["step"] == step), {})
+    tell = _finetuning if read_body(run)["command"] == "finetune" else _pretraining
+    return "\n\n".join(f"## {title}\n\n{body}" for title, body in tell(run, step, entry).items())
+
+
+def _pretraining(run: Path, step: int, entry: dict[str, Any]) -> dict[str, str]:
     record = read_run_record(run)
     config = record.config
     facts = {
@@ -85,12 +120,32 @@ def run_origin(run: Path, step: int, entries: list[dict[str, Any]]) -> str:
         "Data": ", ".join(map(_name, config.data)),
         "Corpus size": _corpus_size(run, record),
     }
-    sections = {
-        "Training": "\n".join(f"- {name}: {value}" for name, value in facts.items()),
-        "Held-out scores": _scores(config, step, entries),
-        "Recipe": f"```toml\n{_recipe(config)}\n```",
+    text = ", ".join(map(_name, config.eval_data)) or "text held out of the corpus"
+    return {
+        "Training": _list(facts),
+        "Held-out scores": _scores(step, entry, f"{text}. Losses are in nats a target"),
+        "Recipe": _recipe(flatten(config), _RECIPE),
     }
-    return "\n\n".join(f"## {title}\n\n{body}" for title, body in sections.items())
+
+
+def _finetuning(run: Path, step: int, entry: dict[str, Any]) -> dict[str, str]:
+    record = read_finetune_record(run)
+    config = record.config
+    train, dev = (
+        f"{record.data[split]['n']:,} examples from {_code(record.data[split]['name'])}"
+        for split in ("train", "dev")
+    )
+    facts = {
+        "Base model": _name(config.model) + ", without its weights" * config.from_scratch,
+        "Data": train,
+        "Steps": f"{step:,}, with {config.batch_size:,} examples in each",
+    }
+    given = {name: value for name, value in flatten(config).items() if value not in (None, ())}
+    return {
+        "Fine-tuning": _list(facts),
+        "Dev scores": _scores(step, entry, f"{dev}, by which the run also picks its best step"),
+        "Recipe": _recipe(given, _TUNING_RECIPE),
+    }
 
 
 def _objective(record: RunRecord) -> str:
@@ -115,30 +170,34 @@ def _corpus_size(run: Path, record: RunRecord) -> str:
     )
 
 
-def _scores(config: PretrainConfig, step: int, entries: list[dict[str, Any]]) -> str:
-    entry = next((entry for entry in entries if entry["step"] == step), {})
+def _scores(step: int, entry: dict[str, Any], data: str) -> str:
     scores = {k.removeprefix("eval_"): v for k, v in entry.items() if k.startswith("eval_")}
     if not scores:
         return f"The run did not evaluate step {step:,}."
     if scores.get("lm_loss", math.inf) < 100:
         scores["perplexity"] = math.exp(scores["lm_loss"])
     scores |= {name: value for name, value in entry.items() if name.startswith("unigram_")}
-    text = ", ".join(map(_name, config.eval_data)) or "text held out of the corpus"
-    lines = [f"- {_code(name)}: {value:.4f}" for name, value in scores.items()]
-    return "\n".join([f"At step {step:,}, on {text}. Losses are in nats a target.", "", *lines])
+    lines = _list({_code(name): f"{value:.4f}" for name, value in scores.items()})
+    return f"At step {step:,}, on {data}.\n\n{lines}"
 
 
-def _recipe(config: PretrainConfig) -> str:
-    return "\n".join(
+def _recipe(settings: dict[str, Any], wanted: tuple[str, ...]) -> str:
+    lines = [
         f"{name} = {json.dumps('None' if value is None else value)}"
-        for name, value in flatten(config).items()
-        if name.startswith(_RECIPE)
-    )
+        for name, value in settings.items()
+        if name.startswith(wanted)
+    ]
+    return "\n".join(["```toml", *lines, "```"])
+
+
+def _list(facts: dict[str, str]) -> str:
+    return "\n".join(f"- {name}: {value}" for name, value in facts.items() if value)
 
 
 def _name(source: str) -> str:
-    """A Hub id whole, and of a path only the last part."""
-    return _code(source if HUB_ID.fullmatch(source) else PurePath(source).name or ".")
+    """A Hub id whole, and of a path only the last part. runs/best is spelt like a Hub id."""
+    on_hub = HUB_ID.fullmatch(source) and not Path(PurePath(source).parts[0]).exists()
+    return _code(source if on_hub else PurePath(source).name or ".")
 
 
 def _code(text: str) -> str:
