@@ -10,12 +10,12 @@ from bertjax import files
 from bertjax.config import EvaluateConfig, TaskSpec
 from bertjax.datasets import opening
 from bertjax.datasets.items import Dataset
-from bertjax.datasets.labels import match_labels
+from bertjax.datasets.labels import match_labels, model_name
 from bertjax.datasets.opening import Subject
 from bertjax.datasets.splitting import sample
 from bertjax.datasets.submission import submission_name, write_submission
 from bertjax.errors import UserError
-from bertjax.inference.evaluating import evaluate, model_name, scored_as
+from bertjax.inference.evaluating import evaluate, scored_as
 from bertjax.inference.model import Model, load
 from bertjax.inference.predicting import Predictor, report_long_texts, with_settings
 from bertjax.tasks.kinds import make_task
@@ -93,6 +93,7 @@ def _reports(
         )
         spec = dataclasses.replace(spec, threshold=0.0)
     setting = scored_as(Setting(spec, model.config, model.tokenizer), subject.benchmark, sets[0])
+    setting = dataclasses.replace(setting, answer_rule=config.answer_rule or setting.answer_rule)
     task = make_task(setting, own)
     predictor = Predictor(model._network, task, config.batch_size, config.pack)
     for whole in sets:
@@ -120,7 +121,7 @@ def _answers(task: LabelledTask, dataset: Dataset, predictions: list[Prediction]
     """In the benchmark's names for the labels, which need not be the model's."""
     if dataset.kind != "classify":
         return [each["answer" if dataset.kind == "span" else "label"] for each in predictions]
-    ours = {model_name(dataset, label, task.setting): label for label in dataset.labels}
+    ours = {model_name(label, dataset, task.setting.spec.labels): label for label in dataset.labels}
     if unknown := {each["label"] for each in predictions} - ours.keys():
         raise UserError(f"The model predicts {min(unknown)}, and {dataset.name} has no such label.")
     return [ours[each["label"]] for each in predictions]

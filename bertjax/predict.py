@@ -26,6 +26,13 @@ ROWS_TOGETHER = 8192
 def run(config: PredictConfig, task: TaskClass | None = None) -> Iterator[dict[str, Any]]:
     """Yields each row's columns and result. With config.out, it writes those there instead and
     yields only a summary."""
+    return (whole for whole, _ in predictions(config, task))
+
+
+def predictions(
+    config: PredictConfig, task: TaskClass | None = None
+) -> Iterator[tuple[dict[str, Any], Prediction]]:
+    """What `run` yields, each beside the bare prediction, or {"error": ...} for a bad row."""
     show_log()
     parts = {
         k: v
@@ -39,7 +46,8 @@ def run(config: PredictConfig, task: TaskClass | None = None) -> Iterator[dict[s
     model = load(config.model, mesh=config.mesh, dtype=config.dtype, task=task)
     settings = fields_of(Predicting, config)
     if config.input is None:
-        yield model.predict(parts, **settings)
+        one = model.predict(parts, **settings)
+        yield one, one
         return
     labelled, predictor = model._predicting(Predicting(**settings))
     spec = labelled.setting.spec
@@ -47,7 +55,8 @@ def run(config: PredictConfig, task: TaskClass | None = None) -> Iterator[dict[s
     counts: collections.Counter[str] = collections.Counter()
     results = _results(predictor, labelled, inputs, counts)
     if config.out is None:
-        yield from itertools.starmap(merged, results)
+        for row, result in results:
+            yield merged(row, result, inputs.columns), result or {"error": row.problem}
     else:
         with open_outputs(config.out, inputs, labelled.fields, config.overwrite) as outputs:
             for row, result in results:
@@ -57,7 +66,7 @@ def run(config: PredictConfig, task: TaskClass | None = None) -> Iterator[dict[s
     if counts["bad"]:
         log.warning(f"{counts['bad']:,} of the {rows:,} rows have an error in place of a result.")
     if config.out is not None:
-        yield {"out": config.out, "rows": rows, "errors": counts["bad"], "cut": counts["cut"]}
+        yield {"out": config.out, "rows": rows, "errors": counts["bad"], "cut": counts["cut"]}, {}
 
 
 def _results(

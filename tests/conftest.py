@@ -1,5 +1,6 @@
 """Eight simulated devices, no cloud probing, and access to outside data and weights."""
 
+import functools
 import logging
 import os
 from pathlib import Path
@@ -78,3 +79,31 @@ def prepared(text, tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("store"), TokenizerConfig(vocab_size=150)
     bertjax.prepare.run(PrepareConfig(out=str(folder), data=(str(text),), tokenizer=tokenizer))
     return Corpus([open_store(folder)]), load_tokenizer(folder / "tokenizer")
+
+
+@pytest.fixture(scope="session")
+def released_tokenizer(released):
+    """released_tokenizer("google-bert/bert-base-cased")"""
+    from bertjax.text.loading import load_tokenizer
+
+    return functools.cache(lambda name: load_tokenizer(released(name)))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """tiny_model("bert") and tiny_model("gpt2") are folders with untrained models."""
+    from tests.labelled import write_model
+
+    return functools.cache(
+        lambda family: write_model(tmp_path_factory.mktemp("tiny") / family, family)
+    )
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """For tests of many tiny runs, whose time would nearly all go to the compiler's optimizer."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

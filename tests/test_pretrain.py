@@ -28,6 +28,8 @@ from tests.support import (
     write_jsonl,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def losses(run):
     return [entry["loss"] for entry in read_metrics(run)]

@@ -46,26 +46,21 @@ def report(result: Result) -> str:
 
 
 def prediction(result: Result) -> str:
-    """One line. A key that the input's own columns took has predicted_ before it."""
-
-    def get(key: str) -> Any:
-        return result.get(f"predicted_{key}", result.get(key))
-
-    if get("error"):
-        return f"error: {get('error')}"
-    sure = f"  {get('probability'):.1%}" if isinstance(get("probability"), float) else ""
-    if isinstance(get("margin"), float):
-        return (" ".join(get("answer").splitlines()) or "(no answer)") + sure
-    if isinstance(get("entities"), list):
-        return "  ".join(f"{e['text']} [{e['label']}]" for e in get("entities")) or "(none)"
-    if isinstance(get("probabilities"), list):
-        return f"{get('label')}: {' '.join(get('choice').splitlines())}{sure}"
-    if isinstance(get("probabilities"), dict) and isinstance(get("labels"), list):
-        chances = get("probabilities")
-        return "  ".join(f"{label} {chances[label]:.1%}" for label in get("labels")) or "(none)"
-    if get("label") is None:
-        return json.dumps(result, ensure_ascii=False)
-    return _cell(get("label")) + sure
+    """One line, so that line N belongs to input N."""
+    sure = f"  {result['probability']:.1%}" if "probability" in result else ""
+    if "error" in result:
+        text = f"error: {result['error']}"
+    elif "answer" in result:
+        text = (result["answer"] or "(no answer)") + sure
+    elif "entities" in result:
+        text = "  ".join(f"{each['text']} [{each['label']}]" for each in result["entities"])
+    elif "labels" in result:
+        text = "  ".join(f"{x} {result['probabilities'][x]:.1%}" for x in result["labels"])
+    elif "choice" in result:
+        text = f"{result['label']}: {result['choice']}{sure}"
+    else:
+        text = _cell(result["label"]) + sure
+    return " ".join(text.splitlines()) or "(none)"
 
 
 def _sweep(result: Result) -> list[str]:

@@ -40,8 +40,8 @@ def predict(flags: list[str], as_json: bool) -> Results:
 
     from bertjax import predict as entry_point
 
-    for result in entry_point.run(config):
+    for result, prediction in entry_point.predictions(config):
         if config.out is None:
-            yield result, printable(scores.prediction(result))
+            yield result, printable(scores.prediction(prediction))
         else:
             yield result, "{out}: {rows:,} rows, {errors:,} with an error".format(**result)

@@ -40,6 +40,8 @@ class EvaluateConfig(Predicting, Reading, UseConfig):
     """For a benchmark in several languages: only this one."""
     limit: int | None = None
     """Score a sample of this many examples."""
+    answer_rule: Literal["squad", "squad2", "mixed"] | None = None
+    """How answers are compared. mixed suits Chinese. None is the data set's official rule."""
     submission: str | None = None
     """For GLUE and SQuAD: a folder for the files that their servers take."""
 

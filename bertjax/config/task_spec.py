@@ -68,7 +68,8 @@ class TaskSpec:
     stride: int | None = None
     """None is half of what a window holds."""
     document_context: bool = False
-    answer_length: int = 30
+    answer_length: int | None = None
+    """None goes by the script of each context."""
     markers: tuple[int, ...] = ()
     """The ids of GPT's start, delimiter and extract tokens."""
     both_orders: bool = False

@@ -25,7 +25,7 @@ def match_labels(dataset: Dataset, names: Sequence[str]) -> Dataset:
     if dataset.kind not in ("classify", "multilabel", "tag"):
         return dataset
     counts = Counter(label for item in dataset.items for label in _labels_of(item))
-    found = {label: _match(label, dataset, names) for label in counts}
+    found = {label: model_name(label, dataset, names) for label in counts}
     renamed = {label: name for label, name in found.items() if name is not None}
     if unknown := [label for label in counts if label not in renamed]:
         _report(dataset, names, unknown, counts)
@@ -47,7 +47,8 @@ def _renamed(item: Item, renamed: dict[str, str]) -> Item:
     return replace(item, label=labels[0] if isinstance(item.label, str) else labels)
 
 
-def _match(label: str, dataset: Dataset, names: Sequence[str]) -> str | None:
+def model_name(label: str, dataset: Dataset, names: Sequence[str]) -> str | None:
+    """Which of a model's `names` stands for one of the data set's labels, if any does."""
     if label in names:
         return label
     others = [other for other, own in dataset.spellings.items() if own == label]
@@ -58,7 +59,7 @@ def _match(label: str, dataset: Dataset, names: Sequence[str]) -> str | None:
                 return matches[0]
     # A spelling may also stand in the data, as XNLI's "contradictory" does.
     meant = dataset.spellings.get(label)
-    return meant and _match(meant, replace(dataset, spellings={}), names)
+    return meant and model_name(meant, replace(dataset, spellings={}), names)
 
 
 def _report(

@@ -9,7 +9,7 @@ import jax
 from bertjax.checkpoints.pretrained import Pretrained
 from bertjax.config import ModelConfig, TaskSpec
 from bertjax.datasets.items import Dataset
-from bertjax.datasets.labels import label_key
+from bertjax.datasets.labels import model_name
 from bertjax.tasks.task import Params
 
 log = logging.getLogger(__name__)
@@ -23,16 +23,11 @@ def with_earlier_head(spec: TaskSpec, earlier: TaskSpec | None, train: Dataset) 
         (each.kind, each.markers, each.own_task, dataclasses.replace(each.head, dropout=0))
         for each in (spec, earlier)
     ]
-    names = {**train.spellings, **{label: label for label in spec.labels}}
-    ours = {label_key(name): label for name, label in names.items()}
-    labels = tuple(
-        ours.get(label_key(name.removeprefix("LABEL_")), name) for name in earlier.labels
-    )
+    ours = {model_name(label, train, earlier.labels): label for label in spec.labels}
+    labels = tuple(ours.get(name, name) for name in earlier.labels)
     # A small sample may well lack one of a tagger's tags; other labels mean another task.
-    enough = (
-        set(labels) >= set(spec.labels) if spec.kind == "tag" else set(labels) == set(spec.labels)
-    )
-    if shapes[0] != shapes[1] or not enough or len(set(labels)) < len(labels):
+    spare = set(labels) - set(spec.labels) if spec.kind != "tag" else set()
+    if shapes[0] != shapes[1] or spare or None in ours or len(ours) < len(spec.labels):
         log.info(f"The model's {earlier.kind} head is for another task, so it is left behind.")
         return None
     log.info(f"The model's {earlier.kind} head suits this task, and is trained further.")

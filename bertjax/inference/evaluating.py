@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from bertjax.datasets.benchmark import Benchmark
-from bertjax.datasets.items import Dataset, Item
-from bertjax.datasets.labels import match_labels
+from bertjax.datasets.items import Dataset
+from bertjax.datasets.labels import model_name
 from bertjax.inference.predicting import Predictor, Read, count
 from bertjax.metrics.answers import best_threshold
 from bertjax.tasks.labelled import LabelledTask, Prediction, Setting
@@ -24,13 +24,8 @@ def scored_as(setting: Setting, benchmark: Benchmark | None, dataset: Dataset) -
     """With the benchmark's rules for scoring, in the model's names for the labels."""
     if benchmark is None:
         return setting
-    positive = benchmark.positive and model_name(dataset, benchmark.positive, setting)
+    positive = benchmark.positive and model_name(benchmark.positive, dataset, setting.spec.labels)
     return dataclasses.replace(setting, positive=positive, answer_rule=benchmark.answer_rule)
-
-
-def model_name(dataset: Dataset, label: str, setting: Setting) -> str:
-    probe = dataclasses.replace(dataset, items=[Item((), label, place=dataset.name)])
-    return match_labels(probe, setting.spec.labels).items[0].label
 
 
 def evaluate(

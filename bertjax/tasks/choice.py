@@ -31,7 +31,7 @@ class Choice:
 
     def encode(self, items: Sequence[Item]) -> list[Encoded]:
         setting, room = self.setting, self.setting.room(2)
-        texts = [(item.texts[0], _question(item), *item.choices) for item in items]
+        texts = [self._texts(item) for item in items]
         encodings = setting.tokenize(text for each in texts for text in each)
 
         def encode(each: tuple[str, ...]) -> Encoded:
@@ -43,6 +43,15 @@ class Choice:
             return Encoded(sequences, len(context) + len(question) + max(map(len, choices)) > room)
 
         return [encode(each) for each in texts]
+
+    def _texts(self, item: Item) -> tuple[str, ...]:
+        """The context, the question and the choices, with a space where two will be joined."""
+        context, question = item.texts[0], "".join(item.texts[1:])
+        if not question:
+            return context, "", *item.choices
+        if self.setting.spec.markers:
+            return context, f" {question}", *item.choices
+        return context, question, *(f" {choice}" for choice in item.choices)
 
     def examples(self, item: Item, encoded: Encoded) -> list[Example]:
         right = np.eye(len(item.choices))[item.label, :, None]
@@ -71,7 +80,3 @@ class Choice:
         places = [str(place) for place in range(max(len(item.choices) for item in items))]
         scores = class_scores(gold, predicted, places)
         return {name: scores[name] for name in ("accuracy", "majority")}
-
-
-def _question(item: Item) -> str:
-    return "".join(f" {question}" for question in item.texts[1:])

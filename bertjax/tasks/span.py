@@ -23,6 +23,7 @@ from bertjax.text.encoding import trimmed
 log = logging.getLogger(__name__)
 
 QUESTION_PIECES = 64
+ANSWER_PIECES = 30
 
 
 class _Context(NamedTuple):
@@ -90,13 +91,14 @@ class Span:
         none = {"answer": "", "start": 0, "end": 0, "probability": _probability(null, 0, 0)}
         if not len(offsets):
             return none | {"margin": 0.0}
-        bests = [_best(*pair, spec.answer_length) for pair in zip(logits, spans, strict=True)]
+        context = item.texts[1]
+        longest = spec.answer_length or _longest_answer(context)
+        bests = [_best(*pair, longest) for pair in zip(logits, spans, strict=True)]
         number = int(np.argmax([score for score, _, _ in bests]))
         (score, first, last), base = bests[number], spans[number].start
         margin = float(null[0].sum() - score)
         if spec.threshold is not None and margin > spec.threshold:
             return none | {"margin": margin}
-        context = item.texts[1]
         start, end = trimmed(context, int(offsets[base + first, 0]), int(offsets[base + last, 1]))
         return {
             "answer": context[start:end],
@@ -113,6 +115,12 @@ class Span:
 
 def gold_answers(items: Sequence[Item]) -> list[list[str]]:
     return [[answer.text for answer in item.label] for item in items]
+
+
+def _longest_answer(context: str) -> int:
+    """The paper's limit suits English. Other scripts are cut into far shorter pieces."""
+    english = len(context.encode("ascii", "ignore")) >= 0.9 * len(context)
+    return ANSWER_PIECES if english else 3 * ANSWER_PIECES
 
 
 def _best(logits: np.ndarray, window: Window, longest: int) -> tuple[float, int, int]:

@@ -35,6 +35,8 @@ from bertjax.text.vocabulary import train_tokenizer
 from tests import oracle
 from tests.support import documents, read_metrics
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 TOKENIZERS = {"bert": "wordpiece", "gpt": "word-bpe", "gpt2": "byte-bpe"}
 WORDS = " ".join(documents(12, seed=3)).replace(".", "").split()
 # Of unlike lengths, so that a batch needs padding.
