@@ -3,9 +3,10 @@
 import json
 
 import pytest
+import transformers
 
 import bertjax
-from bertjax.config import EvaluateConfig
+from bertjax.config import EvaluateConfig, ExportConfig
 from tests.labelled import tuning_config
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -32,6 +33,12 @@ def test_each_kind_is_learnt_stored_and_predicted(tiny_model, tmp_path, family, 
     model, (given, expected) = bertjax.load(config.out, mesh="data=1"), QUESTIONS[kind]
     prediction = model.predict(given)
     assert {key: prediction[key] for key in expected} == expected
+    if kind == "regress":
+        bertjax.export.run(ExportConfig(model=config.out, out=str(tmp_path / "export")))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
+        peer = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "export")
+        theirs = peer(**tokenizer(given, return_tensors="pt")).logits.item()
+        assert theirs == pytest.approx(prediction["label"], rel=1e-4)
     entry = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])
     assert entry["loss"] == pytest.approx(entry["task_loss"] + 0.5 * entry.get("lm_loss", 0))
     assert ("lm_loss" in entry) == (family == "gpt2")

@@ -81,11 +81,19 @@ def in_label_units(params: Params, spec: TaskSpec) -> tuple[Params, TaskSpec]:
     """Moves a regression's shift and scale into its head, since transformers applies none."""
     if spec.kind != "regress":
         return params, spec
-    dense = {name: spec.scale * x for name, x in params["heads"]["classifier"]["dense"].items()}
-    if spec.shift:  # A GPT's head has no bias, and is never given a shift.
+    params = jax.tree.map(np.array, params)
+    encoder, dense = params["encoder"], params["heads"]["classifier"]["dense"]
+    for values in dense.values():
+        values *= spec.scale
+    if "bias" in dense:
         dense["bias"] += spec.shift
-    heads = params["heads"] | {"classifier": {"dense": dense}}
-    return params | {"heads": heads}, dataclasses.replace(spec, shift=0.0, scale=1.0)
+    elif spec.shift:
+        # A GPT's head has no bias, so the last norm's is moved along the head's direction.
+        layers = sum(name.startswith("layer_") for name in encoder)
+        norm = encoder.get("final_norm") or encoder[f"layer_{layers - 1}"]["feed_forward_norm"]
+        direction = dense["kernel"][:, 0]
+        norm["bias"] += direction / (direction @ direction) * spec.shift / (1 + spec.both_orders)
+    return params, dataclasses.replace(spec, shift=0.0, scale=1.0)
 
 
 def hf_tensors(architecture: Architecture, params: Params) -> dict[str, np.ndarray]:

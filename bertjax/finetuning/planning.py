@@ -43,9 +43,9 @@ def plan_task(
     if kind == "regress" and not benchmark:
         # A head that starts near zero would spend the whole run on reaching prices or years.
         values = np.array([item.label for item in train.items])
-        shift = float(values.mean()) if model.direction == "both" else 0.0
-        scale = float(np.sqrt(np.mean((values - shift) ** 2)))
-        spec = dataclasses.replace(spec, shift=shift, scale=scale or 1.0)
+        spec = dataclasses.replace(
+            spec, shift=float(values.mean()), scale=float(values.std()) or 1.0
+        )
     _check(config, spec, model, train)
     return with_windowing(spec, config, model)
 
