@@ -20,7 +20,7 @@ from bertjax.inference.model import Model, load
 from bertjax.inference.predicting import Predictor, report_long_texts, with_settings
 from bertjax.tasks.kinds import make_task
 from bertjax.tasks.labelled import LabelledTask, Prediction, Setting, TaskClass
-from bertjax.terminal import show_log
+from bertjax.terminal import counted, show_log
 
 __all__ = ["run"]
 
@@ -99,12 +99,14 @@ def _reports(
     for whole in sets:
         dataset = sample(whole, config.limit or len(whole.items))
         if opening.is_labelled(dataset):
-            report, predictions = evaluate(predictor, task, match_labels(dataset, spec.labels))
+            matched = match_labels(dataset, spec.labels)
+            reads = counted(predictor.read(task, matched.items), f"of {len(matched.items):,}")
+            report, predictions = evaluate(task, matched, reads)
             report_long_texts(
                 collections.Counter(report), f"examples of {dataset.name}", spec.length
             )
         else:
-            predictions = list(predictor.predict(task, dataset.items))
+            predictions = list(counted(predictor.predict(task, dataset.items), "examples"))
             report = {"data": dataset.name, "n": len(predictions)}
         if config.submission is not None and subject.benchmark:
             folder, answers = (

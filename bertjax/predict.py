@@ -14,7 +14,7 @@ from bertjax.inference.model import load
 from bertjax.inference.predicting import Predictor, count, report_long_texts
 from bertjax.presets import fields_of
 from bertjax.tasks.labelled import LabelledTask, Prediction, TaskClass
-from bertjax.terminal import show_log
+from bertjax.terminal import counted, show_log
 
 __all__ = ["run"]
 
@@ -59,7 +59,7 @@ def predictions(
             yield merged(row, result, inputs.columns), result or {"error": row.problem}
     else:
         with open_outputs(config.out, inputs, labelled.fields, config.overwrite) as outputs:
-            for row, result in results:
+            for row, result in counted(results, "rows"):
                 outputs.write(row, result)
     report_long_texts(counts, "inputs", spec.length)
     rows = counts["n"] + counts["bad"]

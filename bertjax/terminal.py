@@ -1,8 +1,12 @@
 """The one console for progress, so that log lines and progress bars do not tear each other."""
 
 import logging
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from rich.console import Console
+
+T = TypeVar("T")
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
@@ -20,3 +24,14 @@ def show_log() -> None:
         logger.setLevel(logging.INFO)
         logger.addHandler(_Handler())
         logger.propagate = False
+
+
+def counted(items: Iterable[T], unit: str) -> Iterator[T]:
+    """Shows a running count on a terminal, for work whose size is not known beforehand."""
+    if not console.is_terminal:
+        yield from items
+        return
+    with console.status("compiling") as status:
+        for count, item in enumerate(items, 1):
+            status.update(f"{count:,} {unit}")
+            yield item

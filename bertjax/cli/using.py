@@ -21,6 +21,7 @@ from bertjax.config import (
 )
 from bertjax.errors import UserError
 from bertjax.presets import fields_of
+from bertjax.terminal import counted
 
 log = logging.getLogger(__name__)
 
@@ -163,7 +164,6 @@ def embed(flags: list[str], as_json: bool) -> Results:
     """Write hidden states as features, for each text, word or token."""
     options = parse("embed", EmbedFlags(), flags, embed.__doc__)
 
-    from bertjax.cli.progress import counted
     from bertjax.inference.feature_files import feature_paths, write_features
 
     texts, paths = _texts(options), feature_paths(options.out, options.overwrite)

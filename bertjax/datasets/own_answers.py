@@ -8,6 +8,7 @@ from typing import Any
 
 from bertjax.config import Reading
 from bertjax.datasets import cells
+from bertjax.datasets.answers import UNKNOWN, placed
 from bertjax.datasets.conll import with_iob2
 from bertjax.datasets.items import Answer, Item
 from bertjax.datasets.own_labels import Cell, required
@@ -67,31 +68,14 @@ def _index(way: str, label: str, choices: Sequence[str]) -> int | None:
 def spans(
     items: Sequence[Item], column: Sequence[Cell], starts: Sequence[Cell] | None
 ) -> list[tuple[Answer, ...]]:
-    labels, moved, repeated = [], [], 0
-    for n, (item, cell) in enumerate(zip(items, column, strict=True)):
-        answers = []
-        for text, start in _answers(cell, starts[n].value if starts else None):
-            if start is None or start < 0 or not item.texts[1].startswith(text, start):
-                found = _occurrences(item, text)
-                if start is None:
-                    repeated += len(found) > 1
-                else:
-                    moved.append(item)
-                start = min(found, key=lambda at, near=start or 0: abs(at - near))  # type: ignore[misc]
-            answers.append(Answer(text, start))
-        labels.append(tuple(answers))
-    if moved:
-        logger.warning(
-            "Answers that were not at their start, and were moved to the nearest match: %d. The "
-            "first is question %s (%s).",
-            *(len(moved), moved[0].id, moved[0].place),
-        )
-    if repeated:
-        logger.info("Answers with no start and several matches, given the first: %d.", repeated)
-    return labels
+    given = (
+        dataclasses.replace(item, label=tuple(_answers(cell, starts[n].value if starts else None)))
+        for n, (item, cell) in enumerate(zip(items, column, strict=True))
+    )
+    return [item.label for item in placed(given)]
 
 
-def _answers(cell: Cell, start: Any) -> list[tuple[str, int | None]]:
+def _answers(cell: Cell, start: Any) -> list[Answer]:
     value = cell.value
     if isinstance(value, str) and re.match(r"""\s*(\[\s*)?\{\s*['"](text|answer_start)""", value):
         value = cells.as_object(value)
@@ -105,7 +89,10 @@ def _answers(cell: Cell, start: Any) -> list[tuple[str, int | None]]:
         if texts and isinstance(texts[0], dict):
             texts, starts = [t["text"] for t in texts], [t.get("answer_start") for t in texts]
         return [
-            (str(text).strip(), None if at is None else int(cells.as_name(at)) + _indent(str(text)))
+            Answer(
+                str(text).strip(),
+                UNKNOWN if at is None else int(cells.as_name(at)) + _indent(str(text)),
+            )
             for text, at in zip(texts, starts + [None] * len(texts), strict=False)
             if not cells.is_empty(text)
         ]
@@ -118,17 +105,6 @@ def _answers(cell: Cell, start: Any) -> list[tuple[str, int | None]]:
 
 def _indent(text: str) -> int:
     return len(text) - len(text.lstrip())
-
-
-def _occurrences(item: Item, text: str) -> list[int]:
-    """As whole words if it is there so: "ten" is not meant inside "often"."""
-    for pattern in (rf"(?<!\w){re.escape(text)}(?!\w)", re.escape(text)):
-        if found := [match.start() for match in re.finditer(pattern, item.texts[1])]:
-            return found
-    raise UserError(
-        f"{item.place}, (question {item.id}) has the answer {text!r}, which is not in its context. "
-        "Copy it exactly, or leave it empty if there is none."
-    )
 
 
 def tagged(items: Sequence[Item], column: Sequence[Cell], name: str) -> list[Item]:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from bertjax.datasets.answers import placed
 from bertjax.datasets.items import Answer, Dataset, Item
 from bertjax.datasets.text_files import read_text
 from bertjax.errors import UserError
@@ -12,7 +13,6 @@ _TYPES: dict[type, str] = {list: "a list", str: "a string"}
 
 
 def read_squad(path: str, encoding: str | None = None) -> Dataset:
-    """Answers' offsets are given as the file has them, right or wrong."""
     name = Path(path).name
     root = parse_json(read_text(path, encoding), path)
     items: dict[str, Item] = {}
@@ -29,7 +29,7 @@ def read_squad(path: str, encoding: str | None = None) -> Dataset:
                 items[key] = Item((question, context), answers, key, f"{name}, question {key}")
     if not items:
         raise UserError(f"{path} holds no questions.")
-    return Dataset(name, "span", list(items.values()))
+    return Dataset(name, "span", placed(items.values()))
 
 
 def parse_json(text: str | bytes, where: str) -> Any:

@@ -48,12 +48,12 @@ class Judge:
     def check_metric(self, params: Params) -> None:
         """On a few examples, so that a wrong name shows before an epoch has been spent."""
         few = dataclasses.replace(self._sets[0], items=self._sets[0].items[:16])
-        known = metrics_of(evaluate(self._predictor, self._task, few, params).report)
+        known = metrics_of(self._report(few, params))
         if (metric := self.selection.metric) not in known:
             raise UserError(f"This task has no metric {metric}. {suggestion(metric, known)}")
 
     def __call__(self, programs: Programs, params: Params) -> Entry:
-        report = evaluate(self._predictor, self._task, self._sets[0], params, tune=True).report
+        report = self._report(self._sets[0], params)
         if self._best is None or self._merit(report) >= self._merit(self._best):
             self._best = report
         entry: Entry = {f"eval_{name}": value for name, value in metrics_of(report).items()}
@@ -75,7 +75,8 @@ class Judge:
         return chosen | reports[0] | ({"others": reports[1:]} if reports[1:] else {})
 
     def _report(self, dataset: Dataset, params: Params) -> dict[str, Any]:
-        return evaluate(self._predictor, self._task, dataset, params, tune=True).report
+        reads = self._predictor.read(self._task, dataset.items, params)
+        return evaluate(self._task, dataset, reads, tune=True).report
 
     def _merit(self, report: dict[str, Any]) -> float:
         return merit(self.selection.metric, report[self.selection.metric])

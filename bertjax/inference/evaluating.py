@@ -2,17 +2,16 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from bertjax.datasets.benchmark import Benchmark
 from bertjax.datasets.items import Dataset
 from bertjax.datasets.labels import model_name
-from bertjax.inference.predicting import Predictor, Read, count
+from bertjax.inference.predicting import Read, count
 from bertjax.metrics.answers import best_threshold
 from bertjax.tasks.labelled import LabelledTask, Prediction, Setting
 from bertjax.tasks.span import Span, gold_answers
-from bertjax.tasks.task import Params
 
 
 class Evaluation(NamedTuple):
@@ -29,17 +28,13 @@ def scored_as(setting: Setting, benchmark: Benchmark | None, dataset: Dataset) -
 
 
 def evaluate(
-    predictor: Predictor,
-    task: LabelledTask,
-    dataset: Dataset,
-    params: Params | None = None,
-    tune: bool = False,
+    task: LabelledTask, dataset: Dataset, reads: Iterable[Read], tune: bool = False
 ) -> Evaluation:
     """With `tune`, a no-answer threshold is first fitted to this very set, as in the paper."""
-    items, reads = dataset.items, predictor.read(task, dataset.items, params)
+    items = dataset.items
     if tune and isinstance(task, Span) and task.setting.spec.threshold is not None:
-        kept = list(reads)
-        task, reads = _tuned(task, kept), iter(kept)
+        reads = list(reads)
+        task = _tuned(task, reads)
     counts: collections.Counter[str] = collections.Counter()
     predictions = []
     for read in reads:

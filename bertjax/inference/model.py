@@ -165,6 +165,8 @@ class Model:
         if self.config.direction != "left":
             kind = "a BERT" if self.config.direction == "both" else "a right-to-left model"
             raise UserError(f"{self._network.name} is {kind}, and only a GPT can continue a text.")
+        if "mlm" in self.params["heads"]:
+            raise UserError(f"{self._network.name} is a BERT decoder, which can only score a text.")
         return Decoder(dataclasses.replace(self._network, dtype=self._generation_dtype))
 
 

@@ -48,7 +48,7 @@ def _last_states(network: Network, params: Params, *rows: Array) -> Array:
 def _logits(network: Network, params: Params, x: Any) -> Array:
     """Over the tokenizer's vocabulary alone: any further rows of the embedding are padding."""
     bias_V = 0
-    if network.config.direction == "both":
+    if "mlm" in params["heads"]:
         head = MaskedHead(network.config, network.backend)
         x, bias_V = head.apply({"params": params["heads"]["mlm"]}, x)  # type: ignore[assignment]
     table_VD = output_table(params["encoder"]["embeddings"]["tokens"], network.dtype)

@@ -1,7 +1,6 @@
 """An answer as a span of the context, which is read in windows beside the question."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -14,7 +13,6 @@ from scipy.special import logsumexp
 
 from bertjax.data.windows import Window, windows
 from bertjax.datasets.items import Item
-from bertjax.errors import UserError
 from bertjax.metrics.answers import answer_scores
 from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Setting
 from bertjax.tasks.task import Forward
@@ -145,16 +143,9 @@ def _answer_pieces(item: Item, offsets: np.ndarray) -> tuple[int, int]:
     if not item.label:
         return 0, -1
     context, (text, start) = item.texts[1], item.label[0]
-    question = f"The answer to question {item.id} ({item.place})"
-    if start < 0 or context[start : start + len(text)] != text:
-        places = [found.start() for found in re.finditer(re.escape(text), context)]
-        if not places:
-            raise UserError(f"{question}, {text!r}, is not in its context. Correct or remove it.")
-        given, start = start, min(places, key=lambda place: abs(place - item.label[0].start))
-        log.warning(f"{question} starts at character {start}, not at {given}. {start} is used.")
     start, end = trimmed(context, start, start + len(text))
     covered = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < end))
     if not len(covered):
-        log.warning(f"{question}, {text!r}, has no pieces, so it is taught as no answer.")
+        log.warning(f"{item.place}: the answer {text!r} has no pieces, so it is taught as none.")
         return 0, -1
     return int(covered[0]), int(covered[-1])

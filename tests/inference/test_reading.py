@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -253,3 +254,17 @@ def test_a_heat_map_is_labelled_with_the_text_as_it_is(small, tmp_path):
 def test_mistakes_are_named(small, family, call, message):
     with pytest.raises(UserError, match=message):
         call(small(family)[2])
+
+
+def test_a_bert_decoder_scores_through_its_own_head(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("bert"), tmp_path / "decoder")
+    config = transformers.AutoConfig.from_pretrained(folder, is_decoder=True, initializer_range=0.3)
+    peer = transformers.BertLMHeadModel(config).eval()
+    peer.save_pretrained(folder)
+    model = bertjax.load(folder, mesh="data=1")
+    score = model.score("the red cat sat")
+    logits = peer(torch.tensor([[model.tokenizer.separator, *score.ids[:-1]]])).logits[0]
+    expected = logits.log_softmax(-1)[range(4), score.ids].tolist()
+    assert score.logprobs == pytest.approx(expected, abs=1e-4)
+    with pytest.raises(UserError, match="can only score"):
+        model.generate("the")

@@ -1,3 +1,4 @@
+import json
 import math
 
 import numpy as np
@@ -17,8 +18,8 @@ UNCASED, GPT2 = "google-bert/bert-base-uncased", "openai-community/gpt2"
 MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
 
 
-def question(context, answer=None, start=None, text="When?"):
-    start = context.find(answer or "") if start is None else start
+def question(context, answer=None, text="When?"):
+    start = context.find(answer or "")
     return Item((text, context), (Answer(answer, start),) if answer else (), id="q7")
 
 
@@ -47,13 +48,17 @@ def test_pitfall_12_answers_are_sliced_from_the_context(released_tokenizer, name
     assert found == [("1987", 15, 19), ("北京", 3, 5), ("Cafe\u0301", 3, 8)]
 
 
-def test_pitfall_12_a_wrong_offset_is_reported_by_question_id(released_tokenizer, caplog):
-    task = task_for(released_tokenizer(UNCASED), "span")
-    [found] = through(task, [question("It  opened in (1987).", "1987", start=14)])
-    assert found["start"] == 15
-    assert "question q7" in caplog.text and "not at 14" in caplog.text
+def test_pitfall_12_a_wrong_offset_is_reported_by_question_id(tmp_path, caplog):
+    def read(context):
+        qas = [{"id": "q7", "question": "When?", "answers": [{"text": "1987", "answer_start": 14}]}]
+        content = {"data": [{"paragraphs": [{"context": context, "qas": qas}]}]}
+        (tmp_path / "train.json").write_text(json.dumps(content))
+        return read_squad(str(tmp_path / "train.json")).items[0]
+
+    assert read("It  opened in (1987).").label == (Answer("1987", 15),)
+    assert "question q7" in caplog.text
     with pytest.raises(UserError, match=r"question q7.*is not in its context"):
-        through(task, [question("It opened.", "1987", start=3)])
+        read("It opened.")
 
 
 def test_pitfall_13_windows_skip_nothing_and_a_cut_answer_is_no_answer(released_tokenizer):
@@ -99,14 +104,13 @@ def test_the_threshold_is_tuned_between_the_margins(released_tokenizer):
     task = task_for(released_tokenizer(UNCASED), "span", threshold=0.0)
     items = [question("red", "red"), question("green", "green"), question("blue")]
 
-    class Known:
-        def read(self, task, items, params):
-            for item, one, margin in zip(items, task.encode(items), (1, 2, 4), strict=True):
-                yield Read(item, one, [np.array([[margin, 0], [0, 0]], float)])
-
+    reads = [
+        Read(item, one, [np.array([[margin, 0], [0, 0]], float)])
+        for item, one, margin in zip(items, task.encode(items), (1, 2, 4), strict=True)
+    ]
     dataset = Dataset("dev", "span", items)
-    assert evaluate(Known(), task, dataset).report["f1"] == pytest.approx(1 / 3)
-    tuned = evaluate(Known(), task, dataset, tune=True).report
+    assert evaluate(task, dataset, reads).report["f1"] == pytest.approx(1 / 3)
+    tuned = evaluate(task, dataset, reads, tune=True).report
     assert tuned["f1"] == 1 and 2 < tuned["threshold"] < 4
 
 
