@@ -18,6 +18,7 @@ from bertjax.errors import UserError
 from bertjax.inference.evaluating import evaluate, scored_as
 from bertjax.inference.model import Model, load
 from bertjax.inference.predicting import Predictor, report_long_texts, with_settings
+from bertjax.presets import checked
 from bertjax.tasks.kinds import make_task
 from bertjax.tasks.labelled import LabelledTask, Prediction, Setting, TaskClass
 from bertjax.terminal import counted, show_log
@@ -30,17 +31,14 @@ log = logging.getLogger("bertjax.evaluate")
 def run(config: EvaluateConfig, task: TaskClass | None = None) -> list[dict[str, Any]]:
     """A report for each part of the split: MNLI has two, and XNLI one for each language."""
     show_log()
+    config = checked(config)
     if not config.data:
         raise UserError("There is nothing to score. Give --data PATH.")
     subject = opening.find_subject(config.task) if config.task else None
     model = load(config.model, mesh=config.mesh, dtype=config.dtype, task=task)
     spec = _spec_for(model, subject, config)
     subject = subject or opening.find_subject(spec.benchmark or spec.kind)
-    sets = opening.open_split(
-        subject, config.data, config.split, config, config.language, spec.text_columns
-    )
-    if not sets:
-        raise opening.no_such_split(subject, config.data, config.split)
+    sets = _open(config, subject, spec)
     for dataset in sets:
         _check(config, subject, spec, dataset)
     return list(_reports(config, model, task, subject, spec, sets))
@@ -61,15 +59,34 @@ def _spec_for(model: Model, subject: Subject | None, config: EvaluateConfig) -> 
     return with_settings(spec, config, model.config)
 
 
+def _open(config: EvaluateConfig, subject: Subject, spec: TaskSpec) -> list[Dataset]:
+    path, split = config.data, config.split
+    try:
+        if sets := opening.open_split(subject, path, split, config, config.language, spec.read_as):
+            return sets
+        raise opening.no_such_split(subject, path, split)
+    except UserError as error:
+        if config.task or not subject.benchmark:
+            raise
+        raise UserError(
+            f"{error}\nIt was read as {subject.name}, which the model was trained on. For a file "
+            f"of your own, give --task {subject.kind}."
+        ) from None
+
+
 def _check(config: EvaluateConfig, subject: Subject, spec: TaskSpec, dataset: Dataset) -> None:
     if config.submission is None:
         opening.require_labels(dataset, "Use predict, or for a test server give --submission DIR.")
-    elif subject.benchmark is None or config.limit:
-        raise UserError("--submission needs a whole benchmark's set, with no --limit.")
+    elif subject.benchmark is None:
+        raise UserError("--submission is for GLUE and SQuAD. For your own file, use predict --out.")
+    elif config.limit:
+        raise UserError("A submission needs every example. Leave out --limit.")
     elif (
         path := files.local_path(config.submission) / submission_name(subject.benchmark, dataset)
     ).exists():
         raise UserError(f"{path} exists. Remove it, or give another --submission folder.")
+    elif dataset.kind != "span" and opening.is_labelled(dataset):
+        log.warning(f"{dataset.name} has labels, so it is not the server's set. Give --split test.")
     count = len(dataset.items[0].texts)
     if spec.kind in ("classify", "multilabel", "regress") and spec.texts not in (0, count):
         raise UserError(
@@ -92,6 +109,15 @@ def _reports(
             "The model carries no threshold for giving no answer, so 0 is used (--threshold)."
         )
         spec = dataclasses.replace(spec, threshold=0.0)
+    if (
+        spec.threshold is not None
+        and config.threshold is None
+        and all(item.label for item in sets[0].items)
+    ):
+        log.warning(
+            "Every question here has an answer, but the model may give none. To make it always "
+            "answer, give --threshold 1e9."
+        )
     setting = scored_as(Setting(spec, model.config, model.tokenizer), subject.benchmark, sets[0])
     setting = dataclasses.replace(setting, answer_rule=config.answer_rule or setting.answer_rule)
     task = make_task(setting, own)

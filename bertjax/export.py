@@ -21,6 +21,7 @@ from bertjax.checkpoints.pretrained import Pretrained, open_pretrained
 from bertjax.checkpoints.upload import check_upload, upload
 from bertjax.config import ExportConfig, ModelConfig, TaskSpec, TokenizerConfig
 from bertjax.errors import UserError
+from bertjax.presets import checked
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.framing import frame_for
 from bertjax.tasks.task import Params
@@ -48,6 +49,7 @@ class _Source(NamedTuple):
 def run(config: ExportConfig) -> dict[str, Any]:
     """Writes config.out, and uploads it if config.push names a repository."""
     show_log()
+    config = checked(config)
     folder = files.output_path(config.out)
     _check(config)
     location = locate(config.model)

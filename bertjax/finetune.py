@@ -20,6 +20,7 @@ from bertjax.finetuning.judging import Judge
 from bertjax.finetuning.splits import Splits, read_splits
 from bertjax.finetuning.sweep import run_sweep
 from bertjax.kernels.allocator import keep_freed_memory
+from bertjax.presets import checked
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.framing import MARKERS, reads_like_bert
 from bertjax.tasks.kinds import make_task
@@ -35,13 +36,12 @@ __all__ = ["run"]
 
 log = logging.getLogger("bertjax.finetune")
 
-RESULTS = "results.json"
-
 
 def run(config: FinetuneConfig, task: TaskClass | None = None) -> dict[str, Any]:
     """Returns the best checkpoint's scores. `task` is a class of your own, which then stands in
     for the kind that config.task names and whose files it reads."""
     show_log()
+    config = checked(config)
     keep_freed_memory()
     files.output_path(config.out)
     if not config.model:
@@ -79,13 +79,14 @@ def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[
             judge.check_metric(state.params)
         last = train(settings, tuning, mesh, [phase], state, folder, start, judge.selection)
 
+        paused = config.stop_at is not None and config.stop_at <= last["step"] < settings.steps
         result = {
             "out": str(folder),
             "task": config.task,
             **judge.final(folder, like.params, start),
         }
-        result |= {"last_step": last["step"], "steps": settings.steps}
-        files.write_record(folder / RESULTS, "results", 1, result)
+        result |= {"last_step": last["step"], "steps": settings.steps, "finished": not paused}
+        finetune_record.write_results(folder, result)
         return result
 
 

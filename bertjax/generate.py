@@ -7,13 +7,14 @@ from bertjax.data.lines import read_inputs
 from bertjax.errors import UserError
 from bertjax.inference.continuation import Generation
 from bertjax.inference.model import load
-from bertjax.presets import fields_of
+from bertjax.presets import checked, fields_of
 
 __all__ = ["run"]
 
 
 def run(config: GenerateConfig) -> Iterator[Generation]:
     """Each sample of each prompt, in order."""
+    config = checked(config)
     if (config.prompt is None) == (config.input is None):
         raise UserError("Give either --prompt TEXT or --input FILE.")
     prompts: Iterable[str] = [config.prompt or ""]

@@ -3,7 +3,8 @@
 import collections
 import itertools
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bertjax.config import PredictConfig, Predicting
@@ -12,7 +13,7 @@ from bertjax.datasets.outputs import merged, open_outputs
 from bertjax.errors import UserError
 from bertjax.inference.model import load
 from bertjax.inference.predicting import Predictor, count, report_long_texts
-from bertjax.presets import fields_of
+from bertjax.presets import checked, fields_of
 from bertjax.tasks.labelled import LabelledTask, Prediction, TaskClass
 from bertjax.terminal import counted, show_log
 
@@ -23,10 +24,11 @@ log = logging.getLogger("bertjax.predict")
 ROWS_TOGETHER = 8192
 
 
-def run(config: PredictConfig, task: TaskClass | None = None) -> Iterator[dict[str, Any]]:
-    """Yields each row's columns and result. With config.out, it writes those there instead and
-    yields only a summary."""
-    return (whole for whole, _ in predictions(config, task))
+def run(config: PredictConfig, task: TaskClass | None = None) -> Iterable[dict[str, Any]]:
+    """Each row's columns and result, made as they are asked for. With config.out, they are
+    written there at once, and the one result is a summary."""
+    results = (whole for whole, _ in predictions(config, task))
+    return results if config.out is None else list(results)
 
 
 def predictions(
@@ -34,6 +36,7 @@ def predictions(
 ) -> Iterator[tuple[dict[str, Any], Prediction]]:
     """What `run` yields, each beside the bare prediction, or {"error": ...} for a bad row."""
     show_log()
+    config = checked(config)
     parts = {
         k: v
         for k in ("text", "pair", "question", "choices")
@@ -46,12 +49,14 @@ def predictions(
     model = load(config.model, mesh=config.mesh, dtype=config.dtype, task=task)
     settings = fields_of(Predicting, config)
     if config.input is None:
+        if os.path.isfile(config.text or ""):
+            log.warning(f"{config.text} is taken as the text itself. For that file, give --input.")
         one = model.predict(parts, **settings)
         yield one, one
         return
     labelled, predictor = model._predicting(Predicting(**settings))
     spec = labelled.setting.spec
-    inputs = open_inputs(config.input, spec.kind, config, spec.texts, spec.text_columns)
+    inputs = open_inputs(config.input, spec.kind, config, spec.texts, spec.read_as)
     counts: collections.Counter[str] = collections.Counter()
     results = _results(predictor, labelled, inputs, counts)
     if config.out is None:

@@ -9,6 +9,7 @@ from bertjax.data import store
 from bertjax.data.prepare import describe, ensure_tokenizer, learn_vocabulary, prepare
 from bertjax.data.sources import find_sources
 from bertjax.errors import UserError
+from bertjax.presets import checked
 from bertjax.terminal import show_log
 from bertjax.text import tokenizer as saved
 
@@ -18,6 +19,7 @@ __all__ = ["run", "train_tokenizer"]
 def run(config: PrepareConfig) -> dict[str, Any]:
     """Builds or completes the token store in config.out, and says what it holds."""
     show_log()
+    config = checked(config)
     sources, folder = find_sources(config.data), files.output_path(config.out)
     source = config.tokenizer.source
     tokenizer = find_tokenizer(source, config.tokenizer) if source else None
@@ -32,6 +34,7 @@ def run(config: PrepareConfig) -> dict[str, Any]:
 def train_tokenizer(config: PrepareConfig) -> dict[str, Any]:
     """Learns a vocabulary and saves it in config.out."""
     show_log()
+    config = checked(config)
     if config.tokenizer.source:
         raise UserError("train-tokenizer learns a new vocabulary: leave out --tokenizer.source.")
     sources, folder = find_sources(config.data), files.output_path(config.out)

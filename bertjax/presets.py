@@ -81,6 +81,17 @@ def from_dict(
     )
 
 
+def checked(config: T) -> T:
+    """A config from a program, held to its types: a lone text becomes a tuple where one is due."""
+    changes = {}
+    for name, hint in typing.get_type_hints(type(config)).items():
+        if dataclasses.is_dataclass(value := getattr(config, name)):
+            changes[name] = checked(value)
+        elif value != "None":  # Only on a command line or in TOML does this stand for no value.
+            changes[name] = _convert(hint, value, name, type(config))
+    return dataclasses.replace(typing.cast(Any, config), **changes)
+
+
 def _dotted_names(kind: type) -> list[str]:
     return [
         f"{name}.{inner}".rstrip(".")

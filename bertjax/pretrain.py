@@ -18,6 +18,7 @@ from bertjax.checkpoints.run_record import (
 from bertjax.checkpoints.steps import saved_steps
 from bertjax.config import PretrainConfig
 from bertjax.kernels.allocator import keep_freed_memory
+from bertjax.presets import checked
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.task import Task
 from bertjax.terminal import show_log
@@ -35,6 +36,7 @@ log = logging.getLogger("bertjax.pretrain")
 def run(config: PretrainConfig, task: Task | None = None) -> dict[str, Any]:
     """Trains to the end or to config.stop_at, and returns the last entry of metrics.jsonl."""
     show_log()
+    config = checked(config)
     keep_freed_memory()
     folder, mesh = files.output_path(config.out), make_mesh(config.mesh)
     with files.claim_folder(folder, RUN_KIND, RUN_RECORD):

@@ -91,9 +91,7 @@ def test_predict_keeps_columns_and_order_and_marks_a_bad_row(classifier, tmp_pat
     rows = [{"id": f"00{n}", "text": text, "label": "?"} for n, text in enumerate(texts)]
     out = tmp_path / "out.csv"
     config = PredictConfig(model=folder, input=write_rows(tmp_path / "in.csv", rows), out=str(out))
-    assert list(bertjax.predict.run(config)) == [
-        {"out": str(out), "rows": 4, "errors": 1, "cut": 1}
-    ]
+    assert bertjax.predict.run(config) == [{"out": str(out), "rows": 4, "errors": 1, "cut": 1}]
     assert "1 of the 3 inputs were cut" in caplog.text
     for row, found in zip(rows, csv.DictReader(out.open(encoding="utf-8-sig")), strict=True):
         assert (found["id"], found["text"], found["label"]) == tuple(row.values())
@@ -135,5 +133,9 @@ def test_an_input_of_the_wrong_form_is_named(classifier):
     for wrong in (7, {"question": "what", "text": "a"}, ("a", "b", "c")):
         with pytest.raises(UserError, match="Input 2 does not suit"):
             model.predict(["a", wrong])
+    with pytest.raises(UserError, match="has an empty text"):
+        model.predict(" ")
+    with pytest.raises(UserError, match="must give 2 different names"):
+        model.predict("a", labels=["x", "x", "y"])
     with pytest.raises(UserError, match="is a span task"):
         bertjax.evaluate.run(EvaluateConfig(model=classifier[0], task="squad", data="."))

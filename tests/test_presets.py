@@ -1,12 +1,13 @@
 import dataclasses
 import json
+from pathlib import Path
 
 import jax
 import pytest
 
 from bertjax import UserError, load_config
-from bertjax.config import PretrainConfig
-from bertjax.presets import from_dict, preset_names
+from bertjax.config import EvaluateConfig, PredictConfig, PretrainConfig
+from bertjax.presets import checked, from_dict, preset_names
 from bertjax.sharding.mesh import make_mesh
 from bertjax.training.phases import lengths_by_step
 from bertjax.training.resolving import check_lengths, default_task
@@ -81,3 +82,10 @@ def test_a_mistake_in_a_file_is_named(tmp_path, content, message):
     (tmp_path / "mine.toml").write_text(content)
     with pytest.raises(UserError, match=message):
         load_config(tmp_path / "mine.toml")
+
+
+def test_a_config_from_a_program_is_held_to_its_types():
+    config = checked(PredictConfig(text="None", label_column="Category", model=Path("run")))
+    assert (config.text, config.label_column, config.model) == ("None", ("Category",), "run")
+    with pytest.raises(UserError, match="split cannot be 'valid'"):
+        checked(EvaluateConfig(split="valid"))

@@ -1,15 +1,17 @@
-"""A fine-tuning run's config.json."""
+"""A fine-tuning run's config.json and results.json."""
 
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bertjax import files
 from bertjax.checkpoints.run_record import MAY_CHANGE, read_body, refuse_changes, write_body
 from bertjax.config import FinetuneConfig, ModelConfig, TaskSpec
 from bertjax.errors import UserError
 from bertjax.presets import flatten, from_dict
 
+RESULTS = "results.json"
 # The files may move, since their content is compared. Evaluation picks the result, so it is fixed.
 _MAY_CHANGE = (*(name for name in MAY_CHANGE if name != "evaluation."), "data", "train", "dev")
 
@@ -36,6 +38,15 @@ def read_finetune_record(folder: Path) -> FinetuneRecord:
         from_dict(TaskSpec, body["task"]),
         body["data"],
     )
+
+
+def write_results(folder: Path, results: dict[str, Any]) -> None:
+    files.write_record(folder / RESULTS, "results", 1, results)
+
+
+def is_finished(folder: Path) -> bool:
+    path = folder / RESULTS
+    return path.exists() and files.read_record(path, "results", 1)["finished"]
 
 
 def check_same_settings(

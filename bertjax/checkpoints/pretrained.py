@@ -1,13 +1,14 @@
 """Trained weights behind one interface, whether from a run or from Hugging Face."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from jax.sharding import Mesh
 
-from bertjax.checkpoints.finetune_record import read_finetune_record
+from bertjax.checkpoints.finetune_record import is_finished, read_finetune_record
 from bertjax.checkpoints.hf_weights import HfWeights
 from bertjax.checkpoints.locate import Location, locate
 from bertjax.checkpoints.run_record import read_body, read_run_record
@@ -20,6 +21,8 @@ from bertjax.tasks.masked_lm import HEADS
 from bertjax.tasks.task import Objective, Params, abstract_params
 from bertjax.tasks.tuning import Tuning
 from bertjax.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ def open_pretrained(model: str | Location) -> Pretrained:
     if read_body(path)["command"] == "finetune":
         record = read_finetune_record(path)
         architecture, spec = record.model, record.task
+        if not is_finished(path):
+            log.warning(f"{path} has not finished training. Step {step:,} is used.")
         if (threshold := steps.saved_threshold(path, step)) is not None:
             spec = dataclasses.replace(spec, threshold=threshold)
     else:

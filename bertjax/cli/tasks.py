@@ -16,7 +16,7 @@ def finetune(flags: list[str], as_json: bool) -> Results:
 
     result = entry_point.run(config)
     yield result, printable(scores.finetuned(result))
-    if result["last_step"] == config.stop_at and config.stop_at < result["steps"]:
+    if not result["finished"]:
         console.print("Next: run the same command without --stop-at, to go on.")
     elif result["task"] == "lm":
         console.print(next_command("generate", config.out, "--prompt TEXT"))

@@ -97,7 +97,10 @@ class _Subject:
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneConfig(Windowing, Reading, _Subject):
-    """Fine-tune a model and keep the best checkpoint. The same command again resumes."""
+    """Fine-tune a model and keep the best checkpoint. The same command again resumes.
+
+    Where a default is None, the task's recipe or a look at the file decides.
+    """
 
     language: str | None = None
     """For a benchmark in several languages: the one to train in and to choose by."""
@@ -106,6 +109,7 @@ class FinetuneConfig(Windowing, Reading, _Subject):
     limit: int | None = None
     """Train on a sample of this many examples."""
     epochs: float | None = None
+    """Passes over the training set."""
     steps: int | None = None
     """The length of the schedule, in place of epochs."""
     stop_at: int | None = None
@@ -148,5 +152,7 @@ class FinetuneConfig(Windowing, Reading, _Subject):
         within(self, "", "seed", 0, 2**32)
         within(self, "", "freeze lm_weight", 0)
         within(self, "", "dropout attention_dropout", 0, 1)
+        if self.steps and self.epochs:
+            raise UserError("Give --steps or --epochs, not both.")
         if self.freeze is not None and self.freeze_encoder:
             raise UserError("Give --freeze N or --freeze-encoder, not both.")

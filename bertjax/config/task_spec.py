@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bertjax.config.ranges import within
-from bertjax.config.reading import Kind
+from bertjax.config.reading import Kind, Reading
 from bertjax.errors import UserError
 
 
@@ -63,7 +63,8 @@ class TaskSpec:
     """The class of the user's own task, if there is one."""
     texts: int = 0
     """How many texts an example has, or 0 if that is not known."""
-    text_columns: tuple[str, ...] = ()
+    read_as: Reading = Reading()
+    """How the training file was read. Another file with those columns is read alike."""
     length: int = 512
     stride: int | None = None
     """None is half of what a window holds."""

@@ -1,6 +1,7 @@
 """Which of a table's columns hold the texts, the choices and the labels."""
 
 import itertools
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from bertjax.errors import UserError, suggestion
 
 Names = tuple[str, ...]
 Sample = dict[str, list[Any]]
+
+UNKNOWN = Reading()
+"""How a model's training file was read, if there was none."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Columns:
 
 
 def find_columns(
-    table: Table, kind: Kind, reading: Reading, hint: Names, count: int = 0, labelled: bool = True
+    table: Table, kind: Kind, reading: Reading, like: Reading, count: int = 0, labelled: bool = True
 ) -> Columns:
     """`count` is how many texts there must be, or 0 for either one or two."""
     sample = _sample(table)
@@ -48,10 +52,14 @@ def find_columns(
         return {n: v for n, v in sample.items() if n not in (*texts, *choices, *labels, *also)}
 
     counts = {"span": (2,), "tag": (1,)}.get(kind, (count,) if count else (1, 2))
-    if not texts and len(hint) in counts:
-        texts = _named(table, free(), ["+".join(map(key, hint))], "--text-column")
+    if not texts and len(like.text_column) in counts:
+        texts = _as_before(free(), like.text_column)
+    if labelled and not labels:
+        labels = _as_before(free(), like.label_column)
     if kind == "choice" and not choices:
-        choices = _choices(table, free())
+        # A list of choices is taken as before. A file may have more columns of them, or fewer.
+        listed = like.choice_column if len(like.choice_column) == 1 else ()
+        choices = _as_before(free(), listed) or _choices(table, free(), like.choice_column)
     if not texts:
         entries = [e for e in column_names.TEXTS[kind] if ("+" in e) + 1 in counts]
         texts = _named(table, free(), entries, "--text-column")
@@ -108,6 +116,13 @@ def _given(table: Table, names: Names, flag: str) -> Names:
     return tuple(found)
 
 
+def _as_before(free: Sample, names: Names) -> Names:
+    """The columns that a model was trained on, if they are all there."""
+    by_key = {key(name): name for name in free}
+    found = tuple(name if name in free else by_key.get(key(name), "") for name in names)
+    return found if all(found) else ()
+
+
 def _named(table: Table, free: Sample, entries: Sequence[str], flag: str) -> Names:
     for entry in entries:
         found = [
@@ -125,7 +140,7 @@ def _named(table: Table, free: Sample, entries: Sequence[str], flag: str) -> Nam
     return ()
 
 
-def _choices(table: Table, free: Sample) -> Names:
+def _choices(table: Table, free: Sample, before: Names) -> Names:
     if listed := _named(table, free, column_names.CHOICE_LISTS, "--choice-column"):
         return listed
     families: dict[str, list[tuple[str, str]]] = {}
@@ -133,6 +148,9 @@ def _choices(table: Table, free: Sample) -> Names:
         if match := column_names.CHOICE.fullmatch(key(name)):
             families.setdefault(match[1], []).append((match[2].zfill(2), name))
     found = [family for family in families.values() if len(family) > 1]
+    same = _as_before(free, before)
+    if same and not any({*same} < {name for _, name in family} for family in found):
+        return same
     if len(found) != 1:
         raise _unfound(table, "the choices", "--choice-column")
     return tuple(name for _, name in sorted(found[0]))
@@ -162,10 +180,10 @@ def _texts_by_content(
 
 
 def _labels_by_content(table: Table, free: Sample, kind: Kind) -> Names:
-    names = [name for name, values in free.items() if values and not _counts_rows(values)]
+    names = [name for name, values in free.items() if values and not _is_id(name, values)]
     if len(free) == 1 and not table.named:
         return tuple(free)
-    if len(names) > 1 and kind == "regress":
+    if kind == "regress" and (len(names) > 1 or len(names) < len(free)):
         names = [name for name in names if all(map(cells.is_number, free[name]))]
     elif len(names) > 1:
         names = [name for name in names if _repeats(free[name])]
@@ -189,11 +207,14 @@ def _repeats(values: list[Any]) -> bool:
     return 1 < len(set(map(str, values))) <= len(values) / 2
 
 
-def _counts_rows(values: list[Any]) -> bool:
-    numbers = [str(value) for value in values]
-    return len(values) > 3 and any(
-        numbers == [str(n) for n in range(first, first + len(values))] for first in (0, 1)
+def _is_id(name: str, values: list[Any]) -> bool:
+    """By its name, or because it counts the rows."""
+    numbers = [int(text) for text in map(str, values) if re.fullmatch("[0-9]{1,18}", text)]
+    counts = len(numbers) == len(values) > 3 and all(
+        b == a + 1 for a, b in itertools.pairwise(numbers)
     )
+    named = re.search(r"(?i:[\W_]id)$|[a-z]I[dD]$", name) and not _repeats(values)
+    return counts or bool(named)
 
 
 def _unfound(table: Table, what: str, flag: str) -> UserError:

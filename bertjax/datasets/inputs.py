@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from bertjax.config import Kind, Reading
 from bertjax.datasets import cells, tables, text_files
-from bertjax.datasets.columns import Columns, find_columns
+from bertjax.datasets.columns import UNKNOWN, Columns, find_columns
 from bertjax.datasets.conll import read_conll
 from bertjax.datasets.items import Item
 from bertjax.datasets.squad import read_squad
 from bertjax.datasets.table_rows import Record, Table
+from bertjax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +39,9 @@ class Inputs:
 
 
 def open_inputs(
-    path: str, kind: Kind, reading: Reading, texts: int, text_columns: tuple[str, ...] = ()
+    path: str, kind: Kind, reading: Reading, texts: int, like: Reading = UNKNOWN
 ) -> Inputs:
-    """`texts` is how many the model reads, or 0 if unknown; `text_columns` is a hint."""
+    """`texts` is how many the model reads, or 0 if unknown; `like` is how it was trained."""
     form = tables.format_of(path, reading)
     if form == "squad" and kind == "span":
         items = read_squad(path, reading.encoding).items
@@ -50,9 +51,14 @@ def open_inputs(
         return _loaded(path, ("id", "text"), items)
     if form == "text" and texts < 2 and kind not in ("span", "choice"):
         table, columns = _plain_text(path, reading), Columns(("text",))
+    elif form == "text" and "\t" not in text_files.head_text(path, reading.encoding):
+        raise UserError(
+            f"{path} is plain text, with one text a line, and the model reads more. Give a CSV, "
+            "TSV or JSONL file with a column for each."
+        )
     else:
-        table = tables.open_table(path, reading, text_columns)
-        columns = find_columns(table, kind, reading, text_columns, texts, labelled=False)
+        table = tables.open_table(path, reading, like)
+        columns = find_columns(table, kind, reading, like, texts, labelled=False)
         logger.info("%s: %s.", path, columns.describe(table))
 
     def rows() -> Iterator[Row]:

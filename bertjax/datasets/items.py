@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from bertjax.config import Kind
+from bertjax.config import Kind, Reading
 
 
 class Answer(NamedTuple):
@@ -57,5 +57,5 @@ class Dataset:
     """Other names that a model may have for a label, such as "1" for "positive"."""
     open_labels: bool = False
     """Whether it may hold labels that a model never saw, which then count as mistakes."""
-    text_columns: tuple[str, ...] = ()
-    """The columns of a user's table that the texts came from."""
+    read_as: Reading = Reading()
+    """The columns of a user's table that it came from, and what was said about their labels."""

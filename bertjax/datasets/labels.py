@@ -76,8 +76,8 @@ def _report(
     ):
         raise UserError(
             f"{first.place or dataset.name}, has the label {unknown[0]!r}, which is not one of the "
-            f"model's: {_some(names)}. Correct the file or, if the model's outputs have other "
-            "names, give those in order with --labels."
+            f"model's: {_some(names)}. Correct the file, or train with that label. If the "
+            "model's outputs only have other names, evaluate takes those in order as --labels."
         )
     logger.warning(
         "%s has labels that the model lacks, which count as mistakes: %s (%s of %s).",

@@ -87,9 +87,9 @@ def _read(
     for title, some in sets.items():
         if sizes and len(some) not in sizes:
             logger.warning(
-                "Read %s examples as %s from %s, but the official %s %s set has %s. "
+                "%s has %s examples, but the official %s %s set has %s. "
                 "Scores will not compare with published ones.",
-                *(f"{len(some):,}", title, file, benchmark.name, split),
+                *(file if len(sets) == 1 else title, f"{len(some):,}", benchmark.name, split),
                 " or ".join(f"{size:,}" for size in sizes),
             )
     labels = benchmark.labels or _labels_in(benchmark, items)

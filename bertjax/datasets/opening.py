@@ -9,11 +9,13 @@ from typing import get_args
 from bertjax import files
 from bertjax.config import Kind, Reading
 from bertjax.datasets.benchmark import Benchmark, Split
+from bertjax.datasets.columns import UNKNOWN
 from bertjax.datasets.items import Dataset
 from bertjax.datasets.named import BENCHMARKS, find_benchmark, looked_for, read_split
 from bertjax.datasets.own import read_own
 from bertjax.errors import UserError, suggestion
 
+_ALSO_CALLED = {"ner": "tag", "pos": "tag", "qa": "span", "sentiment": "classify"}
 _FILE_NAMES = {"train": "train|training", "dev": "dev|val|valid|validation", "test": "test"}
 
 
@@ -41,7 +43,7 @@ def find_subject(name: str) -> Subject:
     )
     if not name:
         raise UserError(f"No --task was given. {choices}")
-    nearest = suggestion(name, [*get_args(Kind), *BENCHMARKS])
+    nearest = suggestion(_ALSO_CALLED.get(name.lower(), name), [*get_args(Kind), *BENCHMARKS])
     raise UserError(
         f"There is no task {name}. {nearest}\n{choices}".replace(" --help lists them all.", "")
     )
@@ -53,7 +55,7 @@ def open_split(
     split: Split,
     reading: Reading,
     language: str | None = None,
-    text_columns: tuple[str, ...] = (),
+    like: Reading = UNKNOWN,
 ) -> list[Dataset]:
     """`path` is the split's own file, or a folder, which may lack the split."""
     if not (place := files.local_path(path)).exists():
@@ -74,8 +76,8 @@ def open_split(
         if len(found) > 1:
             names = ", ".join(file.name for file in found)
             raise UserError(f"{path} has several {split} files ({names}). Give the one to use.")
-        return [read_own(str(file), subject.kind, reading, text_columns) for file in found]
-    return [read_own(path, subject.kind, reading, text_columns)]
+        return [read_own(str(file), subject.kind, reading, like) for file in found]
+    return [read_own(path, subject.kind, reading, like)]
 
 
 def is_one_set(subject: Subject, path: str) -> bool:

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from bertjax import files
+from bertjax.data import decoding
 from bertjax.datasets import writers
 from bertjax.datasets.inputs import Inputs, Row
+from bertjax.datasets.text_files import source_of
 from bertjax.errors import UserError
 
 Fields = Mapping[str, type | tuple[str, ...]]
@@ -38,6 +40,8 @@ def merged(row: Row, result: Result, columns: Iterable[str] = ()) -> dict[str, A
 def open_outputs(path: str, inputs: Inputs, fields: Fields, overwrite: bool) -> Iterator[Outputs]:
     """The file appears only if the block ends without an error."""
     target, form, zipped = _target(path, inputs, overwrite)
+    # A spreadsheet that saved the input with a byte-order mark needs one to read UTF-8.
+    marked = bool(decoding.marked_encoding(decoding.read_head(source_of(inputs.path), 4)))
     # A slot is a result's name and, if it is one of a dict's, its label.
     slots = [
         (name, label)
@@ -64,7 +68,7 @@ def open_outputs(path: str, inputs: Inputs, fields: Fields, overwrite: bool) -> 
             file = stack.enter_context(files.atomic_file(target))
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error.strerror}.") from None
-        write = stack.enter_context(writers.open_writer(file, form, zipped, types))
+        write = stack.enter_context(writers.open_writer(file, form, zipped, types, marked))
         yield Outputs(lambda row, result: write(values(row, result)))
 
 

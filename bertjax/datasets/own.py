@@ -12,8 +12,8 @@ from bertjax import files
 from bertjax.config import Kind, Reading
 from bertjax.data.sources import find_sources
 from bertjax.datasets import own_answers, own_labels, tables, text_files
-from bertjax.datasets.column_names import is_known
-from bertjax.datasets.columns import Columns, find_columns
+from bertjax.datasets.column_names import is_known, key
+from bertjax.datasets.columns import UNKNOWN, Columns, find_columns
 from bertjax.datasets.conll import read_conll, tag_names
 from bertjax.datasets.inputs import table_rows
 from bertjax.datasets.items import Dataset, Item
@@ -25,18 +25,16 @@ from bertjax.errors import UserError
 logger = logging.getLogger(__name__)
 
 
-def read_own(
-    path: str, kind: Kind, reading: Reading, text_columns: tuple[str, ...] = ()
-) -> Dataset:
-    """`text_columns` are preferred if the file has them, unless `reading` names others."""
+def read_own(path: str, kind: Kind, reading: Reading, like: Reading = UNKNOWN) -> Dataset:
+    """The columns of `like` are preferred if the file has them, unless `reading` names others."""
     if kind == "lm" and files.local_path(path).is_dir():
         sources = [source for source in find_sources([path]) if source.size]
-        parts = [_read(source.name, kind, reading, text_columns) for source in sources]
+        parts = [_read(source.name, kind, reading, like) for source in sources]
         items = [item for part in parts for item in part.items]
         numbered = [replace(item, id=str(index)) for index, item in enumerate(items)]
         dataset = Dataset(Path(path).name, kind, numbered)
     else:
-        dataset = _read(path, kind, reading, text_columns)
+        dataset = _read(path, kind, reading, like)
     if not dataset.items:
         raise UserError(f"{path} has no examples. Check the path.")
     if kind != "lm" and (bare := next((i for i in dataset.items if i.label is None), None)):
@@ -45,7 +43,7 @@ def read_own(
     return dataset
 
 
-def _read(path: str, kind: Kind, reading: Reading, hint: tuple[str, ...]) -> Dataset:
+def _read(path: str, kind: Kind, reading: Reading, like: Reading) -> Dataset:
     form = tables.format_of(path, reading)
     if form == "squad" or (form == "conll" and kind != "tag"):
         if (form, kind) != ("squad", "span"):
@@ -57,8 +55,21 @@ def _read(path: str, kind: Kind, reading: Reading, hint: tuple[str, ...]) -> Dat
     if kind == "lm" and form == "text":
         item = Item((text_files.read_text(path, reading.encoding),), id="0", place=path)
         return Dataset(Path(path).name, kind, [item])
-    table = tables.open_table(path, reading, hint)
-    return _from_table(table, kind, reading, find_columns(table, kind, reading, hint))
+    table = tables.open_table(path, reading, like)
+    columns = find_columns(table, kind, reading, like)
+    if like.label_column and list(map(key, columns.labels)) == list(map(key, like.label_column)):
+        separator = (
+            like.label_separator if reading.label_separator is None else reading.label_separator
+        )
+        way = reading.choice_label or like.choice_label
+        reading = replace(reading, label_separator=separator, choice_label=way)
+    elif like.label_column and not reading.label_column:
+        logger.warning(
+            "The model was trained on the labels in %s, which %s lacks, so %s stands in. If that "
+            "is wrong, give --label-column.",
+            *(", ".join(like.label_column), path, ", ".join(columns.labels)),
+        )
+    return _from_table(table, kind, reading, columns)
 
 
 def _is_conll(path: str, form: str, reading: Reading) -> bool:
@@ -87,7 +98,14 @@ def _from_table(table: Table, kind: Kind, reading: Reading, columns: Columns) ->
     logger.info("%s: %s.", table.path, "; ".join([columns.describe(table), *table.notes.values()]))
     dataset = Dataset(Path(table.path).name, kind, items)
     if table.named:
-        dataset = replace(dataset, text_columns=columns.texts)
+        read_as = Reading(
+            text_column=columns.texts,
+            label_column=columns.labels,
+            choice_column=columns.choices,
+            label_separator=reading.label_separator,
+            choice_label=reading.choice_label,
+        )
+        dataset = replace(dataset, read_as=read_as)
     if kind == "lm":
         return dataset
     name = columns.labels[0]

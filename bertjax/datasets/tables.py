@@ -1,7 +1,6 @@
 """Rows from a file of any table format."""
 
 import re
-from collections.abc import Sequence
 from typing import Literal
 
 from bertjax.config import Reading
@@ -32,13 +31,13 @@ def format_of(path: str, reading: Reading) -> Format:
     return named or ("delimited" if flagged else "text")
 
 
-def open_table(path: str, reading: Reading, expected: Sequence[str] = ()) -> Table:
-    """`expected` are column names that, like those in `reading`, help to find the header."""
+def open_table(path: str, reading: Reading, like: Reading | None = None) -> Table:
+    """The columns that `reading` and `like` name help to find the header."""
     match format_of(path, reading):
         case "parquet":
             return parquet_tables.open_parquet(path)
         case "json" | "squad":
             return json_tables.open_json(path, reading.encoding)
         case _:
-            flagged = (*reading.text_column, *reading.label_column, *reading.choice_column)
-            return delimited.open_delimited(path, reading, (*flagged, *expected))
+            named = (r.text_column + r.label_column + r.choice_column for r in (reading, like) if r)
+            return delimited.open_delimited(path, reading, sum(named, ()))

@@ -1,6 +1,7 @@
 """Rows into CSV, TSV, JSONL and Parquet, in flat memory."""
 
 import base64
+import codecs
 import contextlib
 import csv
 import datetime
@@ -25,7 +26,7 @@ _to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 @contextlib.contextmanager
 def open_writer(
-    file: BinaryIO, form: str, zipped: bool, types: Mapping[str, Any]
+    file: BinaryIO, form: str, zipped: bool, types: Mapping[str, Any], marked: bool
 ) -> Iterator[Write]:
     """`types` has every column, with its Arrow type or that type's name, or None for text."""
     with contextlib.ExitStack() as stack:
@@ -35,6 +36,7 @@ def open_writer(
         elif form == "jsonl":
             yield lambda values: stream.write(_encoded(_to_json(plain(values)) + "\n"))
         else:
+            stream.write(codecs.BOM_UTF8 if marked else b"")
             yield stack.enter_context(
                 _delimited(stream, list(types), "," if form == "csv" else "\t")
             )

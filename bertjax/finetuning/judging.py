@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,13 @@ class Judge:
     def check_metric(self, params: Params) -> None:
         """On a few examples, so that a wrong name shows before an epoch has been spent."""
         few = dataclasses.replace(self._sets[0], items=self._sets[0].items[:16])
-        known = metrics_of(self._report(few, params))
+        quiet = logging.getLogger("bertjax.metrics")
+        level = quiet.level
+        quiet.setLevel(logging.ERROR)  # An untrained head's scores are often undefined.
+        try:
+            known = metrics_of(self._report(few, params))
+        finally:
+            quiet.setLevel(level)
         if (metric := self.selection.metric) not in known:
             raise UserError(f"This task has no metric {metric}. {suggestion(metric, known)}")
 

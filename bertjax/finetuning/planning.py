@@ -34,7 +34,7 @@ def plan_task(
         benchmark=benchmark.name if benchmark else None,
         own_task=own,
         texts=len(train.items[0].texts),
-        text_columns=train.text_columns,
+        read_as=train.read_as,
         markers=markers,
         both_orders=bool(config.both_orders),
         threshold=0.0 if unanswerable else None,

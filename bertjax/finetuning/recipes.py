@@ -58,7 +58,7 @@ def with_recipe(
             task=subject.name,
             optimizer=_filled(config.optimizer, **vars(optimizer) | {"learning_rate": rate}),
         ),
-        epochs=float(recipe.epochs),
+        epochs=None if config.steps else float(recipe.epochs),
         batch_size=recipe.batch_size,
         length=min(recipe.length, model.max_positions),
         stride=recipe.stride,
@@ -78,9 +78,9 @@ def training_config(
     config: FinetuneConfig, model: ModelConfig, spec: TaskSpec, examples: int
 ) -> TrainingConfig:
     """`config` has been through with_recipe."""
-    assert config.epochs and config.batch_size
+    assert config.batch_size
     per_epoch = examples / config.batch_size
-    steps = config.steps or max(1, int(per_epoch * config.epochs))
+    steps = config.steps or max(1, int(per_epoch * (config.epochs or 0)))
     warmup = int(steps * (config.optimizer.warmup_share or 0))
     every = config.evaluation.every or math.ceil(max(per_epoch, steps / MOST_EVALUATIONS))
     # A scan keeps no layer's states but the last.

@@ -38,6 +38,11 @@ def read_splits(config: FinetuneConfig) -> Splits:
     subject = find_subject(config.task)
     if not (source := config.train or config.data):
         raise UserError("There is nothing to train on. Give --train FILE or --data FOLDER.")
+    if config.train and config.data and (config.dev or is_one_set(subject, config.data)):
+        raise UserError(
+            "Beside --train, --data can only be a folder that holds the dev set. Check the path, "
+            "or leave it out and give --dev FILE."
+        )
     multilingual = subject.benchmark and subject.benchmark.multilingual
 
     def language(path: str) -> str | None:
@@ -48,12 +53,14 @@ def read_splits(config: FinetuneConfig) -> Splits:
     train, dev = found[0], []
     require_labels(train, "Training needs one for every example.")
     if path := config.dev or (config.data and not is_one_set(subject, config.data) and config.data):
-        dev = open_split(subject, path, "dev", config, language(path), train.text_columns)
+        dev = open_split(subject, path, "dev", config, language(path), train.read_as)
         if config.dev and not dev:
             raise no_such_split(subject, path, "dev")
     for each in dev:
         require_labels(each, "Give a --dev file with labels, or none.")
         _check_alike(train, each, subject)
+    if dev and config.holdout != FinetuneConfig.holdout:
+        log.warning(f"Nothing is held out, since {dev[0].name} is the dev set.")
     if not dev:
         train, held = hold_out(train, config.holdout)
         log.info(f"With no dev set, {len(held.items):,} examples are held out (--holdout).")

@@ -27,7 +27,16 @@ def with_earlier_head(spec: TaskSpec, earlier: TaskSpec | None, train: Dataset) 
     labels = tuple(ours.get(name, name) for name in earlier.labels)
     # A small sample may well lack one of a tagger's tags; other labels mean another task.
     spare = set(labels) - set(spec.labels) if spec.kind != "tag" else set()
-    if shapes[0] != shapes[1] or spare or None in ours or len(ours) < len(spec.labels):
+    in_range = (
+        abs(earlier.shift - spec.shift) <= spec.scale and 0.5 <= earlier.scale / spec.scale <= 2
+    )
+    if (
+        shapes[0] != shapes[1]
+        or not in_range
+        or spare
+        or None in ours
+        or len(ours) < len(spec.labels)
+    ):
         log.info(f"The model's {earlier.kind} head is for another task, so it is left behind.")
         return None
     log.info(f"The model's {earlier.kind} head suits this task, and is trained further.")

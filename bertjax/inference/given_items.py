@@ -30,6 +30,8 @@ def as_item(given: Any, spec: TaskSpec, number: int) -> Item:
     if isinstance(given, Mapping):
         parts = {"text" if key == "context" else key: value for key, value in given.items()}
         if parts.keys() <= set(keys) and (item := _item(parts, keys, spec)):
+            if spec.kind != "tag" and not all(text.strip() for text in item.texts + item.choices):
+                raise UserError(f"Input {number} has an empty text. Fill it in, or leave it out.")
             return item
     form = _FORMS.get(spec.kind) or _BY_TEXTS[spec.texts]
     raise UserError(f"Input {number} does not suit this model, which reads {form}.")
@@ -45,7 +47,7 @@ def _item(parts: dict[str, Any], keys: Sequence[str], spec: TaskSpec) -> Item | 
         return None
     if "words" in lists:
         return None if texts else Item((" ".join(words),), words=words)
-    if "text" not in parts or (spec.kind == "choice" and len(choices) < 2):
+    if not texts or (spec.kind == "choice" and len(choices) < 2):
         return None
     wanted = {"span": 2, "choice": 0}.get(spec.kind, spec.texts)
     return Item(texts, choices=choices) if wanted in (0, len(texts)) else None

@@ -13,6 +13,7 @@ from jax import Array
 
 from bertjax.config import ModelConfig, Predicting, TaskSpec, Windowing
 from bertjax.datasets.items import Item
+from bertjax.datasets.labels import label_key
 from bertjax.errors import DivergedError, UserError
 from bertjax.inference.network import Network
 from bertjax.inference.reading import Reader
@@ -24,6 +25,11 @@ from bertjax.tasks.tuning import Tuning
 log = logging.getLogger(__name__)
 
 ENCODED_TOGETHER = 256
+_ONLY_FOR = {
+    "stride": ("tag", "span", "lm"),
+    "document_context": ("tag",),
+    "answer_length": ("span",),
+}
 
 
 class Read(NamedTuple):
@@ -98,17 +104,23 @@ def with_windowing(spec: TaskSpec, settings: Windowing, model: ModelConfig) -> T
         raise UserError(
             f"--length is {settings.length}, and the model reads {model.max_positions} at most."
         )
-    if settings.document_context and spec.kind != "tag":
-        raise UserError(f"--document-context is for tagging, and this task is {spec.kind}.")
+    for name, kinds in _ONLY_FOR.items():
+        if given.get(name) and spec.kind not in kinds:
+            flag = name.replace("_", "-")
+            raise UserError(f"--{flag} is for {' or '.join(kinds)}, and this task is {spec.kind}.")
     return dataclasses.replace(spec, **given)
 
 
 def with_settings(spec: TaskSpec, settings: Predicting, model: ModelConfig) -> TaskSpec:
-    if settings.labels and len(set(settings.labels)) != len(spec.labels):
+    if settings.labels and not len(settings.labels) == len({*settings.labels}) == len(spec.labels):
         raise UserError(
-            f"--labels gives {len(set(settings.labels))} different names, and the model has "
-            f"{len(spec.labels)}: {', '.join(spec.labels) or 'its outputs are not classes'}."
+            f"--labels must give {len(spec.labels)} different names, one for each of the model's: "
+            f"{', '.join(spec.labels) or 'its outputs are not classes'}."
         )
+    own = [label_key(name) for name in spec.labels]
+    for old, new in zip(spec.labels, settings.labels, strict=False):
+        if label_key(new) != label_key(old) and label_key(new) in own:
+            log.warning(f"--labels goes by position, so what the model calls {old} is now {new}.")
     if settings.threshold is not None and spec.kind != "span":
         raise UserError(f"--threshold is for answering questions, and this task is {spec.kind}.")
     threshold = spec.threshold if settings.threshold is None else settings.threshold

@@ -79,4 +79,5 @@ class Choice:
         )
         places = [str(place) for place in range(max(len(item.choices) for item in items))]
         scores = class_scores(gold, predicted, places)
-        return {name: scores[name] for name in ("accuracy", "majority")}
+        label = f"choice {int(scores['majority']['label']) + 1} of {len(places)}"
+        return {"accuracy": scores["accuracy"], "majority": scores["majority"] | {"label": label}}

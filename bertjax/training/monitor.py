@@ -85,5 +85,5 @@ def check_finite(step: int, metrics: dict[str, float]) -> None:
             raise DivergedError(
                 f"At step {step}, {name.replace('_', ' ')} is {metrics[name]}. That step was not "
                 "saved. A lower learning rate or a longer warm-up usually helps: start a new run, "
-                "with --init on an earlier checkpoint if there is one."
+                "from an earlier checkpoint if there is one."
             )

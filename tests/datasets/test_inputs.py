@@ -11,7 +11,7 @@ from bertjax.errors import UserError
 def opened(tmp_path):
     def opened(name, content, kind="classify", texts=1, hint=()):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return open_inputs(str(tmp_path / name), kind, Reading(), texts, hint)
+        return open_inputs(str(tmp_path / name), kind, Reading(), texts, Reading(text_column=hint))
 
     return opened
 

@@ -141,3 +141,13 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_spreadsheet_gets_its_byte_order_mark_back(tmp_path, encoding):
+    (tmp_path / "in.csv").write_text("text,id\ncafé au lait,1\n", encoding=encoding)
+    inputs = open_inputs(str(tmp_path / "in.csv"), "classify", Reading(), 1)
+    with open_outputs(str(tmp_path / "out.csv"), inputs, {}, False) as outputs:
+        outputs.write(next(iter(inputs)), {})
+    mark = "" if encoding == "utf-8" else "\ufeff"
+    assert (tmp_path / "out.csv").read_text() == f"{mark}text,id,error\ncafé au lait,1,\n"

@@ -18,7 +18,7 @@ def read(tmp_path):
         if isinstance(content, list):
             content, name = "\n".join(map(json.dumps, content)), "own.jsonl"
         (path := tmp_path / (name or "own.csv")).write_text(content, encoding="utf-8")
-        return read_own(str(path), kind, Reading(**flags), hint)
+        return read_own(str(path), kind, Reading(**flags), Reading(text_column=hint))
 
     return read
 
@@ -33,7 +33,7 @@ def labelled(*values):
 
 def test_it_says_what_it_found(read, caplog):
     dataset = read("ID;Review;Sentiment;Date\n7; good ;Pos;x\n8;bad;neg;y\n9;fine; pos ;z\n")
-    assert (dataset.labels, dataset.text_columns) == (("neg", "pos"), ("Review",))
+    assert (dataset.labels, dataset.read_as.text_column) == (("neg", "pos"), ("Review",))
     assert labels(dataset) == ["pos", "neg", "pos"] and dataset.items[0].texts == ("good",)
     assert dataset.items[1].id == "8" and dataset.items[1].place.endswith("own.csv, line 3")
     for said in ("text from Review", "not used: Date", "';'", "3 examples", "pos 2", "'Pos'"):
@@ -220,3 +220,21 @@ def test_lm_reads_files_folders_texts_and_completions(read, tmp_path):
     assert [(i.id, i.texts[0][:3]) for i in folder.items] == [("0", "one"), ("1", "thr")]
     assert read([{"text": "a", "url": "b"}], "lm").items[0].texts == ("a",)
     assert read([{"completion": " b", "prompt": "a"}], "lm").items[0].texts == ("a", " b")
+
+
+def test_a_later_file_is_read_by_the_columns_of_training(tmp_path, caplog):
+    path = tmp_path / "houses.csv"
+    path.write_text("text,Price,rating,label\nbig house,900,4,1\nsmall hut,100,2,0\n")
+    like = read_own(str(path), "regress", Reading(label_column=("price",))).read_as
+    assert [i.label for i in read_own(str(path), "regress", Reading(), like).items] == [900, 100]
+    path.write_text("text,rating\nbig house,4\nsmall hut,2\n")
+    read_own(str(path), "regress", Reading(), like)
+    assert "trained on the labels in Price" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "step"), [("Ticket ID", 7), ("nr", 1)])
+def test_an_id_is_no_number_to_learn(tmp_path, name, step):
+    rows = "".join(f"{100 + n * step:04},some words {n},{'ab'[n % 2]}\n" for n in range(8))
+    (tmp_path / "tickets.csv").write_text(f"{name},Message,Queue\n{rows}")
+    with pytest.raises(UserError, match="--label-column"):
+        read_own(str(tmp_path / "tickets.csv"), "regress", Reading())

@@ -20,7 +20,7 @@ def read(tmp_path):
 def test_pitfall_9_quotes_are_text(read, caplog):
     items = read("sst2", 'sentence\tlabel\n"Fine, he said\t1\nplain\t0\nends"\t1\n')
     assert [item.texts for item in items] == [('"Fine, he said',), ("plain",), ('ends"',)]
-    assert "Read 3 examples" in caplog.text and "has 872" in caplog.text
+    assert "has 3 examples" in caplog.text and "has 872" in caplog.text
     assert read("sst2", 'sentence\tlabel\n"Fine"\t1\n')[0].texts == ('"Fine"',)
 
 

@@ -180,6 +180,9 @@ def test_a_sweep_reports_mean_and_spread_and_stands_for_its_best_run(tiny_model,
         ("lm", {}, "needs a left-to-right model"),
         ("classify", {"lm_weight": 0.5}, "--lm-weight is for a GPT"),
         ("classify", {"length": 33}, "reads 32 at most"),
+        ("classify", {"stride": 9}, "--stride is for tag"),
+        ("classify", {"epochs": 2}, "--steps or --epochs"),
+        ("classify", {"data": "absent", "dev": None}, "can only be a folder"),
         ("classify", {"freeze": 3}, "has 2 layers"),
         ("classify", {"head": {"layers": [3]}}, r"head\.layers is \[3\]"),
         ("classify", {"class_weights": ["gren=2"]}, "Did you mean green"),
@@ -193,3 +196,10 @@ def test_a_sweep_reports_mean_and_spread_and_stands_for_its_best_run(tiny_model,
 def test_a_setting_that_cannot_work_is_named(tiny_model, tmp_path, kind, changes, message):
     with pytest.raises(UserError, match=message):
         bertjax.finetune.run(tuning_config(tiny_model("bert"), kind, tmp_path, **changes))
+
+
+def test_a_regression_head_is_continued_only_on_labels_of_its_own_scale():
+    prices, train = TaskSpec(kind="regress", shift=5e5, scale=2e5), Dataset("train", "regress", [])
+    assert with_earlier_head(prices, TaskSpec(kind="regress", shift=99, scale=57), train) is None
+    alike = TaskSpec(kind="regress", shift=4e5, scale=3e5)
+    assert with_earlier_head(prices, alike, train) == alike
