@@ -11,9 +11,9 @@ from bertjax.config import EvaluateConfig, TaskSpec
 from bertjax.datasets import opening
 from bertjax.datasets.items import Dataset
 from bertjax.datasets.labels import match_labels, model_name
+from bertjax.datasets.named.submission import submission_name, write_submission
 from bertjax.datasets.opening import Subject
 from bertjax.datasets.splitting import sample
-from bertjax.datasets.submission import submission_name, write_submission
 from bertjax.errors import UserError
 from bertjax.inference.evaluating import evaluate, scored_as
 from bertjax.inference.model import Model, load

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bertjax.config import PredictConfig, Predicting
-from bertjax.datasets.inputs import Inputs, Row, open_inputs
-from bertjax.datasets.outputs import merged, open_outputs
+from bertjax.datasets.own.inputs import Inputs, Row, open_inputs
+from bertjax.datasets.own.outputs import merged, open_outputs
 from bertjax.errors import UserError
 from bertjax.inference.model import load
 from bertjax.inference.predicting import Predictor, count, report_long_texts

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bertjax.datasets.cells import as_name
 from bertjax.datasets.items import Dataset, Item
+from bertjax.datasets.tables.cells import as_name
 from bertjax.errors import UserError
 
 logger = logging.getLogger(__name__)

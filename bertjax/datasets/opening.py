@@ -8,11 +8,11 @@ from typing import get_args
 
 from bertjax import files
 from bertjax.config import Kind, Reading
-from bertjax.datasets.benchmark import Benchmark, Split
-from bertjax.datasets.columns import UNKNOWN
 from bertjax.datasets.items import Dataset
-from bertjax.datasets.named import BENCHMARKS, find_benchmark, looked_for, read_split
-from bertjax.datasets.own import read_own
+from bertjax.datasets.named.benchmark import Benchmark, Split
+from bertjax.datasets.named.table import BENCHMARKS, find_benchmark, looked_for, read_split
+from bertjax.datasets.own.columns import UNKNOWN
+from bertjax.datasets.own.reading import read_own
 from bertjax.errors import UserError, suggestion
 
 _ALSO_CALLED = {"ner": "tag", "pos": "tag", "qa": "span", "sentiment": "classify"}

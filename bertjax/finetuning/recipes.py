@@ -13,7 +13,7 @@ from bertjax.config import (
     TaskSpec,
     TrainingConfig,
 )
-from bertjax.datasets.benchmark import Recipe
+from bertjax.datasets.named.benchmark import Recipe
 from bertjax.finetuning.splits import Splits
 
 MOST_EVALUATIONS = 50

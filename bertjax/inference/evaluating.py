@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from bertjax.datasets.benchmark import Benchmark
 from bertjax.datasets.items import Dataset
 from bertjax.datasets.labels import model_name
+from bertjax.datasets.named.benchmark import Benchmark
 from bertjax.inference.predicting import Read, count
 from bertjax.metrics.answers import best_threshold
 from bertjax.tasks.labelled import LabelledTask, Prediction, Setting

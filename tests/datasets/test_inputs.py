@@ -3,7 +3,7 @@ import json
 import pytest
 
 from bertjax.config import Reading
-from bertjax.datasets.inputs import open_inputs
+from bertjax.datasets.own.inputs import open_inputs
 from bertjax.errors import UserError
 
 

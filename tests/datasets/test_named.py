@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from bertjax.datasets.named import BENCHMARKS, find_benchmark, looked_for, read_split
+from bertjax.datasets.named.table import BENCHMARKS, find_benchmark, looked_for, read_split
 from bertjax.errors import UserError
 
 # Counts that the sets' owners publish, apart from the samples.

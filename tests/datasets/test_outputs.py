@@ -11,8 +11,8 @@ import pyarrow.parquet
 import pytest
 
 from bertjax.config import Reading
-from bertjax.datasets.inputs import Row, open_inputs
-from bertjax.datasets.outputs import merged, open_outputs
+from bertjax.datasets.own.inputs import Row, open_inputs
+from bertjax.datasets.own.outputs import merged, open_outputs
 from bertjax.errors import UserError
 
 FIELDS = {"label": str, "probabilities": ("neg", "pos"), "spans": list}

@@ -6,7 +6,7 @@ import pytest
 
 from bertjax.config import Reading
 from bertjax.datasets.items import Answer
-from bertjax.datasets.own import read_own
+from bertjax.datasets.own.reading import read_own
 from bertjax.errors import UserError
 
 

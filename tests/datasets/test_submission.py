@@ -3,8 +3,8 @@ import json
 import pytest
 
 from bertjax.datasets.items import Dataset, Item
-from bertjax.datasets.named import BENCHMARKS, read_split
-from bertjax.datasets.submission import write_submission
+from bertjax.datasets.named.submission import write_submission
+from bertjax.datasets.named.table import BENCHMARKS, read_split
 from bertjax.errors import UserError
 
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertjax.config import Reading
-from bertjax.datasets.tables import open_table
+from bertjax.datasets.tables.formats import open_table
 from bertjax.errors import UserError
 
 ROWS = [["Café, “très” bon", "pos"], ['He said "no"', "neg"], ["007", "NA"], ["null", "pos"]]

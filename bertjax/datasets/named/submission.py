@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bertjax import files
-from bertjax.datasets.benchmark import Benchmark
 from bertjax.datasets.items import Dataset
+from bertjax.datasets.named.benchmark import Benchmark
 from bertjax.errors import UserError
 
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 
 from bertjax.config import Reading
 from bertjax.data.decoding import BAD_BYTE
-from bertjax.datasets import dialects, text_files
-from bertjax.datasets.dialects import Dialect, Split, filled
-from bertjax.datasets.headers import find_header
-from bertjax.datasets.table_rows import Record, Table, unique_names
+from bertjax.datasets import text_files
+from bertjax.datasets.tables import dialects
+from bertjax.datasets.tables.dialects import Dialect, Split, filled
+from bertjax.datasets.tables.headers import find_header
+from bertjax.datasets.tables.table_rows import Record, Table, unique_names
 from bertjax.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -5,8 +5,9 @@ from typing import Literal
 
 from bertjax.config import Reading
 from bertjax.data import decoding
-from bertjax.datasets import delimited, json_tables, parquet_tables, text_files
-from bertjax.datasets.table_rows import Table
+from bertjax.datasets import text_files
+from bertjax.datasets.tables import delimited, json_tables, parquet_tables
+from bertjax.datasets.tables.table_rows import Table
 
 Format = Literal["parquet", "squad", "json", "delimited", "conll", "text"]
 

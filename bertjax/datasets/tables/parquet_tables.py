@@ -7,7 +7,7 @@ from typing import Any
 
 from bertjax.data import decoding
 from bertjax.data.sources import Source
-from bertjax.datasets.table_rows import Record, Table, unique_names
+from bertjax.datasets.tables.table_rows import Record, Table, unique_names
 from bertjax.datasets.text_files import source_of
 
 

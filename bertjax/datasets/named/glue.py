@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from bertjax.datasets.benchmark import Benchmark, Columns, Part, Recipe, numbered, splits
-from bertjax.datasets.rows import read_rows
+from bertjax.datasets.named.benchmark import Benchmark, Columns, Part, Recipe, numbered, splits
+from bertjax.datasets.named.rows import read_rows
 
 RECIPE = Recipe(epochs=3, batch_size=32, learning_rate=2e-5, length=128)
 PAIR = ("sentence1|premise|text_a", "sentence2|hypothesis|hypo|text_b")

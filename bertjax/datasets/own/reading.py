@@ -11,15 +11,17 @@ from typing import Any
 from bertjax import files
 from bertjax.config import Kind, Reading
 from bertjax.data.sources import find_sources
-from bertjax.datasets import own_answers, own_labels, tables, text_files
-from bertjax.datasets.column_names import is_known, key
-from bertjax.datasets.columns import UNKNOWN, Columns, find_columns
+from bertjax.datasets import text_files
 from bertjax.datasets.conll import read_conll, tag_names
-from bertjax.datasets.inputs import table_rows
 from bertjax.datasets.items import Dataset, Item
-from bertjax.datasets.own_labels import Cell
+from bertjax.datasets.own import own_answers, own_labels
+from bertjax.datasets.own.columns import UNKNOWN, Columns, find_columns
+from bertjax.datasets.own.inputs import table_rows
+from bertjax.datasets.own.own_labels import Cell
 from bertjax.datasets.squad import read_squad
-from bertjax.datasets.table_rows import Table
+from bertjax.datasets.tables import formats
+from bertjax.datasets.tables.column_names import is_known, key
+from bertjax.datasets.tables.table_rows import Table
 from bertjax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -44,7 +46,7 @@ def read_own(path: str, kind: Kind, reading: Reading, like: Reading = UNKNOWN) -
 
 
 def _read(path: str, kind: Kind, reading: Reading, like: Reading) -> Dataset:
-    form = tables.format_of(path, reading)
+    form = formats.format_of(path, reading)
     if form == "squad" or (form == "conll" and kind != "tag"):
         if (form, kind) != ("squad", "span"):
             name, task = ("SQuAD", "span") if form == "squad" else ("CoNLL", "tag")
@@ -55,7 +57,7 @@ def _read(path: str, kind: Kind, reading: Reading, like: Reading) -> Dataset:
     if kind == "lm" and form == "text":
         item = Item((text_files.read_text(path, reading.encoding),), id="0", place=path)
         return Dataset(Path(path).name, kind, [item])
-    table = tables.open_table(path, reading, like)
+    table = formats.open_table(path, reading, like)
     columns = find_columns(table, kind, reading, like)
     if like.label_column and list(map(key, columns.labels)) == list(map(key, like.label_column)):
         separator = (

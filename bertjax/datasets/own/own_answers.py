@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from bertjax.config import Reading
-from bertjax.datasets import cells
 from bertjax.datasets.answers import UNKNOWN, placed
 from bertjax.datasets.conll import with_iob2
 from bertjax.datasets.items import Answer, Item
-from bertjax.datasets.own_labels import Cell, required
+from bertjax.datasets.own.own_labels import Cell, required
+from bertjax.datasets.tables import cells
 from bertjax.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -2,14 +2,21 @@
 
 from dataclasses import replace
 
-from bertjax.datasets import glue
-from bertjax.datasets.benchmark import Benchmark, Columns, Recipe, numbered, plain_name, splits
-from bertjax.datasets.folders import looked_for
-from bertjax.datasets.glue import INFERENCE, PAIR
-from bertjax.datasets.layouts import read_answers, read_intents, read_tags, read_trees
-from bertjax.datasets.official import read_split
-from bertjax.datasets.race import read_race
-from bertjax.datasets.rows import read_rows
+from bertjax.datasets.named import glue
+from bertjax.datasets.named.benchmark import (
+    Benchmark,
+    Columns,
+    Recipe,
+    numbered,
+    plain_name,
+    splits,
+)
+from bertjax.datasets.named.folders import looked_for
+from bertjax.datasets.named.glue import INFERENCE, PAIR
+from bertjax.datasets.named.layouts import read_answers, read_intents, read_tags, read_trees
+from bertjax.datasets.named.official import read_split
+from bertjax.datasets.named.race import read_race
+from bertjax.datasets.named.rows import read_rows
 
 __all__ = ["BENCHMARKS", "Benchmark", "Recipe", "find_benchmark", "looked_for", "read_split"]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from bertjax import files
 from bertjax.data import decoding
-from bertjax.datasets import writers
-from bertjax.datasets.inputs import Inputs, Row
+from bertjax.datasets.own.inputs import Inputs, Row
+from bertjax.datasets.tables import writers
 from bertjax.datasets.text_files import source_of
 from bertjax.errors import UserError
 

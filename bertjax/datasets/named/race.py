@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from bertjax.datasets.benchmark import Benchmark, Split
 from bertjax.datasets.items import Item
+from bertjax.datasets.named.benchmark import Benchmark, Split
 from bertjax.datasets.squad import field, parse_json
 from bertjax.datasets.text_files import read_text
 from bertjax.errors import UserError, first_line

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from bertjax.datasets.benchmark import Benchmark, Part, Split, plain_name
+from bertjax.datasets.named.benchmark import Benchmark, Part, Split, plain_name
 from bertjax.errors import UserError
 
 logger = logging.getLogger(__name__)

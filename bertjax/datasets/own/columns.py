@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from bertjax.config import Kind, Reading
-from bertjax.datasets import cells, column_names
-from bertjax.datasets.column_names import key
-from bertjax.datasets.table_rows import Table
+from bertjax.datasets.tables import cells, column_names
+from bertjax.datasets.tables.column_names import key
+from bertjax.datasets.tables.table_rows import Table
 from bertjax.errors import UserError, suggestion
 
 Names = tuple[str, ...]

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from bertjax.config import Kind, Reading
-from bertjax.datasets import cells, tables, text_files
-from bertjax.datasets.columns import UNKNOWN, Columns, find_columns
+from bertjax.datasets import text_files
 from bertjax.datasets.conll import read_conll
 from bertjax.datasets.items import Item
+from bertjax.datasets.own.columns import UNKNOWN, Columns, find_columns
 from bertjax.datasets.squad import read_squad
-from bertjax.datasets.table_rows import Record, Table
+from bertjax.datasets.tables import cells, formats
+from bertjax.datasets.tables.table_rows import Record, Table
 from bertjax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def open_inputs(
     path: str, kind: Kind, reading: Reading, texts: int, like: Reading = UNKNOWN
 ) -> Inputs:
     """`texts` is how many the model reads, or 0 if unknown; `like` is how it was trained."""
-    form = tables.format_of(path, reading)
+    form = formats.format_of(path, reading)
     if form == "squad" and kind == "span":
         items = read_squad(path, reading.encoding).items
         return _loaded(path, ("id", "question", "context"), items)
@@ -57,7 +58,7 @@ def open_inputs(
             "TSV or JSONL file with a column for each."
         )
     else:
-        table = tables.open_table(path, reading, like)
+        table = formats.open_table(path, reading, like)
         columns = find_columns(table, kind, reading, like, texts, labelled=False)
         logger.info("%s: %s.", path, columns.describe(table))
 

@@ -1,4 +1,4 @@
-"""What there is to say about a named benchmark. The table of them is in named.py."""
+"""What there is to say about a named benchmark. The table of them is in table.py."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from bertjax.datasets.column_names import is_known
+from bertjax.datasets.tables.column_names import is_known
 from bertjax.errors import UserError
 
 Lines = Iterable[tuple[int, str]]

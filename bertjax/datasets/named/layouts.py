@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
-from bertjax.datasets import conll, folders, squad
-from bertjax.datasets.benchmark import Benchmark, Part, Split
+from bertjax.datasets import conll, squad
 from bertjax.datasets.items import Item
+from bertjax.datasets.named import folders
+from bertjax.datasets.named.benchmark import Benchmark, Part, Split
 from bertjax.datasets.text_files import numbered_lines
 from bertjax.errors import UserError
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from bertjax.config import Reading
-from bertjax.datasets import cells
+from bertjax.datasets.tables import cells
 from bertjax.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from bertjax.datasets.column_names import is_known
-from bertjax.datasets.dialects import Split, filled
+from bertjax.datasets.tables.column_names import is_known
+from bertjax.datasets.tables.dialects import Split, filled
 from bertjax.errors import UserError
 
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d(e[-+]?\d+)?\s*", re.IGNORECASE)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from bertjax.datasets import text_files
-from bertjax.datasets.table_rows import Record, Table
+from bertjax.datasets.tables.table_rows import Record, Table
 from bertjax.errors import UserError
 
 UNREAD = "unread"

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from bertjax import files
-from bertjax.datasets import folders
-from bertjax.datasets.benchmark import Benchmark, Split
 from bertjax.datasets.conll import tag_names
 from bertjax.datasets.items import Dataset, Item
+from bertjax.datasets.named import folders
+from bertjax.datasets.named.benchmark import Benchmark, Split
 from bertjax.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bertjax.datasets.benchmark import Benchmark, Columns, Split
 from bertjax.datasets.items import Item
+from bertjax.datasets.named.benchmark import Benchmark, Columns, Split
 from bertjax.datasets.text_files import numbered_lines
 from bertjax.errors import UserError
 

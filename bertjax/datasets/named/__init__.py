@@ -1,0 +1,1 @@
+"""The named benchmarks, in their original files."""

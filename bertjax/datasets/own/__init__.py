@@ -1,0 +1,1 @@
+"""Users' own files: examples to learn from, rows to predict, and predictions."""

@@ -1,0 +1,1 @@
+"""CSV, TSV, JSON and Parquet as rows of cells, in and out."""
