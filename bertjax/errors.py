@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+HOST_LOST = 4
+"""The exit status for a lost host or a stalled run."""
+
 
 class UserError(Exception):
     """A mistake in the input. The message names the cause and the remedy."""
@@ -10,6 +13,10 @@ class UserError(Exception):
 
 class DivergedError(Exception):
     """Training met a number that is not finite. The message names the step."""
+
+
+class HostLostError(Exception):
+    """Another host of the job has failed."""
 
 
 class Stopped(KeyboardInterrupt):

@@ -13,12 +13,13 @@ from bertjax.datasets.items import Dataset
 from bertjax.datasets.labels import match_labels, model_name
 from bertjax.datasets.named.submission import submission_name, write_submission
 from bertjax.datasets.opening import Subject
-from bertjax.datasets.splitting import sample
+from bertjax.datasets.splitting import fingerprint, sample
 from bertjax.errors import UserError
 from bertjax.inference.evaluating import evaluate, scored_as
 from bertjax.inference.model import Model, load
 from bertjax.inference.predicting import Predictor, report_long_texts, with_settings
-from bertjax.presets import checked
+from bertjax.presets import checked, flatten
+from bertjax.sharding import cluster, hosts
 from bertjax.tasks.kinds import make_task
 from bertjax.tasks.labelled import LabelledTask, Prediction, Setting, TaskClass
 from bertjax.terminal import counted, show_log
@@ -34,11 +35,13 @@ def run(config: EvaluateConfig, task: TaskClass | None = None) -> list[dict[str,
     config = checked(config)
     if not config.data:
         raise UserError("There is nothing to score. Give --data PATH.")
+    cluster.join(config.hosts)
     subject = opening.find_subject(config.task) if config.task else None
     model = load(config.model, mesh=config.mesh, dtype=config.dtype, task=task)
     spec = _spec_for(model, subject, config)
     subject = subject or opening.find_subject(spec.benchmark or spec.kind)
     sets = _open(config, subject, spec)
+    hosts.check_alike(flatten(config) | {"the data's hash": list(map(fingerprint, sets))})
     for dataset in sets:
         _check(config, subject, spec, dataset)
     return list(_reports(config, model, task, subject, spec, sets))
@@ -134,7 +137,7 @@ def _reports(
         else:
             predictions = list(counted(predictor.predict(task, dataset.items), "examples"))
             report = {"data": dataset.name, "n": len(predictions)}
-        if config.submission is not None and subject.benchmark:
+        if config.submission is not None and subject.benchmark and hosts.is_leader():
             folder, answers = (
                 files.local_path(config.submission),
                 _answers(task, dataset, predictions),

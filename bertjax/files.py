@@ -111,13 +111,17 @@ def is_record(path: Path, kind: str) -> bool:
         return False
 
 
+def marker_of(folder: Path, kind: str) -> Path:
+    return folder / f".bertjax-{kind}"
+
+
 @contextlib.contextmanager
 def claim_folder(folder: Path, kind: str, record: str) -> Iterator[None]:
     """Holds an output folder, which must be new, empty, or an earlier output of this kind.
 
     `record` names the file that marks a finished folder; a hidden file marks an unfinished one.
     """
-    marker = folder / f".bertjax-{kind}"
+    marker = marker_of(folder, kind)
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give a new or empty folder.")
     ours = marker.exists() or is_record(folder / record, kind)

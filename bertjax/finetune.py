@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from bertjax import files
+from bertjax import __version__, files
 from bertjax.checkpoints import finetune_record
 from bertjax.checkpoints.finetune_record import FinetuneRecord
 from bertjax.checkpoints.locate import RUN_KIND, RUN_RECORD, find_tokenizer, locate
@@ -20,7 +20,8 @@ from bertjax.finetuning.judging import Judge
 from bertjax.finetuning.splits import Splits, read_splits
 from bertjax.finetuning.sweep import run_sweep
 from bertjax.kernels.allocator import keep_freed_memory
-from bertjax.presets import checked
+from bertjax.presets import checked, flatten
+from bertjax.sharding import cluster, hosts
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.framing import MARKERS, reads_like_bert
 from bertjax.tasks.kinds import make_task
@@ -46,17 +47,21 @@ def run(config: FinetuneConfig, task: TaskClass | None = None) -> dict[str, Any]
     files.output_path(config.out)
     if not config.model:
         raise UserError("No model was named. Give --model, with a folder or a Hub id.")
+    cluster.join(config.hosts)
     splits = read_splits(config)
+    data = splits.as_record()
+    hosts.check_alike(flatten(config) | data | {"bertjax": __version__})
     one = functools.partial(_run, splits, task)
-    return run_sweep(config, splits.as_record(), one) if config.sweep.is_on else one(config)
+    return run_sweep(config, data, one) if config.sweep.is_on else one(config)
 
 
 def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[str, Any]:
     folder, mesh = files.output_path(config.out), make_mesh(config.mesh)
-    with files.claim_folder(folder, RUN_KIND, RUN_RECORD):
-        start = max(saved_steps(folder), default=0)
-        record, initial = (_resume if start else _begin)(config, splits, own, folder)
-        finetune_record.write_finetune_record(folder, record)
+    with hosts.claim_shared_folder(folder, RUN_KIND, RUN_RECORD):
+        start = hosts.on_leader(lambda: max(saved_steps(folder), default=0))
+        settle = functools.partial(_resume if start else _begin, config, splits, own, folder)
+        record, initial = hosts.leader_first(settle)
+        hosts.on_leader(lambda: finetune_record.write_finetune_record(folder, record))
         config, model, spec = record.config, record.model, record.task
 
         task = make_task(Setting(spec, model, load_tokenizer(folder / "tokenizer")), own)
@@ -86,7 +91,7 @@ def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[
             **judge.final(folder, like.params, start),
         }
         result |= {"last_step": last["step"], "steps": settings.steps, "finished": not paused}
-        finetune_record.write_results(folder, result)
+        hosts.on_leader(lambda: finetune_record.write_results(folder, result))
         return result
 
 
@@ -117,8 +122,9 @@ def _begin(
         new_ids = range(known, tokenizer.vocab_size)
         initial = transfer.starting_point(pretrained, model, new_ids, bool(continued), config.seed)
     spec = planning.with_class_weights(continued or spec, config.class_weights, splits.train)
-    with files.atomic_folder(folder / "tokenizer") as draft:
-        tokenizer.save(draft)
+    if hosts.is_leader():
+        with files.atomic_folder(folder / "tokenizer") as draft:
+            tokenizer.save(draft)
     return FinetuneRecord(config, model, spec, splits.as_record()), initial
 
 

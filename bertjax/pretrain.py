@@ -1,12 +1,11 @@
 """Pretraining: from a config to a run folder. The same config again resumes."""
 
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
 
-from jax.sharding import Mesh
-
-from bertjax import files
+from bertjax import __version__, files
 from bertjax.checkpoints.locate import RUN_KIND, RUN_RECORD
 from bertjax.checkpoints.pretrained import open_pretrained
 from bertjax.checkpoints.run_record import (
@@ -17,8 +16,10 @@ from bertjax.checkpoints.run_record import (
 )
 from bertjax.checkpoints.steps import saved_steps
 from bertjax.config import PretrainConfig
+from bertjax.errors import DivergedError
 from bertjax.kernels.allocator import keep_freed_memory
-from bertjax.presets import checked
+from bertjax.presets import checked, flatten
+from bertjax.sharding import cluster, hosts
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.task import Task
 from bertjax.terminal import show_log
@@ -26,6 +27,7 @@ from bertjax.text.loading import load_tokenizer
 from bertjax.training import resolving, run_data
 from bertjax.training.loop import train
 from bertjax.training.phases import build_phases
+from bertjax.training.rollback import roll_back
 from bertjax.training.state import abstract_state, describe, new_state, restore_state
 
 __all__ = ["run"]
@@ -38,54 +40,62 @@ def run(config: PretrainConfig, task: Task | None = None) -> dict[str, Any]:
     show_log()
     config = checked(config)
     keep_freed_memory()
+    cluster.join(config.hosts)
+    hosts.check_alike(flatten(config) | {"bertjax": __version__})
     folder, mesh = files.output_path(config.out), make_mesh(config.mesh)
-    with files.claim_folder(folder, RUN_KIND, RUN_RECORD):
-        steps = saved_steps(folder)
-        if steps:
-            return _resume(config, task, mesh, folder, steps[-1])
-        return _begin(config, task, mesh, folder)
+    with hosts.claim_shared_folder(folder, RUN_KIND, RUN_RECORD):
+        start = hosts.on_leader(
+            lambda: (_resume if saved_steps(folder) else _begin)(config, task, folder)
+        )
+        record, tokenizer = read_run_record(folder), load_tokenizer(folder / "tokenizer")
+        config = dataclasses.replace(record.config, hosts=config.hosts)
+        task = task or resolving.default_task(config)
+        data = run_data.reopen_data(config, record.stores, folder)
+        phases = build_phases(config, task, tokenizer, data, mesh, folder / "data" / "index")
+        like = abstract_state(config.model, task, mesh)
+        describe(like, mesh)
+        if start:
+            state = restore_state(folder, start, like)
+        else:
+            initial = open_pretrained(config.init) if config.init else None
+            state = new_state(config.model, task, like, config.seed, initial)
+        try:
+            return train(config, task, mesh, phases, state, folder, start)
+        except DivergedError as error:
+            raise DivergedError(
+                f"{error} If one stretch of data is to blame, the same command with --skip "
+                "FIRST-LAST goes back to before those steps and leaves them out."
+            ) from None
 
 
-def _begin(config: PretrainConfig, task: Task | None, mesh: Mesh, folder: Path) -> dict[str, Any]:
-    pretrained = open_pretrained(config.init) if config.init else None
-    if pretrained:
+def _begin(config: PretrainConfig, task: Task | None, folder: Path) -> int:
+    if config.init:
+        config = resolving.with_architecture(config, open_pretrained(config.init).model)
         log.info(f"The architecture, weights and tokenizer are those of {config.init}.")
-        config = resolving.with_architecture(config, pretrained.model)
     resolving.check_lengths(config)
-    own_task = _name(task)
-    task = task or resolving.default_task(config)
+    if task is None:
+        resolving.default_task(config)  # A misfit shows before the text is prepared.
     tokenizer = run_data.settle_tokenizer(config, folder)
     config = resolving.with_vocabulary(config, tokenizer)
     data = run_data.prepare_data(config, tokenizer, folder)
-    write_run_record(folder, RunRecord(config, own_task, data.as_record(folder)))
-
-    phases = build_phases(config, task, tokenizer, data, mesh, folder / "data" / "index")
-    like = abstract_state(config.model, task, mesh)
-    describe(like, mesh)
-    state = new_state(config.model, task, like, config.seed, pretrained)
-    return train(config, task, mesh, phases, state, folder, start=0)
+    write_run_record(folder, RunRecord(config, _name(task), data.as_record(folder)))
+    return 0
 
 
-def _resume(
-    config: PretrainConfig, task: Task | None, mesh: Mesh, folder: Path, step: int
-) -> dict[str, Any]:
-    record, tokenizer = read_run_record(folder), load_tokenizer(folder / "tokenizer")
+def _resume(config: PretrainConfig, task: Task | None, folder: Path) -> int:
+    record = read_run_record(folder)
     if config.init:
         config = resolving.with_architecture(config, record.config.model)
-    config = resolving.with_vocabulary(config, tokenizer)
+    config = resolving.with_vocabulary(config, load_tokenizer(folder / "tokenizer"))
     check_resumable(record, config, _name(task))
-    task = task or resolving.default_task(config)
-    data = run_data.reopen_data(config, record.stores, folder)
-    write_run_record(folder, RunRecord(config, record.task, record.stores))
-
-    phases = build_phases(config, task, tokenizer, data, mesh, folder / "data" / "index")
-    like = abstract_state(config.model, task, mesh)
-    describe(like, mesh)
+    config = roll_back(folder, record.config, config)
+    write_run_record(folder, dataclasses.replace(record, config=config))
+    step = saved_steps(folder)[-1]
     finished = step >= min(config.steps, config.stop_at or config.steps)
     log.info(
         f"{folder} is at step {step:,} already." if finished else f"Resuming at step {step:,}."
     )
-    return train(config, task, mesh, phases, restore_state(folder, step, like), folder, start=step)
+    return step
 
 
 def _name(task: Task | None) -> str | None:

@@ -29,6 +29,8 @@ from tests.checkpoints.hub import TOKEN, stand_in_hub
 from tests.oracle import load_whole
 from tests.support import assert_trees_close, documents, read_metrics, small_config
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 # Large weights, so that a wrong activation or epsilon shows in the logits.
 SHAPE = {"layers": 1, "max_positions": 64, "init_std": 0.3}
 RUNS = {

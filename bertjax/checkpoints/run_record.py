@@ -24,6 +24,8 @@ MAY_CHANGE = (
     "evaluation.",
     "checkpoint.",
     "log.",
+    "hosts.",
+    "skip",
 )
 
 

@@ -12,6 +12,7 @@ import orbax.checkpoint as ocp
 from bertjax import files
 from bertjax.config import CheckpointConfig
 from bertjax.errors import UserError, first_line
+from bertjax.sharding.hosts import is_leader
 
 KIND = "checkpoint"
 VERSION = 1
@@ -92,7 +93,8 @@ class Saver:
 
     def wait(self) -> None:
         self._manager.wait_until_finished()
-        shutil.rmtree(self._folder / TRASH, ignore_errors=True)
+        if is_leader():
+            shutil.rmtree(self._folder / TRASH, ignore_errors=True)
 
     def close(self) -> None:
         self.wait()

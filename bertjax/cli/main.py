@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from bertjax import __version__
 from bertjax.cli import tasks, training, using
 from bertjax.cli.flags import Results, bind_text
-from bertjax.errors import DivergedError, Stopped, UserError, suggestion
-from bertjax.terminal import show_log
+from bertjax.errors import HOST_LOST, DivergedError, HostLostError, Stopped, UserError, suggestion
+from bertjax.terminal import console, show_log
 
 # Each parses its flags before it imports its work, so that --help is quick.
 COMMANDS: dict[str, Callable[[list[str], bool], Results]] = {
@@ -40,6 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"Error: {error}", 2)
     except DivergedError as error:
         return _fail(f"Error: {error}", 3)
+    except HostLostError as error:
+        return _fail(f"Error: {error}", HOST_LOST)
     except Stopped as stop:
         return _fail(str(stop), 128 + stop.signal)
     except KeyboardInterrupt:
@@ -67,7 +69,8 @@ def _run(arguments: list[str]) -> None:
         flags = bind_text(flags)
         as_json = "--json" in flags
         for result, text in COMMANDS[name]([flag for flag in flags if flag != "--json"], as_json):
-            print(json.dumps(result) if as_json else text, flush=True)
+            if not console.quiet:  # Of several hosts, only the first prints.
+                print(json.dumps(result) if as_json else text, flush=True)
 
 
 def _fail(message: str, status: int) -> int:

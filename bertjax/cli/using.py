@@ -66,8 +66,15 @@ def generate(flags: list[str], as_json: bool) -> Results:
     config = parse("generate", GenerateConfig(), flags)
     if any("\\n" in stop for stop in config.stop):
         log.warning("--stop has a backslash and an n. For a newline, write $'\\n' in the shell.")
-    streams = not as_json and config.samples == 1 and config.input is None
-    if config.prompt is None and config.input is None:
+
+    import jax
+
+    from bertjax.sharding.cluster import join
+
+    join(config.hosts)
+    alone = jax.process_count() == 1
+    streams = alone and not as_json and config.samples == 1 and config.input is None
+    if alone and config.prompt is None and config.input is None:
         yield from _converse(config, streams)
     elif streams:
         _print_stream(config.prompt or "", _load(config), fields_of(Sampling, config))

@@ -7,6 +7,7 @@ from bertjax.config.finetuning import (
     SelectionConfig,
     SweepConfig,
 )
+from bertjax.config.hosts import HostsConfig
 from bertjax.config.model import ARCHITECTURE as ARCHITECTURE
 from bertjax.config.model import Direction as Direction
 from bertjax.config.model import ModelConfig
@@ -45,6 +46,7 @@ __all__ = [
     "FinetuneConfig",
     "GenerateConfig",
     "HeadConfig",
+    "HostsConfig",
     "LogConfig",
     "ModelConfig",
     "ObjectiveConfig",

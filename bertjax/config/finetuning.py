@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
+from bertjax.config.hosts import HostsConfig
 from bertjax.config.ranges import within
 from bertjax.config.reading import Reading
 from bertjax.config.task_spec import HeadConfig, Windowing
@@ -142,6 +143,7 @@ class FinetuneConfig(Windowing, Reading, _Subject):
     compute: ComputeConfig = ComputeConfig()
     checkpoint: CheckpointConfig = CheckpointConfig(keep=1)
     log: LogConfig = LogConfig()
+    hosts: HostsConfig = HostsConfig()
 
     def __post_init__(self) -> None:
         super().__post_init__()

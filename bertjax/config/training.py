@@ -1,10 +1,13 @@
 """The settings of the training loop, whatever it trains."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
+from bertjax.config.hosts import HostsConfig
 from bertjax.config.model import ModelConfig
 from bertjax.config.ranges import within
+from bertjax.errors import UserError
 
 Precision = Literal["auto", "float32", "bfloat16"]
 
@@ -95,6 +98,8 @@ class LogConfig:
 
     every: int = 10
     """Steps between entries."""
+    wandb: str | None = None
+    """A Weights & Biases project to copy the entries to: PROJECT or TEAM/PROJECT."""
 
     def __post_init__(self) -> None:
         within(self, "log.", "every", 1)
@@ -110,6 +115,8 @@ class TrainingConfig:
     """The length of the schedule."""
     stop_at: int | None = None
     """Save and pause after this step."""
+    skip: tuple[str, ...] = ()
+    """Steps to leave out, such as 1200-1250. A run that is past them goes back first."""
     batch_size: int = 256
     """Examples in a step, over all devices and micro-batches."""
     seed: int = 0
@@ -123,8 +130,20 @@ class TrainingConfig:
     evaluation: EvaluationConfig = EvaluationConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
+    hosts: HostsConfig = HostsConfig()
 
     def __post_init__(self) -> None:
         within(self, "", "steps", 1, 2**31)
         within(self, "", "stop_at batch_size", 1)
         within(self, "", "seed", 0, 2**32)
+        for steps, given in zip(self.skipped, self.skip, strict=True):
+            if not 1 <= steps.start < steps.stop <= self.steps:
+                raise UserError(
+                    f"Cannot skip {given}. Give FIRST-LAST, from step 1 to before the last step, "
+                    f"{self.steps}."
+                )
+
+    @property
+    def skipped(self) -> list[range]:
+        matches = (re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", given) for given in self.skip)
+        return [range(int(m[1]), int(m[2] or m[1]) + 1) if m else range(0) for m in matches]

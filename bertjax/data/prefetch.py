@@ -1,14 +1,16 @@
 """Prepares the next few steps on a thread while the device works."""
 
 import collections
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-def prefetch(load: Callable[[int], T], steps: range, depth: int = 2) -> Generator[T, None, None]:
+def prefetch(
+    load: Callable[[int], T], steps: Iterable[int], depth: int = 2
+) -> Generator[T, None, None]:
     with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as pool:
         pending: collections.deque[Future[T]] = collections.deque()
         for step in steps:

@@ -99,6 +99,7 @@ def training_config(
         evaluation=EvaluationConfig(every=every),
         checkpoint=config.checkpoint,
         log=config.log,
+        hosts=config.hosts,
     )
 
 

@@ -15,6 +15,7 @@ from bertjax.config import FinetuneConfig, SweepConfig
 from bertjax.errors import DivergedError, UserError
 from bertjax.inference.evaluating import metrics_of
 from bertjax.presets import from_dict
+from bertjax.sharding import hosts
 from bertjax.training.selection import merit
 
 log = logging.getLogger(__name__)
@@ -29,8 +30,8 @@ def run_sweep(
     """The best setting has the best mean. Its best seed is what the folder stands for."""
     folder, grid = files.output_path(config.out), _grid(config)
     seeds = tuple(dict.fromkeys(config.sweep.seeds or [config.seed]))
-    with files.claim_folder(folder, SWEEP_KIND, SWEEP_RECORD):
-        results = _earlier_results(folder, config, data)
+    with hosts.claim_shared_folder(folder, SWEEP_KIND, SWEEP_RECORD):
+        results = hosts.on_leader(lambda: _earlier_results(folder, config, data))
         record: Result = {"config": dataclasses.asdict(config), "data": data, "results": results}
         settings: list[Result] = []
         for number, setting in enumerate(grid):
@@ -41,15 +42,20 @@ def run_sweep(
                         f"Run {number * len(seeds) + place} of {len(grid) * len(seeds)}: {name}"
                     )
                     results[name] = _attempt(run, _one(config, setting, seed, folder / name))
-                    files.write_record(folder / SWEEP_RECORD, SWEEP_KIND, SWEEP_VERSION, record)
+                    _write(folder, record)
             settings.append(setting | _summary(names, results))
-            if config.sweep.keep == "best":
+            if config.sweep.keep == "best" and hosts.is_leader():
                 _prune(folder, settings, results)
         if (best := _best_run(settings, results)) is None:
             raise DivergedError("Every setting had a run that diverged. Try lower learning rates.")
         record |= {"settings": settings, "best": best}
-        files.write_record(folder / SWEEP_RECORD, SWEEP_KIND, SWEEP_VERSION, record)
+        _write(folder, record)
     return results[best] | {"out": str(folder / best), "sweep": settings}
+
+
+def _write(folder: Path, record: Result) -> None:
+    if hosts.is_leader():
+        files.write_record(folder / SWEEP_RECORD, SWEEP_KIND, SWEEP_VERSION, record)
 
 
 def _grid(config: FinetuneConfig) -> list[Result]:

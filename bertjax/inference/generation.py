@@ -12,6 +12,7 @@ from bertjax.inference.continuation import Continuation, Generation
 from bertjax.inference.decoding import MOST_STEPS, Decoder
 from bertjax.inference.inputs import Input, tokenized
 from bertjax.inference.sampling import Controls
+from bertjax.sharding.hosts import fetch
 from bertjax.sharding.mesh import row_shards
 
 USUAL_NEW_TOKENS = 64
@@ -91,7 +92,7 @@ def advance(
         contexts = [text[_window_start(len(text), context) :] for text in texts]
         state = decoder.rows(texts, contexts, done(), keys)
         if not sampling.cache:
-            deliver(np.asarray(decoder.uncached(contexts, state, controls, step)))
+            deliver(fetch(decoder.uncached(contexts, state, controls, step)))
             step += 1
             yield
             continue
@@ -102,7 +103,7 @@ def advance(
         while step < end and not done().all():
             steps = min(look, end - step)
             cache, state, new_RN = decoder.decode(cache, state, controls, step, steps)
-            deliver(np.asarray(new_RN))
+            deliver(fetch(new_RN))
             state, step = state._replace(done_R=network.put(done())), step + steps
             yield
 

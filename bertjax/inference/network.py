@@ -75,8 +75,13 @@ class Network:
         return shards * power_of_two(-(-rows // shards))
 
     def put(self, rows: Any) -> Any:
-        """Shares out the first axis of each array among the devices."""
-        return jax.device_put(rows, rules.row_sharding(self.mesh))
+        """Shares out the first axis of each array, which every host has whole."""
+        sharding = rules.row_sharding(self.mesh)
+        if sharding.is_fully_addressable:
+            return jax.device_put(rows, sharding)
+        return jax.tree.map(
+            lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), rows
+        )
 
     @functools.cached_property
     def cast_params(self) -> Params:

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
 from bertjax.data.marked import Marked
 from bertjax.data.packing import best_fit
 from bertjax.inference.network import Network, power_of_two
+from bertjax.sharding.hosts import fetch
 from bertjax.sharding.mesh import row_shards
 
 T = TypeVar("T")
@@ -107,7 +107,7 @@ class Reader:
         features = self._states(params, *network.put(list(arrays.reshape(4, count, length))))
         slots = np.concatenate([slot + group[number].marks for number, slot in members])
         if self._head is None:
-            return lambda: np.asarray(features).reshape(count * length, -1)[slots]
+            return lambda: fetch(features).reshape(count * length, -1)[slots]
 
         labels = np.concatenate([_labels(group[number]) for number, _ in members])
         size = network.row_bucket(min(self._marks, max(16, power_of_two(len(slots)))))
@@ -116,7 +116,7 @@ class Reader:
         )
         chunks = np.split(table, table.shape[1] // size, axis=1)
         parts = [self._head(params, features, *network.put(list(chunk))) for chunk in chunks]
-        return lambda: np.concatenate(jax.device_get(parts))[: len(slots)]
+        return lambda: np.concatenate([fetch(part) for part in parts])[: len(slots)]
 
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from bertjax.errors import UserError, suggestion
@@ -27,7 +29,27 @@ def make_mesh(spec: str, devices: Sequence[Any] | None = None) -> Mesh:
         )
     sizes.setdefault("data", len(devices) // named)
     shape = tuple(sizes.get(axis, 1) for axis in AXES)
-    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * 3, devices=devices[: math.prod(shape)])
+    used = devices[: math.prod(shape)]
+    if len({d.process_index for d in used}) < len({d.process_index for d in devices}):
+        raise UserError(f"The mesh {spec} leaves a host with no device. Leave data out of it.")
+    if len({getattr(device, "slice_index", 0) for device in used}) > 1:
+        return Mesh(across_slices(shape, used), AXES, axis_types=(AxisType.Auto,) * 3)
+    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * 3, devices=used)
+
+
+def across_slices(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
+    """The network between TPU slices is slow, so only data crosses it, with one sum for a step.
+    JAX calls each GPU machine a slice too, and there fsdp may cross as well."""
+    slices, (data, fsdp, tensor) = len({device.slice_index for device in devices}), shape
+    by_data = math.gcd(data, slices)
+    by_fsdp = slices // by_data
+    if by_fsdp > 1 and (devices[0].platform == "tpu" or fsdp % by_fsdp):
+        raise UserError(
+            f"The devices lie in {slices} slices, so the mesh's data axis must be a multiple of "
+            f"{slices}, and it is {data}. Lower fsdp or tensor to fit one slice."
+        )
+    within = (data // by_data, fsdp // by_fsdp, tensor)
+    return mesh_utils.create_hybrid_device_mesh(within, (by_data, by_fsdp, 1), devices)
 
 
 def _parse(spec: str) -> dict[str, int]:

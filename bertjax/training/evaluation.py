@@ -9,6 +9,7 @@ import numpy as np
 from bertjax.data.batches import Batch, Batches
 from bertjax.data.corpus import Corpus
 from bertjax.data.prefetch import prefetch
+from bertjax.sharding.hosts import gather
 from bertjax.tasks.task import Params, Task
 from bertjax.training.programs import Programs
 
@@ -62,4 +63,6 @@ def unigram_baseline(task: Task, batches: Batches, nats: np.ndarray) -> dict[str
             return {}
         name, targets = found
         total, count = total + nats[targets].sum(), count + len(targets)
+    # Hosts that share rows count them alike in both sums.
+    total, count = np.sum(gather([float(total), count]), 0)
     return {f"unigram_{name}": float(total / count)} if count else {}

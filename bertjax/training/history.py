@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from bertjax import files
+from bertjax.config import TrainingConfig
+from bertjax.sharding.hosts import is_leader
+from bertjax.training.tracking import Tracker
 
 Entry = dict[str, Any]
 
@@ -29,12 +32,17 @@ def read_entries(run: Path, last_step: int) -> list[Entry]:
 
 
 class History:
-    def __init__(self, run: Path, step: int) -> None:
+    """Every host keeps the entries, and host 0 writes them."""
+
+    def __init__(self, run: Path, step: int, config: TrainingConfig) -> None:
         """Forgets what followed `step`, since those steps are about to run again."""
         from tensorboardX.record_writer import RecordWriter
 
-        self._run, self._plotted = run, time.monotonic()
+        self._run, self._plotted, self._writes = run, time.monotonic(), is_leader()
         self.entries = read_entries(run, step)
+        if not self._writes:
+            return
+        self._tracker = Tracker(run, config)
         files.write_atomically(run / "metrics.jsonl", b"".join(map(_line, self.entries)))
         self._metrics = (run / "metrics.jsonl").open("ab")
         (run / "tensorboard").mkdir(exist_ok=True)
@@ -49,19 +57,25 @@ class History:
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)
+        if not self._writes:
+            return
+        self._tracker.add(entry)
         self._metrics.write(_line(entry))
         self._metrics.flush()
         self._events.write(_event(entry))
         self._events.flush()
 
     def refresh_plot(self, force: bool = False) -> None:
-        if self.entries and (force or time.monotonic() > self._plotted + SECONDS_BETWEEN_PLOTS):
+        due = force or time.monotonic() > self._plotted + SECONDS_BETWEEN_PLOTS
+        if self._writes and self.entries and due:
             files.write_atomically(self._run / "curves.png", _plot(self.entries))
             self._plotted = time.monotonic()
 
     def close(self) -> None:
-        self._metrics.close()
-        self._events.close()
+        if self._writes:
+            self._metrics.close()
+            self._events.close()
+            self._tracker.close()
         self.refresh_plot(force=True)
 
 

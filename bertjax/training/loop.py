@@ -4,25 +4,23 @@ import contextlib
 import functools
 import logging
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 from bertjax.checkpoints.steps import Saver
 from bertjax.config import TrainingConfig
 from bertjax.data.batches import Batches, Loaded
 from bertjax.data.prefetch import prefetch
-from bertjax.errors import Stopped, UserError, first_line
+from bertjax.errors import Stopped
 from bertjax.models.transformer import flops_per_token
+from bertjax.sharding.hosts import Votes
 from bertjax.tasks.task import Objective, Params
 from bertjax.training.history import Entry
+from bertjax.training.interruptions import explained_errors, stop_requests, watchdog
 from bertjax.training.monitor import Launched, Monitor, check_finite
 from bertjax.training.peak import peak_flops
 from bertjax.training.programs import Programs
@@ -56,20 +54,24 @@ def train(
 
     A selection keeps the best checkpoint, and may end the run early.
     """
-    end = min(config.steps, config.stop_at or config.steps)
+    remaining = _to_run(config, range(start, min(config.steps, config.stop_at or config.steps)))
+    end, votes, rule = remaining[-1] + 1 if remaining else start, Votes(mesh), config.checkpoint
     with (
-        _stop_requests() as stops,
-        contextlib.closing(Monitor(run, start, end, config.log.every)) as monitor,
-        contextlib.closing(Saver(run, config.checkpoint)) as saver,
-        _explained_memory_errors(),
+        stop_requests() as stops,
+        watchdog(config.hosts) as beat,
+        contextlib.closing(Monitor(run, config, start, end)) as monitor,
+        contextlib.closing(Saver(run, rule)) as saver,
+        explained_errors(),
     ):
-        saved_at, entries = time.monotonic(), monitor.history.entries
+        saves, saved_at, entries = 1, time.monotonic(), monitor.history.entries
         for phase in phases:
-            steps = range(max(start, phase.steps.start), min(end, phase.steps.stop))
+            steps = _to_run(
+                config, range(max(start, phase.steps.start), min(end, phase.steps.stop))
+            )
             if not steps or (selection and selection.exhausted(entries)):
                 continue
             # A pause must not add a candidate that a run without one would never see.
-            last = phase.steps.stop if selection else steps.stop
+            last = phase.steps.stop if selection else steps[-1] + 1
             programs = Programs(config, task, mesh, phase.batches.layout, state)
             ideal_seconds = _announce(config, task, mesh, phase, programs)
             loader = prefetch(functools.partial(_load, phase, programs), steps)
@@ -79,10 +81,22 @@ def train(
                 state, metrics = programs.train(state, batch, step)
                 done, compiling = step + 1, programs.compile_seconds - compiled
                 monitor.launched(Launched(done, metrics, tokens, tokens * ideal_seconds, compiling))
+                beat()
 
-                stopping = bool(stops)
+                # Signals and clocks differ between hosts. A vote for a save gives its number.
+                stopping, wanted = votes.cast(
+                    [max(stops, default=0), saves * _overdue(config, saved_at)]
+                )
                 evaluating = done == last or _due(done, config.evaluation.every)
-                saving = stopping or done == end or _save_due(config, done, saved_at)
+                saving = any(
+                    (
+                        stopping,
+                        done == end,
+                        wanted == saves,
+                        _due(done, rule.every),
+                        _due(done, rule.milestone),
+                    )
+                )
                 if not (evaluating or saving):
                     continue
                 entry = monitor.finish()
@@ -96,12 +110,12 @@ def train(
                     check_finite(done, {"a_weight": 0.0 if is_finite(state) else math.nan})
                     saver.save(done, *state, best, entry.get("threshold"))
                     monitor.history.refresh_plot()
-                    saved_at = time.monotonic()
+                    saves, saved_at = saves + 1, time.monotonic()
                 if exhausted and done < config.steps:
                     log.info(f"Stopping early at step {done:,}. The best was step {best:,}.")
                     break
                 if stopping and done < end:
-                    raise Stopped(stops[0], f"Saved step {done}. The same command resumes.")
+                    raise Stopped(stopping, f"Saved step {done}. The same command resumes.")
                 monitor.restart_clock()
     return entries[-1] if entries else {"step": start}
 
@@ -137,43 +151,12 @@ def _due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-def _save_due(config: TrainingConfig, step: int, saved_at: float) -> bool:
-    rule = config.checkpoint
-    overdue = rule.minutes is not None and time.monotonic() > saved_at + 60 * rule.minutes
-    return overdue or _due(step, rule.every) or _due(step, rule.milestone)
+def _overdue(config: TrainingConfig, saved_at: float) -> bool:
+    minutes = config.checkpoint.minutes
+    return minutes is not None and time.monotonic() > saved_at + 60 * minutes
 
 
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM, for the loop to act on between steps."""
-    stops: list[int] = []
-
-    def request(number: int, frame: Any) -> None:
-        if number == signal.SIGINT and number in stops:
-            raise KeyboardInterrupt
-        stops.append(number)
-
-    main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
-    earlier: dict[int, Callable[..., Any] | int | None] = {
-        n: signal.signal(n, request) for n in numbers
-    }
-    try:
-        yield stops
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
-
-@contextlib.contextmanager
-def _explained_memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
-            raise
-        raise UserError(
-            "A step does not fit the device's memory. Raise --compute.accumulation, or give "
-            "--compute.remat or a mesh with fsdp: none of them changes the result. "
-            f"({first_line(error)[:200]})"
-        ) from error
+def _to_run(config: TrainingConfig, steps: range) -> Sequence[int]:
+    """Here a step is the count of those before it, and in `skipped` its number from 1."""
+    left_out = {number - 1 for numbers in config.skipped for number in numbers}
+    return [step for step in steps if step not in left_out] if left_out else steps

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 
+from bertjax.config import TrainingConfig
 from bertjax.errors import DivergedError
 from bertjax.training.history import Entry, History
 from bertjax.training.progress import Progress
@@ -30,9 +31,9 @@ class Launched(NamedTuple):
 class Monitor:
     """Speed counts all the time between two entries but compiling, evaluating and saving."""
 
-    def __init__(self, run: Path, start: int, end: int, every: int) -> None:
-        self.history, self._progress = History(run, start), Progress(start, end)
-        self._every = every
+    def __init__(self, run: Path, config: TrainingConfig, start: int, end: int) -> None:
+        self.history, self._progress = History(run, start, config), Progress(start, end)
+        self._every = config.log.every
         self._pending: Launched | None = None
         self.restart_clock()
 

@@ -8,10 +8,12 @@ from jax.sharding import Mesh
 from bertjax.config import PretrainConfig
 from bertjax.data.batches import Batches
 from bertjax.data.corpus import Corpus, join
+from bertjax.data.examples import Examples
 from bertjax.data.holdout import hold_out
 from bertjax.data.order import Order
 from bertjax.data.packing import Layout
 from bertjax.errors import UserError
+from bertjax.sharding.hosts import leader_first
 from bertjax.sharding.mesh import local_row_shards, row_shards
 from bertjax.tasks.task import Task
 from bertjax.text.tokenizer import Tokenizer
@@ -56,15 +58,19 @@ def build_phases(
     weights = list(config.data_weights or [1.0])
     shards, size, compute = local_row_shards(mesh), config.batch_size, config.compute
     nats = unigram_nats(corpora, weights, tokenizer.vocab_size)
+
+    def examples_of(corpus: Corpus, length: int) -> Examples:
+        return leader_first(lambda: task.examples(corpus, tokenizer, length, cache))
+
     phases = []
     for number, (steps, length) in enumerate(lengths_by_step(config)):
         layout = Layout(length, row_shards(mesh), compute.accumulation, compute.pack and task.packs)
-        sources = [task.examples(corpus, tokenizer, length, cache) for corpus in corpora]
+        sources = [examples_of(corpus, length) for corpus in corpora]
         order = Order([len(source) for source in sources], weights, config.seed, number)
         batches, evaluation = Batches(sources, order, size, layout, shards), None
         if held and config.evaluation.examples:
             try:
-                examples = task.examples(held, tokenizer, length, cache)
+                examples = examples_of(held, length)
             except UserError as error:
                 raise UserError(
                     f"The text for evaluation ({len(held):,} tokens) does not suit the objective. "

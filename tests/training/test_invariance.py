@@ -14,6 +14,8 @@ from bertjax.training.state import abstract_state, new_state
 from bertjax.training.step import loss_and_gradients
 from tests.support import assert_trees_close, batches_of, changed, small_config
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 # Five heads do not divide over tensor=2, nor three examples over eight devices.
 MODELS = {
     "bert": small_config(batch_size=24, objective={"short_share": 0.6}, model={"heads": 4}),

@@ -24,6 +24,8 @@ from bertjax.training.step import loss_and_gradients, train_step
 from tests import oracle
 from tests.support import assert_trees_close, batches_of, changed, small_config
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def torch_loss(model, batch):
     batch = jax.tree.map(lambda x: oracle.tensor(x[0]), batch)

@@ -1,0 +1,148 @@
+"""What the hosts of a job agree on. Each function here must be called by all of them."""
+
+import contextlib
+import json
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+
+from bertjax import files
+from bertjax.errors import UserError
+
+T = TypeVar("T")
+
+SECONDS_TO_SEE_A_FILE = 10.0
+_OWN_SETTINGS = ("hosts.", "corpus.workers")
+
+
+def is_leader() -> bool:
+    """Host 0 writes whatever only one host may."""
+    return jax.process_index() == 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Each host's value, which is anything that JSON can hold."""
+    if jax.process_count() == 1:
+        return [value]
+    content = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    sizes = multihost_utils.process_allgather(np.int32(len(content)))
+    # Few widths make for few compilations.
+    padding = (1 << max(8, int(sizes.max()).bit_length())) - len(content)
+    rows = multihost_utils.process_allgather(np.pad(content, (0, padding)))
+    return [json.loads(row[:size].tobytes()) for row, size in zip(rows, sizes, strict=True)]
+
+
+def fetch(array: jax.Array) -> np.ndarray:
+    """The whole array, on every host."""
+    if array.is_fully_addressable:
+        return np.asarray(array)
+    return multihost_utils.process_allgather(array, tiled=True)
+
+
+def on_leader(work: Callable[[], T]) -> T:
+    """Host 0 does work that uses no device, and all get its result, which JSON must hold.
+
+    The hosts ask each other for news every second, so no wait runs into a collective's time limit.
+    """
+    if jax.process_count() == 1:
+        return work()
+    news: dict[str, Any] = {}
+    finished = threading.Event()
+
+    def exchange() -> dict[str, Any]:
+        while True:
+            ready = is_leader() and finished.wait(1)
+            if outcome := gather(news if ready else {})[0]:
+                return outcome
+
+    if not is_leader():
+        if "error" in (outcome := exchange()):
+            raise UserError(f"On host 0: {outcome['error']}")
+        return outcome["result"]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(exchange)
+        try:
+            news["result"] = work()
+        except BaseException as error:
+            news["error"] = str(error) or type(error).__name__
+            raise
+        finally:
+            finished.set()
+    return news["result"]
+
+
+def leader_first(work: Callable[[], T]) -> T:
+    """Every host does the work, but the others only once host 0 has filled any caches for them."""
+    results: list[T] = []
+    on_leader(lambda: results.append(work()))
+    return results[0] if results else work()
+
+
+def check_alike(settings: Mapping[str, Any]) -> None:
+    """Hosts that differ would hang in a collective or, worse, add up unrelated gradients."""
+    first, *others = gather({k: v for k, v in settings.items() if not k.startswith(_OWN_SETTINGS)})
+    for host, theirs in enumerate(others, 1):
+        if names := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
+            lines = (f"  {name} is {first.get(name)!r} and {theirs.get(name)!r}" for name in names)
+            raise UserError(
+                "\n".join([f"Hosts 0 and {host} differ:", *lines])
+                + "\nGive every host the same command, files and version of bertjax."
+            )
+
+
+@contextlib.contextmanager
+def claim_shared_folder(folder: Path, kind: str, record: str) -> Iterator[None]:
+    """Host 0 holds the folder, and the others make sure that they see that very one."""
+    marker = files.marker_of(folder, kind)
+
+    def claim() -> str:
+        stack.enter_context(files.claim_folder(folder, kind, record))
+        marker.write_text(token := secrets.token_hex(8))
+        return token
+
+    with contextlib.ExitStack() as stack:
+        seen = gather(_appears(marker, on_leader(claim)))
+        if blind := [str(host) for host, sees in enumerate(seen) if not sees]:
+            raise UserError(
+                f"{folder} on host {', '.join(blind)} is not the folder that it is on host 0. Give "
+                "an --out on a file system that all the hosts have mounted."
+            )
+        yield
+
+
+def _appears(path: Path, content: str) -> bool:
+    """A network file system may take a moment."""
+    deadline = time.monotonic() + SECONDS_TO_SEE_A_FILE
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            if path.read_text() == content:
+                return True
+        time.sleep(0.2)
+    return False
+
+
+class Votes:
+    """The largest of each host's numbers. Among several hosts it is that of the call before, so
+    that no host has to wait for the step that it has just launched."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._devices, self._sharding = mesh.size, NamedSharding(mesh, jax.P(mesh.axis_names))
+        self._largest = jax.jit(lambda x: x.max(0), out_shardings=NamedSharding(mesh, jax.P()))
+        self._pending: Any = None
+
+    def cast(self, numbers: Sequence[int]) -> list[int]:
+        if jax.process_count() == 1:
+            return list(numbers)
+        ballots = np.tile(np.array(numbers, np.int32), (self._devices, 1))
+        placed = jax.make_array_from_callback(ballots.shape, self._sharding, ballots.__getitem__)
+        earlier, self._pending = self._pending, self._largest(placed)
+        return [0] * len(numbers) if earlier is None else np.asarray(earlier).tolist()

@@ -1,0 +1,88 @@
+"""What can end a run from outside its arithmetic: signals, a stall, a lost host, full memory."""
+
+import contextlib
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from bertjax.config import HostsConfig
+from bertjax.errors import HOST_LOST, HostLostError, UserError, first_line
+
+STALL_MINUTES = 60.0
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Collects Ctrl-C and SIGTERM, for the loop to act on between steps."""
+    stops: list[int] = []
+
+    def request(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in stops:
+            raise KeyboardInterrupt
+        stops.append(number)
+
+    main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
+    earlier: dict[int, Callable[..., Any] | int | None] = {
+        n: signal.signal(n, request) for n in numbers
+    }
+    try:
+        yield stops
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def watchdog(config: HostsConfig) -> Iterator[Callable[[], None]]:
+    """Yields a function to call after each step. A thread that is stuck in a collective cannot be
+    interrupted, so the whole process ends."""
+    minutes = config.stall_minutes or (STALL_MINUTES if jax.process_count() > 1 else None)
+    last, over = [time.monotonic()], threading.Event()
+
+    def watch(seconds: float) -> None:
+        while not over.wait(max(0.0, last[0] + seconds - time.monotonic())):
+            if time.monotonic() >= last[0] + seconds:
+                print(
+                    f"Error: No step has finished for {minutes:g} minutes (--hosts.stall-minutes). "
+                    "The same command resumes from the last checkpoint.",
+                    file=sys.stderr,
+                    flush=True,
+                )
+                os._exit(HOST_LOST)
+
+    def beat() -> None:
+        last[0] = time.monotonic()
+
+    if minutes:
+        threading.Thread(target=watch, args=[60 * minutes], daemon=True).start()
+    try:
+        yield beat
+    finally:
+        over.set()
+
+
+@contextlib.contextmanager
+def explained_errors() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        cause = first_line(error)[:200]
+        if re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+            raise UserError(
+                "A step does not fit the device's memory. Raise --compute.accumulation, or give "
+                f"--compute.remat or a mesh with fsdp: none of them changes the result. ({cause})"
+            ) from error
+        if jax.process_count() > 1 and re.search("(?i)gloo|nccl|unavailable", str(error)):
+            raise HostLostError(
+                "Another host has stopped answering. The same command on all of them resumes from "
+                f"the last checkpoint. ({cause})"
+            ) from error
+        raise

@@ -1,0 +1,74 @@
+from types import SimpleNamespace
+
+import pytest
+
+from bertjax.config import HostsConfig
+from bertjax.errors import UserError
+from bertjax.sharding.cluster import find_cluster
+from bertjax.sharding.mesh import across_slices
+
+SRUN = {"SLURM_STEP_NODELIST": "node[1-2]", "SLURM_NTASKS": "16"}
+TPU, NETWORK_CARD = "0x0063", "0x0042"
+
+
+@pytest.mark.parametrize(
+    ("environment", "card", "method"),
+    [
+        ({}, NETWORK_CARD, None),
+        (SRUN, NETWORK_CARD, "slurm"),
+        (SRUN | {"SLURM_NTASKS": "1"}, NETWORK_CARD, None),
+        ({"SLURM_NTASKS": "16"}, NETWORK_CARD, None),
+        ({}, TPU, "gcetpu"),
+        ({"JAX_PLATFORMS": "cpu"}, TPU, None),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, TPU, "gketpu"),
+        ({"TPU_WORKER_HOSTNAMES": "a"}, TPU, None),
+        ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, TPU, "gketpu"),
+    ],
+)
+def test_a_cluster_is_found_from_the_machine_alone(tmp_path, environment, card, method):
+    (tmp_path / "0").mkdir()
+    (tmp_path / "0" / "vendor").write_text("0x1ae0\n")
+    (tmp_path / "0" / "device").write_text(card + "\n")
+    found = find_cluster(HostsConfig(), environment, tmp_path)
+    assert found == (method and {"cluster_detection_method": method})
+    assert find_cluster(HostsConfig(count=1), environment, tmp_path) is None
+
+
+def test_explicit_flags_must_be_whole():
+    with pytest.raises(UserError, match="together"):
+        find_cluster(HostsConfig(count=2), {})
+    with pytest.raises(UserError, match="a port too"):
+        find_cluster(HostsConfig(coordinator="127.0.0.1", count=2, index=0), {})
+
+
+class Chip(SimpleNamespace):
+    __hash__ = object.__hash__
+
+
+def chips(platform, kind):
+    """Two slices of 2 x 2, with their ids mixed."""
+    return [
+        Chip(
+            id=n,
+            slice_index=n % 2,
+            process_index=n % 2,
+            coords=(n // 2 % 2, n // 4, 0),
+            core_on_chip=0,
+            platform=platform,
+            device_kind=kind,
+        )
+        for n in range(8)
+    ]
+
+
+def slices_of(devices):
+    return [{device.slice_index for device in part.flat} for part in devices]
+
+
+def test_only_data_crosses_tpu_slices():
+    devices = chips("tpu", "TPU v5 lite")
+    assert slices_of(across_slices((2, 2, 2), devices)) == [{0}, {1}]
+    assert slices_of(across_slices((4, 2, 1), devices)) == [{0}, {0}, {1}, {1}]
+    with pytest.raises(UserError, match="must be a multiple of 2"):
+        across_slices((1, 8, 1), devices)
+    assert slices_of(across_slices((1, 4, 2), chips("gpu", "H100"))[0]) == [{0}, {0}, {1}, {1}]

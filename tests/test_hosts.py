@@ -1,0 +1,155 @@
+"""Two and four processes against one."""
+
+import signal
+from types import SimpleNamespace
+
+import pytest
+
+import bertjax
+from bertjax.checkpoints.steps import saved_steps
+from bertjax.config import EvaluateConfig, GenerateConfig
+from tests.labelled import tuning_config
+from tests.several_hosts import Job, command_of
+from tests.support import (
+    assert_trees_close,
+    changed,
+    documents,
+    read_metrics,
+    small_config,
+    state_at,
+    write_jsonl,
+)
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+SHARED = {"mlm": "fsdp=2,tensor=2", "causal": "data=4", "classify": "data=2,fsdp=2"}
+
+
+@pytest.fixture(scope="module")
+def runs(tiny_model, tmp_path_factory):
+    """Each job alone; and on four hosts to step 3, then on two of two devices to step 6."""
+    folder = tmp_path_factory.mktemp("hosts")
+    texts = documents(44)
+    data = [
+        write_jsonl(folder / "many.jsonl", texts[:36]),
+        write_jsonl(folder / "few.jsonl", texts[36:]),
+    ]
+    # Too little text for the run, so that it rolls into further epochs.
+    common = {
+        "steps": 8,
+        "batch_size": 24,
+        "model": {"layers": 1, "heads": 4},
+        "corpus": {"workers": 1},
+        "evaluation": {"every": 3, "examples": 7},
+    }
+    tuning = {"steps": 8, "evaluation": {"every": 3}, "log": {"every": 1}}
+    configs = {
+        "mlm": small_config("bert-tiny", data=data, **common),
+        "causal": small_config("gpt2-tiny", data=data[:1], **common),
+        "classify": tuning_config(tiny_model("bert"), "classify", folder, **tuning),
+    }
+    for kind, config in configs.items():
+        entry = bertjax.finetune if kind == "classify" else bertjax.pretrain
+        entry.run(changed(config, out=str(folder / f"{kind}-alone")))
+        if kind != "classify":  # Training a vocabulary is not repeatable.
+            source = {"source": str(folder / f"{kind}-alone")}
+            tokenizer = vars(bertjax.load_config("bert-tiny", tokenizer=source).tokenizer)
+            configs[kind] = changed(
+                config, tokenizer=tokenizer | {"lowercase": None, "strip_accents": None}
+            )
+
+    def commands(stop_at):
+        return [
+            command_of(
+                "finetune" if kind == "classify" else "pretrain",
+                changed(config, out=str(folder / kind), mesh=SHARED[kind], stop_at=stop_at),
+            )
+            for kind, config in configs.items()
+        ]
+
+    (folder / "prompts.txt").write_text("Kalo mi\nRa\nZo da we\n")
+    scoring = EvaluateConfig(model=str(folder / "classify-alone"), data=configs["classify"].dev)
+    writing = GenerateConfig(
+        model=str(folder / "causal-alone"), input=str(folder / "prompts.txt"), max_new_tokens=5
+    )
+    using = [command_of("evaluate", scoring), command_of("generate", writing)]
+    with Job(folder, 4, lambda index: commands(3)) as four:
+        assert four.statuses() == [0] * 4, four.logged(0) + four.logged(1)
+    with Job(folder, 2, lambda index: commands(6) + using, devices=2) as two:
+        assert two.statuses() == [0] * 2, two.logged(0) + two.logged(1)
+    for job in (four, two):
+        assert {each.get("status", 0) for each in job.printed(0)} == {0}, job.logged(0)
+    return SimpleNamespace(
+        folder=folder, configs=configs, two=two, scoring=scoring, writing=writing
+    )
+
+
+@pytest.mark.parametrize("kind", SHARED)
+def test_pitfalls_32_and_34_four_hosts_then_two_then_one_give_one_hosts_run(runs, kind):
+    run, alone = runs.folder / kind, runs.folder / f"{kind}-alone"
+    entry = bertjax.finetune if kind == "classify" else bertjax.pretrain
+    entry.run(changed(runs.configs[kind], out=str(run)))
+    found, expected = read_metrics(run), read_metrics(alone)
+    assert [entry["step"] for entry in found] == list(range(1, 9))
+    gaps = []
+    for ours, theirs in zip(found, expected, strict=True):
+        names = [name for name in theirs if name.startswith(("eval_", "unigram_", "held_", "loss"))]
+        gaps += [abs(ours[name] - theirs[name]) for name in names]
+        assert ours["tokens"] == theirs["tokens"]
+    print(f"{kind}: losses and scores differ by {max(gaps):.1e} at most")
+    assert max(gaps) < 1e-5
+    if kind != "classify":
+        assert_trees_close(state_at(run, 8).params, state_at(alone, 8).params, 1e-4)
+
+
+def test_evaluate_and_generate_agree_with_one_host_and_only_the_first_prints(runs):
+    printed = runs.two.printed(0)
+    [report] = bertjax.evaluate.run(runs.scoring)
+    assert report in printed and report["n"] == 30
+    expected = [each.ids for each in bertjax.generate.run(runs.writing)]
+    assert [each["ids"] for each in printed if "ids" in each] == expected
+    assert all(each.keys() == {"status"} for each in runs.two.printed(1))
+    assert "Compiled" in runs.two.logged(0) and "Compiled" not in runs.two.logged(1)
+
+
+def test_pitfall_33_mistakes_at_the_start_end_every_host(runs, tmp_path):
+    config = changed(runs.configs["causal"], mesh="")
+
+    def commands(index):
+        wrong = (
+            changed(config, out="unshared"),
+            changed(config, out=str(tmp_path / "run"), seed=index),
+            changed(config, out=str(tmp_path / "run"), data=("absent.txt",)),
+        )
+        return [command_of("pretrain", each) for each in wrong]
+
+    with Job(tmp_path, 2, commands) as job:
+        assert job.statuses() == [2, 2]
+    for index in range(2):
+        assert job.printed(index) == [{"status": 2}] * 3
+        for cause in ("unshared on host 1 is not the folder", "seed is 0 and 1", "absent.txt"):
+            assert cause in job.logged(index)
+
+
+def test_pitfall_33_sigterm_to_one_host_saves_on_all_and_a_dead_host_ends_all(runs, tmp_path):
+    run = tmp_path / "run"
+    config = changed(
+        runs.configs["causal"], out=str(run), mesh="", steps=10**6, evaluation={"every": None}
+    )
+
+    def reached(step):
+        path = run / "metrics.jsonl"
+        return lambda: path.exists() and path.read_text().count("\n") > step
+
+    with Job(tmp_path, 2, lambda index: [command_of("pretrain", config)] * 2, timeout=20) as job:
+        job.wait_for(reached(2))
+        job.processes[1].send_signal(signal.SIGTERM)
+        job.wait_for(lambda: job.printed(0) and job.printed(1))
+        assert job.printed(0) == job.printed(1) == [{"status": 143}]
+        [saved] = saved_steps(run)
+        assert all(f"Saved step {saved}." in job.logged(index) for index in range(2))
+
+        job.wait_for(reached(saved + 2))
+        job.processes[1].kill()
+        assert job.processes[0].wait(120) != 0
+    assert saved_steps(run) == [saved]
