@@ -42,7 +42,7 @@ class Trial(NamedTuple):
 TRIALS = {
     "sst2": Trial("glue/SST-2", 12_000, 1, 32, 3e-4),
     "stsb": Trial("glue/STS-B", None, 2, 32, 3e-4),
-    "snips": Trial("snips", 6000, 2, 32, 1e-3),
+    "snips": Trial("snips", None, 2, 32, 1e-3),
     "codah": Trial("codah", None, 2, 16, 3e-4),
     "squad": Trial("squad", 6000, 1, 16, 5e-4, 192, 2000),
 }
