@@ -1,0 +1,17 @@
+# From the root of the checkout:
+#   docker build -f launch/Dockerfile --build-arg HARDWARE=cuda -t bertjax .
+FROM python:3.12-slim
+
+# tpu or cuda. JAX's wheels bring libtpu or the CUDA libraries; a GPU's driver is the host's.
+ARG HARDWARE=tpu
+RUN case "$HARDWARE" in tpu | cuda) ;; *) echo "HARDWARE must be tpu or cuda." >&2; exit 2 ;; esac
+
+WORKDIR /opt/bertjax
+COPY . .
+RUN pip install --no-cache-dir ".[$HARDWARE,wandb]" && rm -rf build
+
+# In an empty folder, Python's own imports cannot mistake the sources for the installed package.
+WORKDIR /workspace
+ENV PYTHONUNBUFFERED=1
+ENTRYPOINT ["bertjax"]
+CMD ["--help"]

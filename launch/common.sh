@@ -1,0 +1,111 @@
+# Sourced by the cloud launchers: messages, options, quoting, tokens and dry runs.
+# shellcheck shell=bash
+
+# A trace would print the tokens.
+set +x
+
+dry_run=
+options=()
+arguments=()
+
+say() { printf '%s\n' "$*" >&2; }
+
+fail() {
+  say "Error: $*"
+  exit 2
+}
+
+# The comment at the top of the script is its help.
+usage() { sed -n '1d; /^#/!q; s/^# \{0,1\}//p' "$0"; }
+
+# read_options "VALUED..." "SWITCHES..." WORD...: sets $max_restarts from --max-restarts, and so on.
+# Words after -- go to $arguments, and each --pass to $options.
+read_options() {
+  local valued=" $1 pass " switches=" $2 dry-run " key value
+  shift 2
+  while [ $# -gt 0 ]; do
+    key=${1%%=*}
+    key=${key#--}
+    if [ "$1" = -- ]; then
+      shift
+      arguments=("$@")
+      return
+    elif [[ $1 == --help || $1 == -h ]]; then
+      usage
+      exit 0
+    elif [[ $1 != -* ]]; then
+      fail "Did not expect $1. Put bertjax's own arguments after --."
+    elif [[ $1 == "--$key" && $switches == *" $key "* ]]; then
+      value=1
+    elif [[ $valued != *" $key "* ]]; then
+      fail "There is no option ${1%%=*}. See $0 --help; bertjax's own flags go after --."
+    elif [[ $1 == *=* ]]; then
+      value=${1#*=}
+    elif [[ $# -gt 1 && $2 != -- && ($key == pass || $2 != --*) ]]; then
+      shift
+      value=$1
+    else
+      fail "$1 needs a value."
+    fi
+    if [ "$key" = pass ]; then options+=("$value"); else printf -v "${key//-/_}" %s "$value"; fi
+    shift
+  done
+}
+
+# check LABEL VALUE PATTERN WANTED
+check() {
+  [ -n "$2" ] || fail "Give $1: $4."
+  [[ $2 =~ ^($3)$ ]] || fail "$1 is $2. Give $4."
+}
+
+check_count() { check "$1" "$2" '[1-9][0-9]*' "a whole number from 1"; }
+
+check_restarts() { check --max-restarts "$1" '0|[1-9][0-9]*' "a whole number"; }
+
+check_name() {
+  check NAME "$1" '[a-z]([-a-z0-9]{0,38}[a-z0-9])?' "up to 40 lower-case letters, digits and hyphens"
+}
+
+check_arguments() {
+  [ ${#arguments[@]} -gt 0 ] || fail "Give a bertjax command after --, as in: -- pretrain --config ..."
+}
+
+# Leaves $bucket without its gs://, and $mount at its default.
+check_bucket() {
+  bucket=${bucket#gs://}
+  bucket=${bucket%/}
+  [ -n "$bucket$mount" ] || return 0
+  check --bucket "$bucket" '[a-z0-9][-_.a-z0-9]+' "a bucket's name, with no folder"
+  mount=${mount:-/gcs/$bucket}
+  check --mount "$mount" '/.+' "an absolute path"
+}
+
+need() {
+  [ -n "$dry_run" ] || command -v "$1" >/dev/null || fail "$1 is not on PATH. $2"
+}
+
+# Prints its arguments so that bash reads them back unchanged.
+quoted() {
+  local line
+  printf -v line '%q ' "$@"
+  printf '%s\n' "${line% }"
+}
+
+# Runs a command or, in a dry run, prints it.
+perform() {
+  if [ -n "$dry_run" ]; then quoted "$@"; else "$@"; fi
+}
+
+# Prints the names of the tokens that are set.
+token_names() {
+  local token
+  for token in HF_TOKEN WANDB_API_KEY; do
+    [ -z "${!token:-}" ] || echo "$token"
+  done
+}
+
+# Tokens travel in files that only the user can read, since any user can read a command line.
+make_scratch() {
+  scratch=$(mktemp -d)
+  trap 'rm -rf "$scratch"' EXIT
+}
