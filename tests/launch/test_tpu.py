@@ -8,7 +8,7 @@ import pytest
 from tests.launch import fake_gcloud
 from tests.launch.sandbox import AWKWARD, TOKENS, wait_for
 
-POD = ("pod", "--zone", "us-east5-b", "--poll", "0.05")
+POD = ("pod", "--zone", "us-east5-b", "--poll", "0.2")
 WATCH = ("tpu.sh", "watch", *POD, "--type", "v5p-16")
 
 
