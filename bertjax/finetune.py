@@ -65,14 +65,10 @@ def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[
         config, model, spec = record.config, record.model, record.task
 
         task = make_task(Setting(spec, model, load_tokenizer(folder / "tokenizer")), own)
-        judge, examples = (
-            Judge(config, task, own, splits, mesh),
-            training_examples(task, splits.train),
-        )
-        settings, tuning = recipes.training_config(config, model, spec, len(examples)), Tuning(task)
-        phase = Phase(
-            range(settings.steps), training_batches(settings, examples, spec.length, mesh), judge
-        )
+        tuning, judge = Tuning(task), Judge(config, task, own, splits, mesh)
+        examples = training_examples(task, splits.train)
+        settings = recipes.training_config(config, model, spec, len(examples))
+        batches = training_batches(settings, examples, spec.length, mesh)
         like = abstract_state(model, tuning, mesh, recipes.frozen_parts(config, model))
         describe(like, mesh)
         if start:
@@ -82,14 +78,11 @@ def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[
             state = new_state(model, tuning, like, config.seed, initial)
         if config.evaluation.metric:
             judge.check_metric(state.params)
-        last = train(settings, tuning, mesh, [phase], state, folder, start, judge.selection)
+        phases = [Phase(range(settings.steps), batches, judge)]
+        last = train(settings, tuning, mesh, phases, state, folder, start, judge.selection)
 
         paused = config.stop_at is not None and config.stop_at <= last["step"] < settings.steps
-        result = {
-            "out": str(folder),
-            "task": config.task,
-            **judge.final(folder, like.params, start),
-        }
+        result = {"out": str(folder), "task": config.task} | judge.final(folder, like.params, start)
         result |= {"last_step": last["step"], "steps": settings.steps, "finished": not paused}
         hosts.on_leader(lambda: finetune_record.write_results(folder, result))
         return result

@@ -12,7 +12,7 @@ from pathlib import Path
 from jax.sharding import Mesh
 
 from bertjax.checkpoints.steps import Saver
-from bertjax.config import TrainingConfig
+from bertjax.config import CheckpointConfig, TrainingConfig
 from bertjax.data.batches import Batches, Loaded
 from bertjax.data.prefetch import prefetch
 from bertjax.errors import Stopped
@@ -54,20 +54,18 @@ def train(
 
     A selection keeps the best checkpoint, and may end the run early.
     """
-    remaining = _to_run(config, range(start, min(config.steps, config.stop_at or config.steps)))
-    end, votes, rule = remaining[-1] + 1 if remaining else start, Votes(mesh), config.checkpoint
+    remaining = _to_run(config, start, min(config.steps, config.stop_at or config.steps))
+    end = remaining[-1] + 1 if remaining else start
     with (
         stop_requests() as stops,
         watchdog(config.hosts) as beat,
         contextlib.closing(Monitor(run, config, start, end)) as monitor,
-        contextlib.closing(Saver(run, rule)) as saver,
+        contextlib.closing(Saver(run, config.checkpoint)) as saver,
         explained_errors(),
     ):
-        saves, saved_at, entries = 1, time.monotonic(), monitor.history.entries
+        entries, timing = monitor.history.entries, _SaveTiming(config.checkpoint, mesh)
         for phase in phases:
-            steps = _to_run(
-                config, range(max(start, phase.steps.start), min(end, phase.steps.stop))
-            )
+            steps = _to_run(config, max(start, phase.steps.start), min(end, phase.steps.stop))
             if not steps or (selection and selection.exhausted(entries)):
                 continue
             # A pause must not add a candidate that a run without one would never see.
@@ -83,20 +81,9 @@ def train(
                 monitor.launched(Launched(done, metrics, tokens, tokens * ideal_seconds, compiling))
                 beat()
 
-                # Signals and clocks differ between hosts. A vote for a save gives its number.
-                stopping, wanted = votes.cast(
-                    [max(stops, default=0), saves * _overdue(config, saved_at)]
-                )
+                stopping, due = timing.agree(done, max(stops, default=0))
                 evaluating = done == last or _due(done, config.evaluation.every)
-                saving = any(
-                    (
-                        stopping,
-                        done == end,
-                        wanted == saves,
-                        _due(done, rule.every),
-                        _due(done, rule.milestone),
-                    )
-                )
+                saving = stopping or due or done == end
                 if not (evaluating or saving):
                     continue
                 entry = monitor.finish()
@@ -110,7 +97,7 @@ def train(
                     check_finite(done, {"a_weight": 0.0 if is_finite(state) else math.nan})
                     saver.save(done, *state, best, entry.get("threshold"))
                     monitor.history.refresh_plot()
-                    saves, saved_at = saves + 1, time.monotonic()
+                    timing.saved()
                 if exhausted and done < config.steps:
                     log.info(f"Stopping early at step {done:,}. The best was step {best:,}.")
                     break
@@ -151,12 +138,27 @@ def _due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-def _overdue(config: TrainingConfig, saved_at: float) -> bool:
-    minutes = config.checkpoint.minutes
-    return minutes is not None and time.monotonic() > saved_at + 60 * minutes
-
-
-def _to_run(config: TrainingConfig, steps: range) -> Sequence[int]:
+def _to_run(config: TrainingConfig, start: int, end: int) -> Sequence[int]:
     """Here a step is the count of those before it, and in `skipped` its number from 1."""
+    steps = range(start, end)
     left_out = {number - 1 for numbers in config.skipped for number in numbers}
     return [step for step in steps if step not in left_out] if left_out else steps
+
+
+class _SaveTiming:
+    """Signals and clocks differ between hosts, and all must save the same step."""
+
+    def __init__(self, rule: CheckpointConfig, mesh: Mesh) -> None:
+        self._rule, self._votes, self._saves = rule, Votes(mesh), 0
+        self.saved()
+
+    def saved(self) -> None:
+        self._saves, self._since = self._saves + 1, time.monotonic()
+
+    def agree(self, step: int, signal: int) -> tuple[int, bool]:
+        """The signal that any host has had, or 0, and whether a checkpoint is due."""
+        rule = self._rule
+        overdue = rule.minutes is not None and time.monotonic() > self._since + 60 * rule.minutes
+        # A vote gives the number of the save that it wants, since it may be counted after it.
+        signal, wanted = self._votes.cast([signal, self._saves * overdue])
+        return signal, wanted == self._saves or _due(step, rule.every) or _due(step, rule.milestone)
