@@ -22,6 +22,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run slow variants of tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("exhaustive") and not config.getoption("--exhaustive"):
+            item.add_marker(pytest.mark.skip("a slow variant: give --exhaustive"))
+
+
 def unavailable(reason):
     """With BERTJAX_DATA set, everything is expected to be there."""
     (pytest.fail if "BERTJAX_DATA" in os.environ else pytest.skip)(reason)

@@ -8,6 +8,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
 from bertjax import load_config
 from bertjax.checkpoints.run_record import read_run_record
@@ -22,6 +23,11 @@ from bertjax.training.resolving import default_task
 from bertjax.training.state import abstract_state, restore_state
 
 SYLLABLES = ["ka", "lo", "mi", "nu", "pe", "ra", "si", "to", "vu", "we", "zo", "da"]
+
+
+def exhaustive(*values):
+    """A case that runs only with --exhaustive."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def documents(count, seed=0):

@@ -2,7 +2,7 @@ import pytest
 
 from bertjax.bench.speed import speed
 from tests.labelled import rows_for
-from tests.support import results
+from tests.support import exhaustive, results
 
 
 def test_a_speed_is_all_timed_tokens_over_all_timed_seconds():
@@ -11,7 +11,8 @@ def test_a_speed_is_all_timed_tokens_over_all_timed_seconds():
 
 
 @pytest.mark.parametrize(
-    ("workload", "others"), [("bert-base", 2), ("decode-batch", 2), ("encode", 2), ("cache", 1)]
+    ("workload", "others"),
+    [exhaustive("bert-base", 2), exhaustive("decode-batch", 2), ("encode", 2), ("cache", 1)],
 )
 def test_every_side_works_on_the_same_tokens(capsys, text, workload, others):
     flags = ["--workloads", workload, "--layers", 1, "--batch-size", 2, "--steps", 1]

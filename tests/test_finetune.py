@@ -8,6 +8,7 @@ import transformers
 import bertjax
 from bertjax.config import EvaluateConfig, ExportConfig
 from tests.labelled import tuning_config
+from tests.support import exhaustive
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -23,8 +24,13 @@ QUESTIONS = {
 }
 
 
-@pytest.mark.parametrize("family", ["bert", "gpt2"])
-@pytest.mark.parametrize("kind", QUESTIONS)
+USUAL = {"bert": ("multilabel", "span", "choice"), "gpt2": ("classify", "regress", "tag", "span")}
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [(pytest.param if k in USUAL[f] else exhaustive)(f, k) for f in USUAL for k in QUESTIONS],
+)
 def test_each_kind_is_learnt_stored_and_predicted(tiny_model, tmp_path, family, kind):
     config = tuning_config(tiny_model(family), kind, tmp_path, steps=300, evaluation={"every": 300})
     result = bertjax.finetune.run(config)

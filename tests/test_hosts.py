@@ -26,8 +26,9 @@ SHARED = {"mlm": "fsdp=2,tensor=2", "causal": "data=4", "classify": "data=2,fsdp
 
 
 @pytest.fixture(scope="module")
-def runs(tiny_model, tmp_path_factory):
-    """Each job alone; and on four hosts to step 3, then on two of two devices to step 6."""
+def runs(tiny_model, tmp_path_factory, pytestconfig):
+    """Each job alone; and on four hosts to step 3, then on two of two devices to step 6. Unless
+    the tests are exhaustive, only the causal one starts on four."""
     folder = tmp_path_factory.mktemp("hosts")
     texts = documents(44)
     data = [
@@ -58,13 +59,14 @@ def runs(tiny_model, tmp_path_factory):
                 config, tokenizer=tokenizer | {"lowercase": None, "strip_accents": None}
             )
 
-    def commands(stop_at):
+    def commands(stop_at, kinds=tuple(configs)):
         return [
             command_of(
                 "finetune" if kind == "classify" else "pretrain",
                 changed(config, out=str(folder / kind), mesh=SHARED[kind], stop_at=stop_at),
             )
             for kind, config in configs.items()
+            if kind in kinds
         ]
 
     (folder / "prompts.txt").write_text("Kalo mi\nRa\nZo da we\n")
@@ -73,7 +75,8 @@ def runs(tiny_model, tmp_path_factory):
         model=str(folder / "causal-alone"), input=str(folder / "prompts.txt"), max_new_tokens=5
     )
     using = [command_of("evaluate", scoring), command_of("generate", writing)]
-    with Job(folder, 4, lambda index: commands(3)) as four:
+    on_four = tuple(configs) if pytestconfig.getoption("--exhaustive") else ("causal",)
+    with Job(folder, 4, lambda index: commands(3, on_four)) as four:
         assert four.statuses() == [0] * 4, four.logged(0) + four.logged(1)
     with Job(folder, 2, lambda index: commands(6) + using, devices=2) as two:
         assert two.statuses() == [0] * 2, two.logged(0) + two.logged(1)

@@ -22,6 +22,7 @@ from tests.support import (
     assert_trees_close,
     changed,
     documents,
+    exhaustive,
     read_metrics,
     small_config,
     state_at,
@@ -201,7 +202,7 @@ def test_init_takes_a_step_of_a_run_and_says_which_heads_are_new(finished, text,
     ("name", "preset", "term"),
     [
         ("google/bert_uncased_L-2_H-128_A-2", "bert-tiny", "mask_loss"),
-        ("distilbert/distilgpt2", "gpt2-tiny", "lm_loss"),
+        exhaustive("distilbert/distilgpt2", "gpt2-tiny", "lm_loss"),
     ],
 )
 def test_init_continues_released_weights(released, data_path, tmp_path, name, preset, term):

@@ -11,6 +11,7 @@ import bertjax
 from bertjax import UserError
 from bertjax.inference.sampling import Controls, choose
 from tests import oracle
+from tests.support import exhaustive
 
 GPT2, END, NEW = "openai-community/gpt2", 50256, 12
 PROMPTS = [
@@ -52,7 +53,13 @@ def gpt2(with_reference):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"batch_size": 1}, {"batch_size": 20}, {"batch_size": 4, "cache": False}], ids=str
+    "settings",
+    [
+        exhaustive({"batch_size": 1}),
+        {"batch_size": 20},
+        exhaustive({"batch_size": 4, "cache": False}),
+    ],
+    ids=str,
 )
 def test_pitfall_36_greedy_gpt2_equals_transformers(gpt2, settings):
     model, expected, tokenizer = gpt2

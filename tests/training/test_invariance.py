@@ -12,7 +12,7 @@ from bertjax.training.programs import Programs
 from bertjax.training.resolving import default_task
 from bertjax.training.state import abstract_state, new_state
 from bertjax.training.step import loss_and_gradients
-from tests.support import assert_trees_close, batches_of, changed, small_config
+from tests.support import assert_trees_close, batches_of, changed, exhaustive, small_config
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -26,16 +26,16 @@ MODELS = {
 }
 EVERYTHING = {"accumulation": 4, "scan": True, "remat": True}
 CASES = [
-    ("bert", "data=8", {}),
-    ("bert", "fsdp=8", {}),
+    exhaustive("bert", "data=8", {}),
+    exhaustive("bert", "fsdp=8", {}),
     ("bert", "data=2,fsdp=2,tensor=2", {}),
-    ("bert", "data=1", {"accumulation": 4}),
+    exhaustive("bert", "data=1", {"accumulation": 4}),
     ("bert", "data=1", {"pack": False}),
-    ("bert", "data=1", {"scan": True}),
-    ("bert", "data=1", {"remat": True}),
-    ("bert, 5 heads, 3 examples", "data=8", {"pack": False}),
+    exhaustive("bert", "data=1", {"scan": True}),
+    exhaustive("bert", "data=1", {"remat": True}),
+    exhaustive("bert, 5 heads, 3 examples", "data=8", {"pack": False}),
     ("bert, 5 heads, 3 examples", "data=2,fsdp=2,tensor=2", EVERYTHING),
-    ("gpt2, 5 heads, 3 examples", "fsdp=8", {}),
+    exhaustive("gpt2, 5 heads, 3 examples", "fsdp=8", {}),
     ("gpt2, 5 heads, 3 examples", "data=2,fsdp=2,tensor=2", EVERYTHING),
 ]
 
