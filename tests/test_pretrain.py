@@ -110,6 +110,7 @@ def test_pitfall_31_a_half_written_save_is_ignored_and_replaced(finished, halfwa
     assert_trees_close(state_at(run, 12), state_at(finished[1], 12), 0)
 
 
+@pytest.mark.exhaustive
 def test_pitfall_32_a_run_moves_between_meshes(finished, halfway):
     config, run = halfway
     compute = {"accumulation": 2, "scan": True}

@@ -72,6 +72,7 @@ def test_pitfall_36_greedy_gpt2_equals_transformers(gpt2, settings):
     assert {result.finish for result in results} == {"end", "length"}
 
 
+@pytest.mark.exhaustive
 def test_greedy_gpt2_equals_transformers_on_eight_devices(gpt2, released):
     model = bertjax.load(released(GPT2), mesh="data=2,tensor=4")
     assert len(model.params["encoder"]["layer_0"]["feed_forward"]["up"]["kernel"].devices()) == 8
