@@ -1,6 +1,5 @@
 """Evaluation: a model's scores on a benchmark or on the user's own labelled file."""
 
-import collections
 import dataclasses
 import logging
 from collections.abc import Iterator
@@ -131,9 +130,7 @@ def _reports(
             matched = match_labels(dataset, spec.labels)
             reads = counted(predictor.read(task, matched.items), f"of {len(matched.items):,}")
             report, predictions = evaluate(task, matched, reads)
-            report_long_texts(
-                collections.Counter(report), f"examples of {dataset.name}", spec.length
-            )
+            report_long_texts(report, f"examples of {dataset.name}", spec.length)
         else:
             predictions = list(counted(predictor.predict(task, dataset.items), "examples"))
             report = {"data": dataset.name, "n": len(predictions)}

@@ -49,10 +49,9 @@ def run(config: FinetuneConfig, task: TaskClass | None = None) -> dict[str, Any]
         raise UserError("No model was named. Give --model, with a folder or a Hub id.")
     cluster.join(config.hosts)
     splits = read_splits(config)
-    data = splits.as_record()
-    hosts.check_alike(flatten(config) | data | {"bertjax": __version__})
+    hosts.check_alike(flatten(config) | splits.record | {"bertjax": __version__})
     one = functools.partial(_run, splits, task)
-    return run_sweep(config, data, one) if config.sweep.is_on else one(config)
+    return run_sweep(config, splits.record, one) if config.sweep.is_on else one(config)
 
 
 def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[str, Any]:
@@ -118,7 +117,7 @@ def _begin(
     if hosts.is_leader():
         with files.atomic_folder(folder / "tokenizer") as draft:
             tokenizer.save(draft)
-    return FinetuneRecord(config, model, spec, splits.as_record()), initial
+    return FinetuneRecord(config, model, spec, splits.record), initial
 
 
 def _resume(
@@ -127,7 +126,7 @@ def _resume(
     record = finetune_record.read_finetune_record(folder)
     config = recipes.with_recipe(config, splits, record.model, record.task.markers)
     finetune_record.check_same_settings(record.config, config, record.task.own_task, _name(own))
-    finetune_record.check_same_data(record.data, splits.as_record(), config.out)
+    finetune_record.check_same_data(record.data, splits.record, config.out)
     return dataclasses.replace(record, config=config), None
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,18 +35,16 @@ class Pretrained:
     spec: TaskSpec | None = None
     """What it was fine-tuned for."""
 
-    def load_stored(self, like: Params) -> Params:
-        """The encoder, and those of `like`'s heads that there are weights for."""
-        stored = self.heads(like)
+    def load_stored(self, like: Params, needed: Collection[str] = ()) -> Params:
+        """The encoder, the `needed` heads, and any other of `like`'s that there are weights for."""
+        stored = {*self.heads(like), *needed}
         return self.load(like | {"heads": {k: v for k, v in like["heads"].items() if k in stored}})
 
     def load_all(self, mesh: Mesh, task: Objective | None = None) -> Params:
         """The encoder, the task's heads, and any heads of BERT's pretraining that are stored."""
         needed = task.heads(self.model, Backend()) if task else {}
         heads = {name: head(self.model, Backend()) for name, head in HEADS.items()} | dict(needed)
-        like = abstract_params(self.model, heads, mesh)
-        wanted = {*self.heads(like), *needed}
-        return self.load(like | {"heads": {k: v for k, v in like["heads"].items() if k in wanted}})
+        return self.load_stored(abstract_params(self.model, heads, mesh), needed)
 
     def objective(self, tokenizer: Tokenizer, own: TaskClass | None = None) -> Objective | None:
         """The task that it was fine-tuned for, unless that is a user's own and not given."""

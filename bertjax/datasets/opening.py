@@ -70,8 +70,7 @@ def open_split(
         return read_split(subject.benchmark, path, split, reading.encoding, language)
     if language:
         raise UserError("--language is for a benchmark in several languages. Leave it out.")
-    # A folder of plain texts is one set for a language model.
-    if place.is_dir() and (subject.kind != "lm" or any(_named(place, s) for s in _FILE_NAMES)):
+    if not is_one_set(subject, path):
         found = _named(place, split)
         if len(found) > 1:
             names = ", ".join(file.name for file in found)
@@ -81,7 +80,7 @@ def open_split(
 
 
 def is_one_set(subject: Subject, path: str) -> bool:
-    """Whether a path is one split, and so cannot also hold another."""
+    """Whether a path is one split, and so holds no other. A folder of plain texts is, for lm."""
     place = files.local_path(path)
     texts = subject.kind == "lm" and not any(_named(place, split) for split in _FILE_NAMES)
     return texts or not place.is_dir()

@@ -1,6 +1,5 @@
 """Scores the dev sets: in the course of a run, and with the best weights at its end."""
 
-import collections
 import dataclasses
 import logging
 from pathlib import Path
@@ -74,9 +73,8 @@ class Judge:
             params = steps.restore(run, step, "params", like)
             reports += [self._report(each, params) for each in remaining]
         for report in reports:
-            counts = collections.Counter({key: report[key] for key in ("n", "cut", "windowed")})
             report_long_texts(
-                counts, f"examples of {report['data']}", self._task.setting.spec.length
+                report, f"examples of {report['data']}", self._task.setting.spec.length
             )
         chosen = {"step": step, "metric": self.selection.metric}
         return chosen | reports[0] | ({"others": reports[1:]} if reports[1:] else {})

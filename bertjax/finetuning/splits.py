@@ -1,5 +1,6 @@
 """A run's training and dev sets."""
 
+import functools
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +28,8 @@ class Splits:
     dev: list[Dataset]
     """The first picks the checkpoint. Any others are scored at the end."""
 
-    def as_record(self) -> dict[str, dict[str, Any]]:
+    @functools.cached_property
+    def record(self) -> dict[str, dict[str, Any]]:
         return {
             split: {"name": each.name, "n": len(each.items), "fingerprint": fingerprint(each)}
             for split, each in (("train", self.train), ("dev", self.dev[0]))

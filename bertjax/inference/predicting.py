@@ -5,8 +5,8 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -89,7 +89,7 @@ def count(counts: collections.Counter[str], one: Encoded) -> None:
     counts.update(n=1, cut=one.cut, windowed=one.windowed)
 
 
-def report_long_texts(counts: collections.Counter[str], what: str, length: int) -> None:
+def report_long_texts(counts: Mapping[str, Any], what: str, length: int) -> None:
     of = f"of the {counts['n']:,} {what}"
     if counts["cut"]:
         log.warning(f"{counts['cut']:,} {of} were cut to fit {length} tokens (--length).")
