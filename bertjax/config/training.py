@@ -52,8 +52,8 @@ class ComputeConfig:
     """Compile one layer and loop over it. None scans on TPU and unrolls elsewhere."""
     pack: bool = True
     """Let short sequences share a row."""
-    attention: Literal["auto", "xla", "cudnn", "splash", "fused"] = "auto"
-    """fused is bertjax's own GPU kernel, which has dropout. auto never picks it."""
+    attention: Literal["auto", "xla", "cudnn", "splash", "fused", "blocked"] = "auto"
+    """blocked suits a CPU. fused is bertjax's own GPU kernel, which auto never picks."""
     dtype: Precision = "auto"
     """For activations; state is always float32. auto is bfloat16 where the device has it."""
     steps_per_call: int = 1

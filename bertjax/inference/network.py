@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from bertjax.config import ModelConfig
 from bertjax.errors import UserError
+from bertjax.kernels import blocked_attention
 from bertjax.kernels.backend import Backend, choose_dot
 from bertjax.models.transformer import Transformer
 from bertjax.sharding import rules
@@ -41,8 +42,10 @@ class Network:
 
     @functools.cached_property
     def backend(self) -> Backend:
-        place = functools.partial(rules.place, self.mesh)
-        return Backend(self.dtype, place=place, dot=choose_dot(self.mesh.devices.flat[0]))
+        place, device = functools.partial(rules.place, self.mesh), self.mesh.devices.flat[0]
+        blocked = functools.partial(blocked_attention.attend, direction=self.config.direction)
+        kernel = blocked if device.platform == "cpu" and self.mesh.size == 1 else None
+        return Backend(self.dtype, kernel, place=place, dot=choose_dot(device))
 
     def transform(self, params: Params, *rows: Any, **options: Any) -> Any:
         module = Transformer(self.config, self.backend)

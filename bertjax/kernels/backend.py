@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from bertjax.config import ComputeConfig, ModelConfig
 from bertjax.errors import UserError, first_line
-from bertjax.kernels import attention, fused_attention
+from bertjax.kernels import attention, blocked_attention, fused_attention
 from bertjax.kernels.dropout import Noise, attention_hashes
 from bertjax.kernels.products import cpu_dot
 
@@ -68,10 +68,17 @@ def choose_attention(
     """
     name: str = compute.attention
     if name == "auto":
-        name = {"gpu": "cudnn", "tpu": "splash"}.get(device.platform, "xla")
-    fallback = "XLA attention" + (" with hashed dropout" if model.attention_dropout else "")
+        # Several CPU devices stand in for an accelerator's, so they run what it would.
+        on_cpu = "blocked" if shards == 1 else "xla"
+        name = {"gpu": "cudnn", "tpu": "splash", "cpu": on_cpu}.get(device.platform, "xla")
+    hashed = " with hashed dropout" if model.attention_dropout else ""
+    fallback = f"XLA attention{hashed}"
     if name == "xla":
         return None, fallback
+    if name == "blocked":
+        rate, attend = model.attention_dropout, blocked_attention.attend
+        kernel = spread(functools.partial(attend, direction=model.direction, rate=rate))
+        return kernel, f"blocked attention{hashed}"
 
     options: dict[str, Any] = {"direction": model.direction, "packed": packed}
     obstacle: str | None

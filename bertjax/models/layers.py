@@ -98,6 +98,17 @@ class Context(NamedTuple):
     sequence_ids_RL: Array
     mask_R1LM: Array
     cache_filled: Array | int
+    slots_ST: Array | None = None
+    """If given, the layer's output is wanted only at these places."""
+
+    def narrow(self, x_RL: Array) -> Array:
+        return x_RL if self.slots_ST is None else at_slots(x_RL, self.slots_ST)
+
+
+def at_slots(x_RL: Array, slots_ST: Array) -> Array:
+    """[R, L, ...] to [S, T, ...], where each of S shards reads T places in its own rows."""
+    by_shard = x_RL.reshape(len(slots_ST), -1, *x_RL.shape[2:])
+    return jax.vmap(lambda x, slots: x[slots])(by_shard, slots_ST)
 
 
 class Attention(nn.Module):
@@ -136,7 +147,7 @@ class Attention(nn.Module):
             dropped_RHLM = drop_attention(weights_RHLM, hashes, model.attention_dropout)
             mixed_RLHK = attention.weighted_values(dropped_RHLM, value)
         output = dense(model, backend, model.hidden, "output", axis=(-2, -1), residual=True)
-        x_RLD = output(backend.place(mixed_RLHK, "heads"))
+        x_RLD = output(backend.place(context.narrow(mixed_RLHK), "heads"))
         return x_RLD, weights_RHLM if self.keep_weights else None, cache
 
 
@@ -173,7 +184,8 @@ class Layer(nn.Module):
         branch_RLD, weights, cache = attend(
             norm(x_RLD) if pre_norm else x_RLD, context, noise, cache
         )
-        x_RLD = add(x_RLD, branch_RLD, norm, 1)
+        noise = jax.tree.map(context.narrow, noise)
+        x_RLD = add(context.narrow(x_RLD), branch_RLD, norm, 1)
 
         norm = layer_norm(model, backend, "feed_forward_norm")
         feed = FeedForward(model, backend, name="feed_forward")

@@ -13,7 +13,7 @@ from bertjax.kernels.attention import SPLASH_RESULTS, visible
 from bertjax.kernels.backend import Backend
 from bertjax.kernels.dropout import Noise
 from bertjax.models.cache import Cache, append
-from bertjax.models.layers import Context, Embeddings, Layer, layer_norm
+from bertjax.models.layers import Context, Embeddings, Layer, at_slots, layer_norm
 
 # A scan stores whatever its backward pass reads, and the compiler cannot fuse any of it away. So it
 # keeps only what is dear to compute, and repeats the norms, activations, softmax and dropout.
@@ -29,6 +29,9 @@ class Output(NamedTuple):
     attention: tuple[Array, ...] = ()
     """On request: each layer's weights, [R, H, L, M]."""
     cache: Cache | None = None
+    marked_STD: Array | None = None
+    """hidden_RLD at the slots that were given. If nothing else is used, most of the last layer is
+    computed only there."""
 
 
 class Transformer(nn.Module):
@@ -52,6 +55,7 @@ class Transformer(nn.Module):
         cache: Cache | None = None,
         keep_states: bool = False,
         keep_attention: bool = False,
+        slots_ST: Array | None = None,
     ) -> Output:
         model, backend = self.model, self.backend
         filled = cache.filled if cache else 0
@@ -70,6 +74,7 @@ class Transformer(nn.Module):
         states = [x_RLD]
         weights: list[Any] = []
         caches: list[Any] = []
+        marked_STD = None
         if backend.scan and not (self.is_initializing() or cache or keep_states or keep_attention):
             x_RLD = self._scan_layers(x_RLD, context, noise)
         else:
@@ -83,13 +88,21 @@ class Transformer(nn.Module):
                 states.append(x_RLD)
                 weights.append(layer_weights)
                 caches.append(layer_cache)
+            if slots_ST is not None:
+                narrow = context._replace(slots_ST=slots_ST)
+                marked_STD = layer(states[-2], narrow, _at(noise, model.layers), None)[0]
+        if slots_ST is not None and marked_STD is None:
+            marked_STD = at_slots(x_RLD, slots_ST)
         if model.norm == "pre":
-            x_RLD = states[-1] = layer_norm(model, backend, "final_norm")(x_RLD)
+            norm = layer_norm(model, backend, "final_norm")
+            x_RLD = states[-1] = norm(x_RLD)
+            marked_STD = jax.tree.map(norm, marked_STD)
         return Output(
             x_RLD,
             tuple(states) if keep_states else (),
             tuple(weights) if keep_attention else (),
             Cache(tuple(caches), key_ids, cache.filled + tokens_RL.shape[1]) if cache else None,
+            marked_STD,
         )
 
     @nn.nowrap

@@ -1,6 +1,7 @@
 """What the loop asks of a task, and what it lends to one."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from bertjax.data.examples import Examples
 from bertjax.kernels.backend import Backend
 from bertjax.kernels.cross_entropy import vocabulary_logits
 from bertjax.kernels.dropout import Noise
+from bertjax.models.layers import at_slots
 from bertjax.models.transformer import Transformer
 from bertjax.sharding.rules import with_shardings
 from bertjax.text.tokenizer import Tokenizer
@@ -35,6 +37,8 @@ class Forward:
     batch: Batch
     states: tuple[Array, ...]
     """The embeddings and each layer's output, or the last alone if the layers are scanned."""
+    marked: Mapping[str, Array]
+    """The last layer's output at each table's marks."""
     params: Params
     heads: Mapping[str, nn.Module]
     backend: Backend
@@ -48,10 +52,8 @@ class Forward:
     def read(self, table: str, x_RLD: Array | None = None) -> Array:
         """The hidden states, or other values, at a table's marks: [S, T, D]."""
         slots_ST = self.batch.tables[table]["slot"]
-        x_RLD = self.hidden_RLD if x_RLD is None else x_RLD
-        # Each shard reads only its own rows.
-        by_shard = x_RLD.reshape(len(slots_ST), -1, x_RLD.shape[-1])
-        return self.backend.place(jax.vmap(lambda x, slots: x[slots])(by_shard, slots_ST), "hidden")
+        x_STD = self.marked[table] if x_RLD is None else at_slots(x_RLD, slots_ST)
+        return self.backend.place(x_STD, "hidden")
 
     def head(self, name: str, x: Array) -> Any:
         return self.heads[name].apply({"params": self.params["heads"][name]}, x)
@@ -132,11 +134,18 @@ def run_forward(
     def head_noise(ids: Array, positions: Array) -> Noise | None:
         return (found := noise(ids, positions)) and found.at(model.layers + 1)
 
+    slots = [table["slot"] for table in batch.tables.values()]
     output: Any = Transformer(model, backend).apply(
         {"params": params["encoder"]},
         *(batch.tokens, batch.positions, batch.types, batch.sequence_ids),
         noise=noise(batch.sequence_ids, batch.positions),
         keep_states=not backend.scan,
+        slots_ST=jnp.concatenate(slots, 1) if slots else None,
     )
     states = output.states or (output.hidden_RLD,)
-    return Forward(batch, states, params, task.heads(model, backend), backend, head_noise)
+    edges = itertools.pairwise(itertools.accumulate((each.shape[1] for each in slots), initial=0))
+    marked = {
+        name: output.marked_STD[:, start:end]
+        for name, (start, end) in zip(batch.tables, edges, strict=True)
+    }
+    return Forward(batch, states, marked, params, task.heads(model, backend), backend, head_noise)

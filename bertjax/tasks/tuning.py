@@ -128,5 +128,6 @@ class Tuning:
         if head.pooled:
             # As in GPT, an example's choices or orders share one mask.
             example_ST = batch.tables["marks"]["example"]
-            x, noise = forward.read("marks", x), forward.noise(example_ST, 0 * example_ST)
+            x = forward.read("marks", None if self.task.setting.spec.head.is_plain else x)
+            noise = forward.noise(example_ST, 0 * example_ST)
         return self.head_scores(params, forward.backend, x, noise)

@@ -10,7 +10,7 @@ import torch
 
 from bertjax import UserError
 from bertjax.config import ComputeConfig, ModelConfig
-from bertjax.kernels import attention, fused_attention
+from bertjax.kernels import attention, blocked_attention, fused_attention
 from bertjax.kernels.backend import choose_attention, choose_dtype, disagreement
 from bertjax.kernels.dropout import Noise, attention_hashes
 from bertjax.sharding import rules
@@ -48,6 +48,18 @@ def test_the_reference_and_the_interpreted_kernels_match_pytorch(direction, pack
         with jax.default_matmul_precision("highest"):
             directed = functools.partial(kernel, direction=direction)
             check_against_pytorch(directed, direction, packed, np.float32, 2e-5)
+
+
+@pytest.mark.parametrize("direction", ["both", "left", "right"])
+def test_blocked_attention_matches_pytorch_and_drops_what_the_reference_drops(
+    monkeypatch, direction
+):
+    monkeypatch.setattr(blocked_attention, "LEAST_BLOCK", 48)  # The last block is a short one.
+    kernel = functools.partial(blocked_attention.attend, direction=direction, rate=0.3)
+    with jax.default_matmul_precision("highest"):
+        check_against_pytorch(kernel, direction, True, np.float32, 2e-5)
+    model = ModelConfig(hidden=64, heads=2, direction=direction, attention_dropout=0.3)
+    assert disagreement(kernel, model, (2, 112), True, jnp.bfloat16) is None
 
 
 @pytest.fixture
@@ -111,7 +123,8 @@ def choose(device, dropout=0.0, length=128, **compute):
 @pytest.mark.parametrize(
     ("device", "options", "fused", "said"),
     [
-        (CPU, {"dropout": 0.1}, False, "XLA attention with hashed dropout"),
+        (CPU, {"dropout": 0.1}, True, "blocked attention with hashed dropout"),
+        (CPU, {"dropout": 0.1, "attention": "xla"}, False, "XLA attention with hashed dropout"),
         (V5E, {}, True, "splash attention"),
         (V5E, {"dropout": 0.1}, False, "hashed dropout (not splash: it has no dropout"),
         (V5E, {"length": 100}, False, "multiple of 128"),

@@ -9,6 +9,7 @@ import torch
 
 from bertjax import load_config
 from bertjax.kernels.backend import Backend
+from bertjax.kernels.dropout import Noise
 from bertjax.models.cache import empty_cache
 from bertjax.models.transformer import Transformer
 from tests import oracle
@@ -34,6 +35,22 @@ def test_every_state_and_attention_weight_matches_transformers(tmp_path, family)
     theirs = reference(oracle.tensor(TOKENS), output_hidden_states=True, output_attentions=True)
     pairs = zip(ours.states + ours.attention, theirs.hidden_states + theirs.attentions, strict=True)
     assert max(oracle.relative_error(*pair) for pair in pairs) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_the_last_layer_at_a_few_slots_is_the_whole_one_there_for_less_work(tmp_path, family):
+    apply = saved(family, tmp_path, dropout=0.2, attention_dropout=0.2)[2]
+    noise, slots = Noise.for_step(0, 0, ROWS[3], POSITIONS), np.array([[0, 11], [7, 0]])
+
+    def flops(choose):
+        chosen = jax.jit(lambda tokens: choose(apply(tokens, noise=noise, slots_ST=slots)))
+        program = chosen.lower(TOKENS).compile()
+        return program(TOKENS), program.cost_analysis()["flops"]
+
+    whole, all_work = flops(lambda output: output.hidden_RLD)
+    marked, work = flops(lambda output: output.marked_STD)
+    np.testing.assert_allclose(marked, np.asarray(whole)[[[0], [1]], slots], atol=1e-5)
+    assert work < 0.85 * all_work
 
 
 def test_cached_decoding_matches_transformers(tmp_path):
