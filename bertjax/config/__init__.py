@@ -7,7 +7,7 @@ from bertjax.config.finetuning import (
     SelectionConfig,
     SweepConfig,
 )
-from bertjax.config.hosts import HostsConfig
+from bertjax.config.hosts import ClusterConfig, HostsConfig
 from bertjax.config.model import ARCHITECTURE as ARCHITECTURE
 from bertjax.config.model import Direction as Direction
 from bertjax.config.model import ModelConfig
@@ -40,6 +40,7 @@ from bertjax.config.using import UseConfig as UseConfig
 
 __all__ = [
     "CheckpointConfig",
+    "ClusterConfig",
     "ComputeConfig",
     "CorpusConfig",
     "EvaluateConfig",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from bertjax.config.hosts import HostsConfig
+from bertjax.config.hosts import ClusterConfig
 from bertjax.config.ranges import within
 from bertjax.config.reading import InputReading, Reading
 from bertjax.config.task_spec import Windowing
@@ -61,7 +61,7 @@ class EvaluateConfig(ZeroShot, Predicting, Reading, UseConfig):
     """How answers are compared. mixed suits Chinese. None is the data set's official rule."""
     submission: str | None = None
     """For GLUE and SQuAD: a folder for the files that their servers take."""
-    hosts: HostsConfig = HostsConfig()
+    hosts: ClusterConfig = ClusterConfig()
 
     def __post_init__(self) -> None:
         super().__post_init__()

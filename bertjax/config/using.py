@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from bertjax.config.hosts import HostsConfig
+from bertjax.config.hosts import ClusterConfig
 from bertjax.config.model import ModelConfig
 from bertjax.config.ranges import as_tuples, within
 from bertjax.config.training import Precision
@@ -68,7 +68,7 @@ class GenerateConfig(Sampling, UseConfig):
     """A text file with one prompt a line, or JSONL with a text or prompt field."""
     encoding: str | None = None
     """The file's encoding. None is UTF-8, or what a byte-order mark says."""
-    hosts: HostsConfig = HostsConfig()
+    hosts: ClusterConfig = ClusterConfig()
 
 
 @dataclass(frozen=True, kw_only=True)

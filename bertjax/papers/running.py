@@ -93,6 +93,7 @@ class Runner:
         usual = flatten(ComputeConfig())
         compute = {key: x for key, x in flatten(config.compute).items() if x != usual[key]}
         if job.command == "evaluate":
+            del settings["hosts"]["stall_minutes"]
             settings |= {"dtype": compute["dtype"]} if "dtype" in compute else {}
             return from_dict(EvaluateConfig, settings)
         settings = merge(settings, {"compute": compute})

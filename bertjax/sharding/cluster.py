@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from bertjax.config import HostsConfig
+from bertjax.config import ClusterConfig
 from bertjax.errors import UserError, first_line
 from bertjax.kernels.chips import PCI, has_tpu
 from bertjax.terminal import console
@@ -16,7 +16,7 @@ from bertjax.terminal import console
 START_SECONDS = 900
 
 
-def join(config: HostsConfig) -> None:
+def join(config: ClusterConfig) -> None:
     """Must come before JAX is first used. From then on only host 0 logs and prints."""
     if not jax.distributed.is_initialized() and (how := find_cluster(config, os.environ)):
         # It would swallow SIGTERM while data is prepared. The loop has its own way to stop.
@@ -38,7 +38,7 @@ def join(config: HostsConfig) -> None:
 
 
 def find_cluster(
-    config: HostsConfig, environment: Mapping[str, str], pci: Path = PCI
+    config: ClusterConfig, environment: Mapping[str, str], pci: Path = PCI
 ) -> dict[str, Any] | None:
     """The arguments for jax.distributed, or None to work alone."""
     given = (config.coordinator, config.count, config.index)

@@ -1,6 +1,7 @@
 """A run's metrics.jsonl, and the TensorBoard events and plot that are drawn from it."""
 
 import json
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,10 @@ def read_entries(run: Path, last_step: int) -> list[Entry]:
     entries = []
     for line in lines:
         try:
-            entries.append(json.loads(line))
+            entry = json.loads(line)
         except ValueError:
             continue
+        entries.append({key: math.nan if value is None else value for key, value in entry.items()})
     return [entry for entry in entries if entry["step"] <= last_step]
 
 
@@ -94,7 +96,7 @@ class History:
 
 
 def _line(entry: Entry) -> bytes:
-    return json.dumps(entry).encode() + b"\n"
+    return files.to_json(entry).encode() + b"\n"
 
 
 def _event(entry: Entry) -> bytes:

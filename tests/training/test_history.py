@@ -1,0 +1,16 @@
+import json
+import math
+
+from bertjax.training.history import History, read_entries
+from tests.support import small_config
+
+
+def test_a_score_that_is_not_finite_is_stored_as_json_and_survives_a_resume(tmp_path):
+    history = History(tmp_path, 0, small_config())
+    history.add({"step": 1, "time": 0.0, "loss": 2.5, "eval_perplexity": math.inf})
+    history.close()
+    History(tmp_path, 1, small_config()).close()
+
+    stored = json.loads((tmp_path / "metrics.jsonl").read_text())
+    assert stored == {"step": 1, "time": 0.0, "loss": 2.5, "eval_perplexity": None}
+    assert math.isnan(read_entries(tmp_path, 1)[0]["eval_perplexity"])
