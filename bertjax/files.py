@@ -161,6 +161,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def _json_object(content: bytes, path: Path) -> dict[str, Any]:
     try:
         value = limits.parse_json(content)
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save the file as UTF-8.") from None
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):

@@ -49,6 +49,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
         table = tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
         limits.check_depth(table)
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save the file as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         cause = limits.too_deep() if isinstance(error, RecursionError) else error
         raise UserError(f"Cannot read {path} as TOML: {cause}.") from None

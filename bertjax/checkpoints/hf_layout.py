@@ -139,7 +139,10 @@ def family_of(config: dict[str, Any]) -> str:
     # The first released BERT configs have no model_type.
     family = config.get("model_type", "bert" if "type_vocab_size" in config else None)
     if str(family) not in MODULES:
-        raise UserError(f"The architecture {family!r} is not supported: only {', '.join(MODULES)}.")
+        raise UserError(
+            f"In config.json, the model_type {family!r} is not supported: only "
+            f"{', '.join(MODULES)}."
+        )
     return str(family)
 
 

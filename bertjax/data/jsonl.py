@@ -15,8 +15,9 @@ def json_lines(lines: Iterable[tuple[int, str]], name: str) -> Iterator[tuple[in
         try:
             value = limits.parse_json(line)
         except ValueError as error:
+            cause = "it opens an array" if line.strip() == "[" else getattr(error, "msg", error)
             raise UserError(
-                f"{name}, line {number:,}, is not JSON ({getattr(error, 'msg', error)}). JSONL has "
-                "one whole object on each line: repair the line, or convert the file."
+                f"{name}, line {number:,}, is not JSON ({cause}). JSONL has one whole object on "
+                "each line: repair the line, or convert the file."
             ) from None
         yield number, value

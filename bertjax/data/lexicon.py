@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 # A Chinese segmenter's dictionary has a word, its count and its tag on each line.
 _COUNTED = re.compile(r"(\S+) \d+(?: [a-z]+)?")
+_WITH_NUMBER = re.compile(r".*\D[,;]\d[\d.]*")
+_QUOTED = re.compile(r'"((?:[^"]|"")+)"')
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,17 @@ def lexicon_source(path: str) -> Source:
 
 
 def read_lexicon(path: str, encoding: str | None, tokenizer: Tokenizer) -> Lexicon:
-    """An entry is a line, or what comes before its first tab."""
+    """An entry is a line, or what comes before its first tab, without a spreadsheet's quotes."""
     source = lexicon_source(path)
     encoding = decoding.choose_encoding(decoding.read_head(source, decoding.BLOCK), encoding)
     text = "".join(decoding.text_blocks(source, encoding, lambda done: None))
     lines = [line.strip().partition("\t")[0] for line in text.split("\n") if line.strip()]
+    if lines and all(map(_WITH_NUMBER.fullmatch, lines[1:] or lines)):
+        raise UserError(
+            f"{path} seems to have a second column, as in {lines[-1][:80]!r}. Remove it, or put a "
+            "tab before it."
+        )
+    lines = [m[1].replace('""', '"') if (m := _QUOTED.fullmatch(line)) else line for line in lines]
     if (
         all(counted := [_COUNTED.fullmatch(line) for line in lines])
         and not "".join(lines).isascii()

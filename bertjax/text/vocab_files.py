@@ -43,14 +43,31 @@ def read_merges(path: Path, vocab: dict[str, int]) -> list[tuple[str, str]]:
                 "join into a third. Give the merges that were made with this vocabulary."
             )
         merges.append((left, right))
+    made = {left + right for left, right in merges}
+    unmade = [
+        piece
+        for piece in vocab
+        if piece not in made
+        and any(piece[:cut] in vocab and piece[cut:] in vocab for cut in range(1, len(piece)))
+    ]
+    if unmade:
+        logger.warning(
+            f"No merge in {path} makes {len(unmade):,} of the vocabulary's pieces, such as "
+            f"{unmade[0]!r}, so no text gets their ids. Check that the file is whole."
+        )
     return merges
 
 
 def without_gaps(vocab: dict[str, Any], path: Path) -> dict[str, int]:
     """Fills unused ids with pieces that no text can produce, since they hold a space."""
     ids = list(vocab.values())
-    valid = all(type(index) is int and 0 <= index < 2 * len(ids) for index in ids)
-    if not ids or not valid or len(set(ids)) < len(ids):
+    for piece, index in vocab.items():
+        if type(index) is not int or not 0 <= index < 2 * len(ids):
+            raise UserError(
+                f"{path} is not a vocabulary: {piece[:80]!r} has {str(index)[:80]!r} for its id. "
+                f"Give a whole number below {2 * len(ids):,}, with no quotation marks."
+            )
+    if not ids or len(set(ids)) < len(ids):
         raise UserError(f"{path} is not a vocabulary: it should give each piece an id of its own.")
     gaps = sorted(set(range(max(ids))) - set(ids))
     return vocab | {f"[gap {index}]": index for index in gaps}

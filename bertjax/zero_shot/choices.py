@@ -123,7 +123,10 @@ def read_hellaswag(path: Path, split: Split, encoding: str | None) -> list[Item]
     for place, row in rows(path, encoding, activity_label=str, ctx_a=str, ctx_b=str, endings=list):
         choices = tuple(_without_markup(str(text)) for text in row["endings"])
         if str(row.get("label")) not in map(str, range(len(choices))):
-            raise UserError(f"{place} has no label that names an ending. Give the validation set.")
+            raise UserError(
+                f"{place} has the label {row.get('label')!r}, which is not a whole number from 0 "
+                f"to {len(choices) - 1}. Give the original validation set."
+            )
         context = f"{row['activity_label']}: {row['ctx_a']} {row['ctx_b'].capitalize()}"
         items.append(Item((_without_markup(context),), int(row["label"]), choices=choices))
     return items

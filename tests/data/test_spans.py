@@ -73,6 +73,10 @@ def test_a_lexicon_takes_the_longest_match_of_whole_words(tmp_path, caplog):
     assert spelt(store_of(tmp_path, data, entity_lexicon="new"), "entity") == ["new"] * 3
     store_of(tmp_path, data, entity_lexicon="cat sat")
     assert "No entry of" in caplog.text
+    quoted = store_of(tmp_path, data, entity_lexicon='"new york"\t12\n')
+    assert spelt(quoted, "entity") == ["new york"]
+    with pytest.raises(UserError, match="second column, as in 'new york,12'"):
+        store_of(tmp_path, data, entity_lexicon="name,count\nnew york,12\n")
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])

@@ -287,3 +287,31 @@ def test_a_vector_with_a_gap_is_named_and_two_classes_are_no_vector(read):
         with pytest.raises(UserError, match=r"line 3, .*each of the 3 labels"):
             read(labelled([1, 0, 0], [0, 1, 1], broken), "multilabel")
     assert labels(read(labelled([0, 1], [0, 1], [1]), "multilabel"))[1:] == [("0", "1"), ("1",)]
+
+
+@pytest.mark.parametrize("last", ["hello there,0,0,n/a", "Total,2,1,2"])
+def test_one_odd_cell_does_not_lose_a_column_of_ticks(read, last):
+    with pytest.raises(UserError, match=r"line 5, has '(n/a|2)' in '(rude|toxic)'"):
+        read(f"text,toxic,spam,rude\na b,1,0,1\nc d,0,1,0\ne f,1,0,1\n{last}\n", "multilabel")
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "said"),
+    [
+        ("classify", ["pos", "neg", "#N/A"], "read as classes: '#N/A'"),
+        ("classify", [1, 0, 1, "about 0"], "read as classes: 'about 0'"),
+        ("classify", [1, 0, 1, 2], "line 4, has the sum"),
+        ("regress", [4.5, 1, 5.5], "line 3, has the sum"),
+        ("classify", ["pos", "none", "1"], None),
+        ("classify", [0, 1, 1], None),
+    ],
+)
+def test_a_missing_value_or_a_total_is_kept_with_a_warning(read, caplog, kind, values, said):
+    assert len(read(labelled(*values), kind).items) == len(values)
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert [said in warning for warning in warnings] == ([True] if said else [])
+
+
+def test_a_column_of_classes_is_not_taken_for_the_text(read):
+    with pytest.raises(UserError, match="where to find the text"):
+        read("id,label,predicted\n" + "1,pos,pos\n2,neg,neg\n" * 3)

@@ -76,3 +76,16 @@ def test_the_gold_label_follows_any_number_of_annotators(read):
 def test_mistakes_are_named(read, name, text, message):
     with pytest.raises(UserError, match=message):
         read(name, text, "train")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("stsb", "sentence1\tsentence2\tscore\na\tb\t1\n\tc\t3.8\n", "The first is line 3"),
+        ("swag", SWAG + "It rains.,He,,runs,sits,sings,1\n", "an empty text or choice"),
+        ("sst2", "sentence\tsentiment\nfine\t1\n", "has no column 'label'"),
+    ],
+)
+def test_an_empty_part_or_a_missing_label_column_is_pointed_out(read, caplog, name, text, said):
+    assert len(read(name, text)) == text.count("\n") - 1
+    assert said in caplog.text

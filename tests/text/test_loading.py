@@ -76,7 +76,7 @@ def test_truncation_and_padding_in_the_file_are_ignored(hub_file):
     assert [len(row) for row in ids(load_tokenizer(path), ["hi", "long " * 600])] == [1, 600]
 
 
-def test_original_gpt_matches_transformers(tmp_path):
+def test_original_gpt_matches_transformers(tmp_path, caplog):
     from transformers import OpenAIGPTTokenizer
 
     merges = ["l o", "lo w</w>", "e r</w>", "lo w", "low er</w>"]
@@ -91,6 +91,11 @@ def test_original_gpt_matches_transformers(tmp_path):
     assert (tokenizer.kind, tokenizer.specials) == ("word-bpe", Specials(unk=0))
     assert tokenizer.separator is None
     assert tokenizer.decode(tokenizer.encode("Low, LÖWER").ids) == "low , lower"
+
+    assert "No merge" not in caplog.text
+    write(tmp_path, {"merges.txt": "\n".join(merges[:-1])})
+    load_tokenizer(tmp_path / "merges.txt")
+    assert "makes 1 of the vocabulary's pieces, such as 'lower</w>'" in caplog.text
 
 
 def test_a_released_sentencepiece_model_matches_its_library(hub_file):

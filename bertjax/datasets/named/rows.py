@@ -31,12 +31,17 @@ def read_rows(benchmark: Benchmark, path: str, split: Split, encoding: str | Non
         return []
     parse = _json_rows if first[1].startswith('{"') and "\t" not in first[1] else _table_rows
     rows = parse(itertools.chain([first], lines), benchmark.columns, path)
-    return items_of(benchmark, rows, path, Path(path).name, "line")
+    items = items_of(benchmark, rows, path, Path(path).name, "line")
+    if split != "test" and items and all(item.label is None for item in items):
+        wanted = benchmark.columns.label.partition("|")[0]
+        logger.warning("%s has no column %r, so it has no labels.", path, wanted)
+    return items
 
 
 def items_of(benchmark: Benchmark, rows: Rows, path: str, name: str, unit: str) -> list[Item]:
     items: list[Item] = []
-    columns, undecided = benchmark.columns, 0
+    columns, undecided, gaps = benchmark.columns, 0, []
+    parts = [part for column in columns.texts + columns.choices for part in column.split("+")]
     for number, row in rows:
         label = row.get(_find(columns.label, row))
         if label is not None and label == columns.undecided:
@@ -45,6 +50,8 @@ def items_of(benchmark: Benchmark, rows: Rows, path: str, name: str, unit: str) 
         texts = tuple(_text(column, row) for column in columns.texts)
         if not any(texts) and not columns.broken_rows:
             raise UserError(f"{path}, {unit} {number} has no text. Mend or remove the {unit}.")
+        if not all(_text(part, row) for part in parts):
+            gaps.append(number)
         items.append(
             Item(
                 texts=texts,
@@ -54,6 +61,11 @@ def items_of(benchmark: Benchmark, rows: Rows, path: str, name: str, unit: str) 
                 place=f"{name}, {unit} {number}",
                 part=row.get("language", "") if benchmark.multilingual else "",
             )
+        )
+    if gaps:
+        logger.warning(
+            "%d rows of %s have an empty text or choice, and are kept. The first is %s %d.",
+            *(len(gaps), path, unit, gaps[0]),
         )
     if undecided:
         logger.info("Left out %d rows of %s that have no agreed label.", undecided, path)

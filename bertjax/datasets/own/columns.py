@@ -166,9 +166,10 @@ def _texts_by_content(
         and all(isinstance(value, str | list) for value in values)
         and any(char.isalpha() for value in values for char in str(value))
     }
-    if len(worded) == min(counts):
-        return tuple(worded)
     lengths = {name: statistics.mean(map(_words, values)) for name, values in worded.items()}
+    if len(worded) == min(counts):
+        classes = any(lengths[name] <= 1.2 and _repeats(worded[name]) for name in worded)
+        return () if classes and len(table.columns) > min(counts) else tuple(worded)
     longest = max(lengths.values(), default=0)
     prose = [name for name in worded if lengths[name] > max(1.2, longest / 10)]
     if len(prose) > min(counts):  # Labels may have a few words too, but they repeat.
@@ -193,7 +194,8 @@ def _labels_by_content(table: Table, free: Sample, kind: Kind) -> Names:
 
 
 def _ticks(free: Sample) -> Names:
-    names = tuple(n for n, values in free.items() if values and all(map(cells.is_tick, values)))
+    """A few other values do not rule a column out, so that they are reported and it is not lost."""
+    names = tuple(n for n, v in free.items() if sum(map(cells.is_tick, v)) > len(v) / 2)
     return names if len(names) > 1 else ()
 
 

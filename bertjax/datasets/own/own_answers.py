@@ -98,8 +98,9 @@ def _answers(cell: Cell, start: Any) -> list[Answer]:
         ]
     except (LookupError, TypeError, ValueError):
         raise UserError(
-            f"{cell.place}, has an answer or a start that cannot be read. Give a text and a whole "
-            'number, or {"text": [...], "answer_start": [...]}.'
+            f"{cell.place}, has an answer or a start that cannot be read: {str(value)[:80]!r} at "
+            f"{str(start)[:80]!r}. Give a text and a whole number, or "
+            '{"text": [...], "answer_start": [...]}.'
         ) from None
 
 

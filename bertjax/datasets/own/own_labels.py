@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from bertjax.config.reading import Decimal, Reading
 from bertjax.datasets.tables import cells
-from bertjax.errors import UserError
+from bertjax.errors import UserError, some_of
 
 logger = logging.getLogger(__name__)
 
 _SEPARATORS = ";|,；，、"
+_NO_VALUE = re.compile(r"#?n/a|nan|null|#[a-z/0]+[!?]", re.IGNORECASE)
 _MARKS: tuple[tuple[Decimal, str, str], ...] = (("point", ".", ","), ("comma", ",", "."))
 _NUMBERS = {
     mark: re.compile(
@@ -61,8 +62,38 @@ def classes(column: Sequence[Cell], name: str, reading: Reading) -> list[str]:
         joined = len(parts) > 1 and known.issuperset(parts)
         if joined or any(mark in label for mark in ([separator] if separator else _SEPARATORS)):
             raise _several(column[labels.index(label)])
+    _point_out_strays(column, labels)
     spelling = _spellings(labels)
     return [spelling[label] for label in labels]
+
+
+def _point_out_strays(column: Sequence[Cell], labels: Sequence[str]) -> None:
+    """A spreadsheet's mark for no value, or a word among numbers, is rarely meant as a class."""
+    counts = Counter(labels)
+    numeric = sum(count for label, count in counts.items() if cells.is_number(label))
+    among_numbers = numeric > len(labels) / 2
+    strays = [
+        label
+        for label in counts
+        if _NO_VALUE.fullmatch(label) or (among_numbers and not cells.is_number(label))
+    ]
+    if strays:
+        logger.warning(
+            "These labels may stand for missing ones, but are read as classes: %s. The first is in "
+            "%s.",
+            *(some_of(list(map(repr, strays))), column[labels.index(strays[0])].place),
+        )
+    elif all(label.isdecimal() for label in counts):
+        _point_out_total(column, list(map(float, labels)))
+
+
+def _point_out_total(column: Sequence[Cell], values: Sequence[float]) -> None:
+    earlier = values[:-1]
+    if earlier and values[-1] not in earlier and math.isclose(values[-1], sum(earlier)):
+        logger.warning(
+            "%s, has the sum of the labels above it. If it is a total, remove the row.",
+            column[-1].place,
+        )
 
 
 def _several(cell: Cell) -> UserError:
@@ -170,6 +201,7 @@ def numbers(column: Sequence[Cell], name: str, reading: Reading) -> list[float]:
                 f"a decimal {own}. Repair it, or check --label-column and --decimal."
             )
         values.append(float(digits))
+    _point_out_total(column, values)
     return values
 
 
