@@ -1,5 +1,27 @@
+"""The bertjax program. It imports little, so that Ctrl-C is heeded from the start."""
+
+import os
+import signal
 import sys
+import threading
 
-from bertjax.cli.main import main
 
-sys.exit(main())
+def _main() -> int:
+    sys.unraisablehook = _repeat_interrupt
+    try:
+        from bertjax.cli.main import main
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return main()
+
+
+def _repeat_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops a Ctrl-C that lands in a finalizer, or in JAX's garbage collection callback."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGINT]).start()
+    else:
+        sys.__unraisablehook__(unraisable)
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

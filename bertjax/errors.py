@@ -45,7 +45,7 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def disk_fault(error: BaseException) -> str | None:
+def disk_fault(error: BaseException | str) -> str | None:
     """The cause and the remedy, if a disk is full or closed. Libraries pass on only the words."""
     for pattern, remedy in _DISK_FAULTS.items():
         if found := re.search(pattern, str(error)):

@@ -1,6 +1,7 @@
 """Writing that survives a kill, versioned JSON records, and ownership of output folders."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -79,6 +80,10 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # These name no file.
+            error.filename = str(path)
+        raise
     finally:
         draft.unlink(missing_ok=True)
 
@@ -222,7 +227,7 @@ def mark_folder(folder: Path, kind: str, record: str) -> None:
         raise UserError(
             f"{folder} holds files, and is not a bertjax {kind}. Give a new or empty folder."
         )
-    with _writing(folder):
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         if not marker.exists():
             marker.write_bytes(b"")
@@ -238,7 +243,7 @@ def claim_folder(folder: Path, kind: str, record: str) -> Iterator[None]:
     mark_folder(folder, kind, record)
     marker = marker_of(folder, kind)
     with contextlib.ExitStack() as stack:
-        with _writing(folder):
+        with writing(folder):
             if is_remote(folder):
                 stack.callback(_release, marker)
                 _claims[marker] = None
@@ -274,7 +279,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def writing(folder: Path | str) -> Iterator[None]:
     try:
         yield
     except filelock.Timeout:

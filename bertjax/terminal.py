@@ -1,15 +1,28 @@
 """The one console for progress, so that log lines and progress bars do not tear each other."""
 
 import logging
+import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from rich.cells import cell_len
 from rich.console import Console
 
 T = TypeVar("T")
 
-console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+def discard(stream: IO[str]) -> None:
+    """For a stream whose reader has gone. Every later write would fail, even the flush at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Work goes on with nobody to watch it. Rich would exit, before a run could save."""
+        discard(self.file)
+
+
+console = _Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 class _Handler(logging.Handler):

@@ -74,7 +74,13 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
+def respell(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new, 1))
+
+
 DAMAGE = {
+    "a bit of a name": lambda step: respell(step / "info" / "metadata", "encoder", "encodes"),
     "a bit of a weight": lambda step: flip(largest(step / "params")),
     "moments cut short": lambda step: cut(largest(step / "optimizer")),
     "no record": lambda step: shutil.rmtree(step / "info"),
@@ -164,7 +170,9 @@ def files_up_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
-def test_a_disk_that_fills_during_a_save_keeps_the_step_before(whole, run, capsys, monkeypatch):
+def test_a_disk_that_fills_during_a_save_keeps_the_step_before(
+    whole, run, capsys, caplog, monkeypatch
+):
     shutil.rmtree(run / "checkpoints" / "4")
     save = Saver.save
 
@@ -177,6 +185,7 @@ def test_a_disk_that_fills_during_a_save_keeps_the_step_before(whole, run, capsy
         patch.setattr(Saver, "save", cramped)
         assert command(whole, run) == 2
     assert "earlier steps are still whole: File too large. Free some" in capsys.readouterr().err
+    assert not [record for record in caplog.records if record.exc_info]
     assert saved_steps(run) == [2]
     assert_ends_alike(whole, run)
 
@@ -230,6 +239,36 @@ def test_a_closed_pipe_ends_quietly(tiny_model, tmp_path):
         assert process.stdout.readline()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def program(command, **streams):
+    """Runs the program with a stand-in for its command, which has a body of one line."""
+    script = f"""
+import runpy, signal, time
+from bertjax.cli import main
+from bertjax.terminal import console
+class Finalized:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+def command(arguments):
+    {command}
+main._run = command
+runpy.run_module("bertjax", run_name="__main__")
+"""
+    return subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, **streams)
+
+
+def test_ctrl_c_inside_a_finalizer_is_not_lost():
+    result = program("Finalized(); time.sleep(20)", stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (130, b"\nInterrupted.\n")
+
+
+def test_work_outlives_the_reader_of_its_log():
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = program("console.print('step 1'); console.print('2'); print('saved')", stderr=writer)
+    os.close(writer)
+    assert (result.returncode, result.stdout) == (0, b"saved\n")
 
 
 def test_with_no_network_a_cached_model_opens_and_another_is_explained(tiny_model, tmp_path):

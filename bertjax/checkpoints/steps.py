@@ -63,7 +63,7 @@ def first_whole(choices: Sequence[int], read: Callable[[int], T]) -> tuple[int, 
         if damage:
             log.warning(" ".join([*damage, f"Step {step:,} is used instead."]))
         return step, result
-    remedy = "Restore it from a copy. To use the weights of another step, give RUN@STEP."
+    remedy = "Restore it from a copy. If the run has a whole step, RUN@STEP gives its weights."
     raise DamagedError("\n".join([*damage, remedy]))
 
 
@@ -85,9 +85,16 @@ class _KeepBest:
         return [checkpoint.step == self.step for checkpoint in checkpoints]
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax logs a full disk once for every array, before it raises the error that we explain."""
+    return not disk_fault(f"{record.getMessage()} {record.exc_info}")
+
+
 class Saver:
     def __init__(self, run: Path, config: CheckpointConfig) -> None:
         logging.getLogger("absl").setLevel(logging.ERROR)
+        for library in ("absl", "asyncio"):
+            logging.getLogger(library).addFilter(_is_news)
         self._folder = files.absolute(run / "checkpoints")
         policies = ocp.checkpoint_managers
         self._milestone, self._best = config.milestone, _KeepBest()
@@ -125,7 +132,7 @@ class Saver:
         info |= {"best": best, "threshold": threshold}
         info["checksums"] = {"params": checksums(params), "optimizer": checksums(moments)}
         items = ocp.args.Composite(
-            info=ocp.args.JsonSave(info),
+            info=ocp.args.JsonSave(info | {"digest": files.digest(info)}),
             params=ocp.args.PyTreeSave(params),
             optimizer=ocp.args.PyTreeSave(moments),
         )
@@ -176,11 +183,14 @@ def _is_milestone(run: Path, step: int) -> bool:
 def _info(run: Path, step: int) -> dict[str, Any]:
     path = run / "checkpoints" / str(step) / "info" / "metadata"
     try:
-        return files.read_record(path, KIND, VERSION)
+        info = files.read_record(path, KIND, VERSION)
     except LaterFormatError:
         raise
     except UserError as error:
         raise _damaged(run, step, str(error)) from None
+    if info.pop("digest", None) not in (None, files.digest(info)):
+        raise _damaged(run, step, "info/metadata is not as it was saved")
+    return info
 
 
 def _damaged(run: Path, step: int, cause: str) -> DamagedError:

@@ -1,7 +1,6 @@
 """Picks the command, and turns errors into messages and exit statuses."""
 
 import io
-import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from bertjax.errors import (
     disk_fault,
     suggestion,
 )
-from bertjax.terminal import console, show_log
+from bertjax.terminal import console, discard, show_log
 
 # Each parses its flags before it imports its work, so that --help is quick.
 COMMANDS: dict[str, Callable[[list[str], bool], Results]] = {
@@ -57,8 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("\nInterrupted.", 128 + signal.SIGINT)
     except BrokenPipeError:
-        # Python would otherwise complain again when it flushes stdout at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
         return 141
     except MemoryError:
         return _fail("Error: This machine's memory is full. Give less data, or a smaller batch.", 1)
@@ -89,5 +87,8 @@ def _run(arguments: list[str]) -> None:
 
 
 def _fail(message: str, status: int) -> int:
-    print(message, file=sys.stderr)
+    try:
+        print(message, file=sys.stderr)
+    except BrokenPipeError:
+        discard(sys.stderr)
     return status

@@ -65,7 +65,7 @@ def prepare(
                 logger.info("The text, tokenizer or settings have changed: rebuilding %s.", folder)
             building.start_afresh(folder, key)
         else:
-            logger.info("Resuming the half-built token store %s.", folder)
+            logger.info("Building the rest of the token store %s.", folder)
         save_tokenizer(tokenizer, folder / "tokenizer")
         most = max(1, sum(source.size for source in sources) // BYTES_PER_WORKER)
         count = min(most, config.workers or workers.usable_cores())

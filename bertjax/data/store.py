@@ -102,8 +102,8 @@ def check_shard(folder: Path, shard: Shard, shown_as: Path | None = None) -> Non
 
 def damaged(path: Path, cause: str) -> DamagedError:
     return DamagedError(
-        f"{path} is damaged: {cause}. Restore it from a copy. Or delete its shard's folder, and "
-        "run bertjax prepare with the same text and tokenizer, and the store as --out."
+        f"{path} is damaged: {cause}. Restore it from a copy. Or run bertjax prepare with the same "
+        "text and tokenizer, and the store as --out; in a bucket, first delete the shard's folder."
     )
 
 

@@ -126,13 +126,11 @@ class Tokenizer:
             "nfc": self.nfc,
             "fingerprint": self.fingerprint,
         }
-        try:
+        with files.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             for name, content in contents.items():
                 files.write_atomically(folder / name, content)
             files.write_record(folder / RECORD, KIND, VERSION, record)
-        except OSError as error:
-            raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
 
 
 def utf8(text: str) -> bytes:

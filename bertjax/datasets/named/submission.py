@@ -21,11 +21,9 @@ def write_submission(
     else:
         rows = (f"{key}\t{_cell(benchmark, value)}\n" for key, value in pairs)
         text = "index\tprediction\n" + "".join(rows)
-    try:
+    with files.writing(path):
         folder.mkdir(parents=True, exist_ok=True)
         files.write_atomically(path, text.encode())
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
     return path
 
 

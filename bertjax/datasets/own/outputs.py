@@ -65,11 +65,9 @@ def open_outputs(path: str, inputs: Inputs, fields: Fields, overwrite: bool) -> 
         return {**row.values, **dict(zip(names, (*added, row.problem), strict=True))}
 
     with contextlib.ExitStack() as stack:
-        try:
+        with files.writing(path):
             target.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(files.atomic_file(target))
-        except OSError as error:
-            raise UserError(f"Cannot write {path}: {error.strerror}.") from None
         write = stack.enter_context(writers.open_writer(file, form, zipped, types, marked))
         yield Outputs(lambda row, result: write(values(row, result)))
 
