@@ -11,7 +11,7 @@ from bertjax.data.order import Order
 from bertjax.datasets.items import Dataset
 from bertjax.errors import UserError
 from bertjax.inference.predicting import count, encoded, report_long_texts
-from bertjax.inference.reading import PACKED_ROW
+from bertjax.inference.row_lengths import PACKED_ROW
 from bertjax.sharding.mesh import local_row_shards
 from bertjax.tasks.labelled import LabelledTask
 from bertjax.training.layout import layout_for

@@ -2,24 +2,27 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
 from bertjax.data.marked import Marked
-from bertjax.data.packing import best_fit
 from bertjax.inference.network import Network, power_of_two
+from bertjax.inference.row_lengths import apart, together
 from bertjax.sharding.hosts import fetch
 from bertjax.sharding.mesh import row_shards
 
 T = TypeVar("T")
+Members = list[tuple[int, int]]
+"""The numbers of a batch's requests, each with its first slot in the batch."""
 
 # Tokens in a batch, for each shard of the rows.
 BATCH_TOKENS = {"cpu": 1024, "gpu": 16_384, "tpu": 16_384}
 BATCHES_PACKED_TOGETHER = 16
-PACKED_ROW = 128
-"""What the fast attention kernels want, and enough for short texts to fill a row well."""
+# The batches for which another length of row is worth compiling, where that has been measured.
+WORTH_A_SHAPE = {"cpu": 2}
 # Logits are made for this many marks at a time, for each shard.
 MARKS = {"cpu": 256, "gpu": 2048, "tpu": 2048}
 
@@ -44,6 +47,7 @@ class Reader:
         platform, shards = network.mesh.devices.flat[0].platform, row_shards(network.mesh)
         self._batch_tokens = BATCH_TOKENS.get(platform, BATCH_TOKENS["gpu"]) * shards
         self._marks = MARKS.get(platform, MARKS["gpu"]) * shards
+        self._worth_a_shape = WORTH_A_SHAPE.get(platform, math.inf) * self._batch_tokens
 
     def read(
         self, jobs: Iterable[tuple[T, int, Iterable[Marked]]], params: Any = None
@@ -69,30 +73,36 @@ class Reader:
         if group:
             yield from self._run_group(group, params)
 
-    def _run_group(self, group: list[Marked], params: Any) -> list[np.ndarray]:
-        network, lengths = self._network, np.array([len(request.tokens) for request in group])
-        shared = min(int(lengths.sum()), PACKED_ROW) if self._pack else 0
-        length = network.length_bucket(max(int(lengths.max()), shared))
-        rows, offsets = best_fit(lengths if self._pack else np.full(len(group), length), length)
-        per_batch = self._rows or network.row_bucket(max(1, self._batch_tokens // length))
-        batches: dict[int, list[tuple[int, int]]] = {}
-        for number, (row, offset) in enumerate(zip(rows, offsets, strict=True)):
-            batches.setdefault(row // per_batch, []).append(
-                (number, row % per_batch * length + offset)
+    def _batches(self, group: list[Marked]) -> Iterator[tuple[int, Members]]:
+        """Each with the length of its rows."""
+        network, sizes = self._network, np.array([len(request.tokens) for request in group])
+        if self._pack:
+            plan = together(
+                sizes, network.length_bucket, network.config.hidden, self._worth_a_shape
             )
+        else:
+            plan = apart(sizes, network.length_bucket)
+        for length, *places in plan:
+            per_batch = self._rows or network.row_bucket(max(1, self._batch_tokens // length))
+            batches: dict[int, Members] = {}
+            for number, row, offset in zip(*places, strict=True):
+                slot = row % per_batch * length + offset
+                batches.setdefault(row // per_batch, []).append((int(number), int(slot)))
+            yield from ((length, members) for members in batches.values())
 
+    def _run_group(self, group: list[Marked], params: Any) -> list[np.ndarray]:
+        batches = list(self._batches(group))
         results: list[Any] = [None] * len(group)
-        launched = (self._launch(group, members, length, params) for members in batches.values())
-        for members, collect in zip(batches.values(), _one_ahead(launched), strict=True):
+        launched = (self._launch(group, members, length, params) for length, members in batches)
+        for (_, members), collect in zip(batches, _one_ahead(launched), strict=True):
             ends = np.cumsum([len(group[number].marks) for number, _ in members])
             for (number, _), part in zip(members, np.split(collect(), ends[:-1]), strict=True):
                 results[number] = part
         return results
 
     def _launch(
-        self, group: list[Marked], members: list[tuple[int, int]], length: int, params: Any
+        self, group: list[Marked], members: Members, length: int, params: Any
     ) -> Callable[[], np.ndarray]:
-        """`members` are the numbers of some requests, each with its first slot in the batch."""
         network = self._network
         count = network.row_bucket(max(slot for _, slot in members) // length + 1)
         tokens, positions, types, ids = arrays = np.zeros((4, count * length), np.int32)

@@ -15,6 +15,7 @@ from bertjax.kernels.chips import has_tpu
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 MADV_HUGEPAGE = 14
+USERS_SETTINGS = ("MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_")
 
 
 def keep_freed_memory() -> None:
@@ -23,6 +24,8 @@ def keep_freed_memory() -> None:
 
     This works fully only before JAX starts its threads, so it cannot ask JAX for the device.
     """
+    if any(name in os.environ for name in USERS_SETTINGS):
+        return
     accelerator = has_tpu() or find_spec("jax_plugins")
     on_cpu = jax.config.values["jax_platforms"] == "cpu" or not accelerator
     if on_cpu and platform.libc_ver()[0] == "glibc":

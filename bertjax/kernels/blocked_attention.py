@@ -69,7 +69,8 @@ def _block(rate: float, *inputs: Any) -> Array:
 def _forward(
     rate: float, query: Array, key: Array, value: Array, mask: Array, hashes: Hashes | None
 ) -> tuple[Array, tuple[Any, ...]]:
-    scores_RHLM = jnp.where(mask, _dot(query, key, 3), -1e30)
+    # The compiler can fuse a sum with the products on either side, but not a selection.
+    scores_RHLM = _dot(query, key, 3) + jax.lax.optimization_barrier(jnp.where(mask, 0.0, -1e30))
     weights_RHLM = jnp.exp(scores_RHLM - scores_RHLM.max(-1, keepdims=True))
     total_RHL1 = weights_RHLM.sum(-1, keepdims=True)
     kept_RHLM = drop_attention(weights_RHLM, hashes, rate)

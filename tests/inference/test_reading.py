@@ -194,6 +194,15 @@ def test_a_stream_of_many_texts_keeps_its_order_and_reads_only_a_little_ahead(sm
         assert_close("text", vectors[number], states[0].mean(0))
 
 
+def test_short_texts_beside_a_long_one_match_transformers(with_reference):
+    model, reference, tokenizer = with_reference("google/bert_uncased_L-2_H-128_A-2")
+    texts = [f"{number} sheep " * (200 if number == 7 else 1 + number % 9) for number in range(300)]
+    vectors = model.embed(texts)
+    for number in range(0, 300, 7):
+        states = reference.bert(**tokenizer(texts[number], return_tensors="pt")).last_hidden_state
+        assert_close("text", vectors[number], states[0].mean(0))
+
+
 def test_empty_inputs_keep_their_places(small):
     model = small("gpt2")[2]
     assert [len(rows) for rows in model.embed(["", "a b", ""], level="word")] == [0, 2, 0]

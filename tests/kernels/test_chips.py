@@ -50,17 +50,24 @@ def test_a_chip_or_a_named_platform_is_left_to_jax(
     assert len(calls) == replaced
 
 
-@pytest.mark.parametrize("chip", [False, True])
-def test_the_allocator_goes_by_the_chip_and_not_by_libtpu(monkeypatch, platforms, chip):
+@pytest.mark.parametrize(("chip", "own"), [(False, False), (True, False), (False, True)])
+def test_the_allocator_goes_by_the_chip_and_the_user_but_not_by_libtpu(
+    monkeypatch, platforms, chip, own
+):
     calls = []
+    for name in allocator.USERS_SETTINGS:
+        monkeypatch.delenv(name, raising=False)
+    if own:
+        monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "1000000")
     library = SimpleNamespace(mallopt=lambda *given: calls.append(given))
     monkeypatch.setattr(allocator, "ctypes", SimpleNamespace(CDLL=lambda _: library))
+    monkeypatch.setattr(allocator, "_ask_for_huge_pages", lambda: None)
     monkeypatch.setattr(allocator, "has_tpu", lambda: chip)
     monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("glibc", "2.36"))
     monkeypatch.setattr(allocator, "find_spec", lambda name: name == "libtpu")
     platforms(None)
     allocator.keep_freed_memory()
-    assert bool(calls) != chip
+    assert bool(calls) != (chip or own)
 
 
 def test_the_users_own_flags_win(monkeypatch):
