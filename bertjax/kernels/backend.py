@@ -86,7 +86,7 @@ def choose_attention(
         interpret, dtype = device.platform != "gpu", choose_dtype(compute, device)
         options = {"direction": model.direction, "rate": model.attention_dropout}
         kernel = spread(functools.partial(fused_attention.attend, interpret=interpret, **options))
-        obstacle = fused_attention.obstacle(length, model.head_size)
+        obstacle = fused_attention.obstacle(length, model.head_size, interpret=interpret)
         if not (obstacle or interpret):
             obstacle = disagreement(kernel, model, (shards, length), packed, dtype)
         label = "fused attention" + (" (interpreted: this is no GPU)" if interpret else "")

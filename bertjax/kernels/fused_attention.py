@@ -6,8 +6,10 @@ results repeat bit for bit. In a kernel, Q and M are a block's queries and keys,
 """
 
 import functools
+import importlib
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -57,11 +59,21 @@ def attend(
     return _attend(settings, _Inputs(query, key, value, ids_RL, *(hashes or unused)))
 
 
-def obstacle(length: int, head_size: int) -> str | None:
+def triton() -> ModuleType | None:
+    """Pallas's backend for these kernels. Without it, they can only be interpreted."""
+    try:
+        return importlib.import_module("jax.experimental.pallas.triton")
+    except ImportError:
+        return None
+
+
+def obstacle(length: int, head_size: int, *, interpret: bool) -> str | None:
     if length % SMALLEST_BLOCK:
         return f"it needs a length that is a multiple of {SMALLEST_BLOCK}"
     if head_size < SMALLEST_BLOCK or head_size & (head_size - 1):
         return f"it needs a head size that is a power of two, from {SMALLEST_BLOCK} on"
+    if not (interpret or triton()):
+        return "it needs Pallas's Triton backend, which only JAX 0.11 and earlier have"
     return None
 
 
@@ -96,9 +108,9 @@ def _launch(
 ) -> list[Array]:
     """Runs a kernel for each block of positions of each row and head."""
     from jax.experimental import pallas
-    from jax.experimental.pallas import triton
 
     rows, length, heads, size = given[0].query.shape
+    backend = None if settings.interpret else triton()
 
     def part(x: Any, extent: int, moves: int) -> Any:
         """`x` is [R, L], [R, H, L] or [R, L, H, K]."""
@@ -117,7 +129,7 @@ def _launch(
         grid=(length // settings.block, heads, rows),
         in_specs=jax.tree.map(lambda x: part(x, length, 0), given),
         out_specs=[part(x, settings.block, 1) for x in results],
-        compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
+        compiler_params=backend.CompilerParams(num_warps=4, num_stages=2) if backend else None,
         interpret=settings.interpret,
         name=f"attention{kernel.__name__}",
     )(*given)

@@ -1,5 +1,6 @@
 import functools
 import re
+import sys
 from types import SimpleNamespace
 
 import jax
@@ -90,9 +91,10 @@ def test_cudnn_matches_pytorch_on_a_gpu(direction, packed):
 
 @pytest.mark.parametrize("direction", ["both", "left", "right"])
 def test_fused_attention_drops_the_weights_that_the_reference_drops(direction):
-    """This is the check at start-up. On a GPU, it runs the real kernels."""
+    """This is the check at start-up. On a GPU with Triton, it runs the real kernels."""
+    compiled = jax.default_backend() == "gpu" and fused_attention.triton()
     model = ModelConfig(hidden=64, heads=2, direction=direction, attention_dropout=0.3)
-    options = {"direction": direction, "interpret": jax.default_backend() != "gpu"}
+    options = {"direction": direction, "interpret": not compiled}
 
     def verdict(rate):
         kernel = functools.partial(fused_attention.attend, rate=rate, **options)
@@ -102,6 +104,7 @@ def test_fused_attention_drops_the_weights_that_the_reference_drops(direction):
     assert direction != "both" or "off the reference" in verdict(0.29)
 
 
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="this JAX has no Triton backend")
 @pytest.mark.parametrize("direction", ["both", "left"])
 def test_fused_attention_lowers_to_triton_for_a_gpu(direction):
     def gradients(x, ids):
@@ -158,6 +161,15 @@ def test_dropout_is_never_switched_off_for_a_kernel(name):
 def test_fused_attention_refuses_a_length_that_it_cannot_cut_into_blocks():
     with pytest.raises(UserError, match="multiple of 16"):
         choose(H100, length=100, attention="fused")
+
+
+def test_without_triton_fused_attention_is_refused_on_a_gpu_and_interpreted_elsewhere(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    with pytest.raises(UserError, match=r"only JAX 0\.11 and earlier"):
+        choose(H100, attention="fused")
+    kernel, _ = choose(CPU, attention="fused")
+    with jax.default_matmul_precision("highest"):
+        check_against_pytorch(kernel, "both", True, np.float32, 2e-5)
 
 
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine without cuDNN")
