@@ -86,7 +86,8 @@ def new_state(
         params = pretrained.load_stored(like.params)
         if fresh := [name for name in heads if name not in params["heads"]]:
             log.warning(
-                f"The initial model lacks these heads, which start random: {', '.join(fresh)}."
+                f"The initial model lacks these heads, which start random: {', '.join(fresh)}. "
+                "That is expected for a new task."
             )
             params["heads"] |= random(lambda tree: {name: tree["heads"][name] for name in fresh})
     zeros = jax.jit(zero_moments, out_shardings=shardings_of(like.moments))
