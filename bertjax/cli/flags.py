@@ -1,6 +1,7 @@
 """Command-line flags for the fields of a config."""
 
 import dataclasses
+import re
 import typing
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -73,17 +74,30 @@ def _spelt_out(default: Any, flags: list[str]) -> list[str]:
             continue
         name = field_name(flag)
         if name not in fields:
-            known = [f"--{field.replace('_', '-')}" for field in fields]
-            last = "learning-rate" if name == "lr" else name.replace("_", "-")
-            nested = [other for other in known if other.endswith(f".{last}")]
             given = flag.partition("=")[0]
-            advice = f"Did you mean {' or '.join(nested)}?" if nested else suggestion(given, known)
-            raise UserError(f"There is no flag {given}. {advice}")
+            raise UserError(f"There is no flag {given}. {_advice(name, list(fields))}")
         if any(other.startswith("--") and field_name(other) == name for other in flags[:at]):
             raise UserError(f"{flag} is given twice. Give it once, with all its values.")
         bare = "=" not in flag and (at + 1 == len(flags) or flags[at + 1].startswith("--"))
         spelt += [flag, "True"] if bare and _is_switch(default, name) else [flag]
     return spelt
+
+
+def _advice(name: str, fields: list[str]) -> str:
+    """The right name may be in a group, in another group, or have its words in another order."""
+
+    def flag(field: str) -> str:
+        return f"--{field.replace('_', '-')}"
+
+    def words(field: str) -> set[str]:
+        return {word.removesuffix("s") for word in re.split("[._]", field)}
+
+    last = "learning_rate" if name == "lr" else name.rpartition(".")[2]
+    meant = [field for field in fields if words(field) == words(name)]
+    meant = meant or [field for field in fields if field.rpartition(".")[2] == last]
+    if meant:
+        return f"Did you mean {' or '.join(map(flag, meant))}?"
+    return suggestion(flag(name), map(flag, fields))
 
 
 def _is_switch(config: Any, name: str) -> bool:
