@@ -49,6 +49,9 @@ def hub(tmp_path, monkeypatch):
 @pytest.fixture
 def data_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    # A new builder would look for its set in Google's bucket, and leave a temporary folder.
+    lookup = "tensorflow_datasets.core.DatasetInfo.initialize_from_bucket"
+    monkeypatch.setattr(lookup, lambda info: None)
     with only_this_machine():
         yield tmp_path / "tfds"
 
