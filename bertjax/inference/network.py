@@ -66,7 +66,7 @@ class Network:
         def call(*arguments: Any) -> Any:
             result = jitted(*arguments)
             if traces and (seconds := time.perf_counter() - traces.pop()) > WORTH_LOGGING:
-                log.info(f"Compiled {name.replace('_', ' ')} in {seconds:.1f} s.")
+                log.info(f"Compiled the {name.replace('_', ' ')} step in {seconds:.1f} s.")
             return result
 
         return call
