@@ -47,6 +47,8 @@ def run(config: ReproduceConfig) -> dict[str, Any]:
     cluster.join(config.hosts)
     hosts.check_alike(flatten(config))
     sets = read_sets(table.sets)
+    runner, cells = Runner(config, sets, folder), list[Scored]()
+    planned = [(cell, _checked_jobs(cell, config, runner, sets)) for cell in table.cells]
     with hosts.claim_shared_folder(folder, KIND, RECORD):
         hosts.on_leader(lambda: _keep_record(folder / RECORD))
         if config.download:
@@ -55,14 +57,11 @@ def run(config: ReproduceConfig) -> dict[str, Any]:
             )
             needed = [sets[name] for name in dict.fromkeys(names)]
             hosts.on_leader(lambda: download_missing(needed, root))
-        runner, cells = Runner(config, sets, folder), list[Scored]()
-        for cell in table.cells:
+        for cell, jobs in planned:
             if cell.recipe.mean_of and not cell.recipe.absent:
                 cells.append(scoring.as_mean(cell, cells))
             else:
-                cells.append(
-                    _score(cell, jobs_for(cell.recipe, sets, config), runner, sets, cell in wanted)
-                )
+                cells.append(_score(cell, jobs, runner, sets, cell in wanted))
         report, stem = _report(table, config, cells), _stem(table, config)
         hosts.on_leader(lambda: write_report(report, folder, stem))
     return report | {"markdown": str(folder / f"{stem}.md")}
@@ -84,6 +83,19 @@ def _keep_record(path: Path) -> None:
         files.read_record(path, KIND, VERSION)
     else:
         files.write_record(path, KIND, VERSION, {})
+
+
+def _checked_jobs(
+    cell: Cell, config: ReproduceConfig, runner: Runner, sets: dict[str, DataSet]
+) -> list[Job]:
+    """A misspelt setting shows now, and not after the hours that earlier cells take."""
+    try:
+        jobs = jobs_for(cell.recipe, sets, config)
+        for job in jobs:
+            runner.check(job)
+    except UserError as error:
+        raise UserError(f"In {config.table}, for {cell.row}, {cell.column}: {error}") from None
+    return jobs
 
 
 def _score(

@@ -9,7 +9,7 @@ import pytest
 
 import bertjax
 from bertjax import files, remote
-from bertjax.checkpoints.steps import Saver, saved_steps
+from bertjax.checkpoints.steps import Saver, holds_checkpoints, saved_steps
 from bertjax.config import EvaluateConfig, ExportConfig, PrepareConfig, TokenizerConfig
 from bertjax.data.caching import cache_shards
 from bertjax.data.corpus import Corpus
@@ -131,6 +131,19 @@ def test_mistakes_with_a_bucket_are_named(bucket):
         bertjax.load(f"{bucket}/nothing")
     with pytest.raises(UserError, match="only gs://"):
         files.any_path("s3://bucket/run")
+
+
+def test_a_sweep_in_a_bucket_holds_a_checkpoint_once_it_is_committed(bucket):
+    sweep = files.any_path(f"{bucket}/sweep")
+    found = [holds_checkpoints(sweep)]
+    for name in (
+        "sweep.json",
+        "seed-1/checkpoints/2/a",
+        f"seed-1/checkpoints/2/{remote.COMMITTED}",
+    ):
+        (sweep / name).write_text("x")
+        found.append(holds_checkpoints(sweep))
+    assert found == [False, False, False, True]
 
 
 def test_a_copy_follows_its_object(bucket):

@@ -36,6 +36,13 @@ def saved_steps(run: Path) -> list[int]:
     return sorted(int(path.name) for path in steps)
 
 
+def holds_checkpoints(folder: Path) -> bool:
+    """Whether a run, or any run of a sweep, has something to resume from."""
+    return folder.is_dir() and any(
+        saved_steps(run) for run in (folder, *folder.iterdir()) if (run / "checkpoints").is_dir()
+    )
+
+
 def candidates(run: Path, step: int | None) -> list[int]:
     """The step that is named, or else the best if the run chooses one, or else all from the latest
     down, for `first_whole`."""

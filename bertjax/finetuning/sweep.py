@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from bertjax import files
+from bertjax.checkpoints import fingerprints
 from bertjax.checkpoints.finetune_record import check_same_data, check_same_settings
 from bertjax.checkpoints.locate import SWEEP_KIND, SWEEP_RECORD, SWEEP_VERSION
+from bertjax.checkpoints.steps import holds_checkpoints
 from bertjax.config import FinetuneConfig, SweepConfig
 from bertjax.config.fields import from_dict
 from bertjax.errors import DivergedError, UserError
@@ -31,9 +33,9 @@ def run_sweep(
     folder, grid = files.output_path(config.out, bucket=True), _grid(config)
     seeds = tuple(dict.fromkeys(config.sweep.seeds or [config.seed]))
     with hosts.claim_shared_folder(folder, SWEEP_KIND, SWEEP_RECORD):
-        results = hosts.on_leader(lambda: _earlier_results(folder, config, own, data))
+        results, models = hosts.on_leader(lambda: _earlier(folder, config, own, data))
         record: Result = {"config": dataclasses.asdict(config), "own_task": own}
-        record |= {"data": data, "results": results}
+        record |= {"data": data, "models": models, "results": results}
         settings: list[Result] = []
         for number, setting in enumerate(grid):
             names = [_name(setting | {"seed": seed}) for seed in seeds]
@@ -42,6 +44,8 @@ def run_sweep(
                     log.info(
                         f"Run {number * len(seeds) + place} of {len(grid) * len(seeds)}: {name}"
                     )
+                    record["models"] = _same_models(config, record["models"])
+                    _write(folder, record)
                     results[name] = _attempt(run, _one(config, setting, seed, folder / name))
                     _write(folder, record)
             settings.append(setting | _summary(names, results))
@@ -96,17 +100,32 @@ def _name(setting: Result) -> str:
     return "_".join(f"{key.replace('_', '-')}-{value:.12g}" for key, value in setting.items())
 
 
-def _earlier_results(
+def _earlier(
     folder: Path, config: FinetuneConfig, own: str | None, data: Result
-) -> dict[str, Result]:
+) -> tuple[dict[str, Result], dict[str, str]]:
+    """The results so far, and the models' fingerprints. A start that saved nothing is forgotten."""
     if not (folder / SWEEP_RECORD).exists():
-        return {}
+        return {}, {}
     record = files.read_record(folder / SWEEP_RECORD, SWEEP_KIND, SWEEP_VERSION)
+    if not (record["results"] or holds_checkpoints(folder)):
+        return {}, {}
     check_same_settings(
         from_dict(FinetuneConfig, record["config"]), config, record["own_task"], own
     )
     check_same_data(record["data"], data, config.out)
-    return record["results"]
+    return record["results"], record.get("models", {})
+
+
+def _same_models(config: FinetuneConfig, before: dict[str, str]) -> dict[str, str]:
+    """Each run reads its model afresh, and a mean over two models would be a wrong number."""
+    names = filter(None, (config.model, config.head.partner))
+    now = hosts.on_leader(lambda: {name: fingerprints.of_model(name) for name in names})
+    if changed := [name for name in before if before[name] != now[name]]:
+        raise UserError(
+            f"{changed[0]} has changed since the sweep in {config.out} began. Put it back to "
+            "resume, or give another --out. For a run that is still training, give RUN@STEP."
+        )
+    return now
 
 
 def _attempt(run: Callable[[FinetuneConfig], Result], config: FinetuneConfig) -> Result:

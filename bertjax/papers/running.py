@@ -12,8 +12,10 @@ from typing import Any
 import jax
 
 from bertjax import evaluate, files, finetune, prepare, pretrain, probe
+from bertjax.checkpoints import fingerprints
 from bertjax.checkpoints.locate import locate
 from bertjax.checkpoints.run_record import MAY_CHANGE
+from bertjax.checkpoints.steps import holds_checkpoints
 from bertjax.config import (
     ComputeConfig,
     EvaluateConfig,
@@ -26,7 +28,7 @@ from bertjax.config.fields import flatten, from_dict
 from bertjax.data.workers import usable_cores
 from bertjax.datasets.opening import find_subject, is_one_set
 from bertjax.errors import DivergedError, UserError
-from bertjax.papers import fingerprints, sets
+from bertjax.papers import sets
 from bertjax.papers.jobs import Job, nested, pretraining_config
 from bertjax.papers.tables import Settings
 from bertjax.presets import merge
@@ -35,7 +37,7 @@ from bertjax.sharding import hosts
 
 log = logging.getLogger(__name__)
 
-KIND, VERSION = "job", 1
+KIND, START_KIND, VERSION = "job", "job-start", 1
 Record = dict[str, Any]
 # A resumed run may change these three as well, but they bear on its result.
 _NO_BEARING = tuple(name for name in MAY_CHANGE if name not in ("evaluation.", "skip", "stop_at"))
@@ -63,6 +65,11 @@ class Runner:
                 return None
             found.append((each.name, record))
         return found
+
+    def check(self, job: Job) -> None:
+        """Finds a mistake in its settings, with no need of its data."""
+        for each in job.with_earlier():
+            self.config_of(each, {"tasks": {}} if each.command == "probe" else {})
 
     def run(self, job: Job) -> None:
         """All the data is looked for first, so that nothing is pretrained in vain."""
@@ -198,6 +205,8 @@ class Runner:
         if job.command != "pretrain" and (model := job.settings.get("model")):
             with _as_missing():
                 hosts.leader_first(lambda: locate(model))
+        if job.command in ("pretrain", "finetune"):
+            hosts.on_leader(lambda: self._note_start(job, made_from))
         log.info(f"\n{job.command}: {job.name}")
         record = {"command": job.command, "settings": job.settings, "data": data}
         record |= {"made_from": made_from, "hardware": _hardware() + _precision(job, config)}
@@ -208,6 +217,19 @@ class Runner:
         # Compiled programs and weights would pile up over a table's many runs.
         jax.clear_caches()
         gc.collect()
+
+    def _note_start(self, job: Job, made_from: Settings) -> None:
+        """A run resumes from its checkpoint, so it would not see that its model is another now."""
+        path, run = self._out / "started" / f"{job.name}.json", self._out / "runs" / job.name
+        if path.exists() and holds_checkpoints(run):
+            if changes := _changes(files.read_record(path, START_KIND, VERSION), made_from):
+                raise UserError(
+                    f"{run} was begun before a change to {', '.join(changes)}. Give another "
+                    "--out, or remove that folder."
+                )
+            return
+        path.parent.mkdir(exist_ok=True)
+        files.write_record(path, START_KIND, VERSION, {"made_from": made_from})
 
 
 def _changes(record: Record, now: Settings) -> list[str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -136,21 +137,31 @@ def test_ones_own_metric_may_be_better_when_lower_in_a_run_and_in_a_sweep(tiny_m
         bertjax.finetune.run(changed(config, out=str(tmp_path / "other")), Contrary)
 
 
-def test_a_signal_during_the_last_evaluation_ends_a_sweep(tiny_model, tmp_path, monkeypatch):
+def test_a_signal_ends_a_sweep_which_resumes_only_with_its_model(tiny_model, tmp_path, monkeypatch):
     def interrupted(*arguments):
         signal.raise_signal(signal.SIGTERM)
         return judge(*arguments)
 
     judge, short = Judge.__call__, {"steps": 2, "evaluation": {"every": 2}}
-    config = tuning_config(
-        tiny_model("bert"), "classify", tmp_path, sweep={"seeds": [1, 2]}, **short
-    )
+    model = shutil.copytree(tiny_model("bert"), tmp_path / "model")
+    config = tuning_config(model, "classify", tmp_path, sweep={"seeds": [1, 2]}, **short)
+    with pytest.raises(UserError, match="has 2 layers"):
+        bertjax.finetune.run(changed(config, freeze=3))
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         patch.setattr(Judge, "__call__", interrupted)
         bertjax.finetune.run(config)
     assert saved_steps(tmp_path / "run" / "seed-1") == [2]
     assert not (tmp_path / "run" / "seed-2").exists()
-    assert bertjax.finetune.run(config)["sweep"][0]["runs"] == ["seed-1", "seed-2"]
+
+    weights = (path := model / "model.safetensors").read_bytes()
+    path.write_bytes(weights[:-4] + np.float32(0.125).tobytes())
+    with pytest.raises(UserError, match="model has changed since the sweep"):
+        bertjax.finetune.run(config)
+    path.write_bytes(weights)
+    result = bertjax.finetune.run(config)
+    assert result["sweep"][0]["runs"] == ["seed-1", "seed-2"]
+    shutil.rmtree(model)
+    assert bertjax.finetune.run(config) == result
 
 
 def unchanged_parts(model, run):

@@ -3,16 +3,18 @@
 import json
 import math
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import bertjax
 from bertjax import files
+from bertjax.checkpoints import fingerprints
 from bertjax.cli.main import main
 from bertjax.config import ComputeConfig, ReproduceConfig
 from bertjax.errors import UserError
-from bertjax.papers import fingerprints, report, running
+from bertjax.papers import report, running
 from tests.probing.miniatures import write
 
 ROWS = "text,label\nred cat,a\nblue dog,b\n"
@@ -86,6 +88,51 @@ def test_a_change_that_keeps_a_files_size_is_seen(table, tmp_path, row, file):
     assert table(row)[0]["status"] == "done"
     (tmp_path / file).write_text((tmp_path / file).read_text().upper())
     assert "was made before a change to the" in table(row)[0]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("row", "saved"),
+    [
+        (TUNED, "checkpoints/1"),
+        (f"{TUNED}, rates = [1e-5, 2e-5]", "learning-rate-1e-05_seed-0/checkpoints/1"),
+        ('corpus = ["corpus"], pretrain.init = "model"', "checkpoints/1"),
+    ],
+)
+def test_an_unfinished_run_is_not_credited_to_a_new_model(table, tmp_path, monkeypatch, row, saved):
+    def cut_short(job, config):
+        if job.command == "prepare":
+            return {}
+        runs.append(Path(config.out))
+        raise UserError("The disk is full.")
+
+    def reason(weights):
+        write(tmp_path / "model/model.safetensors", weights)
+        return table(row)[0]["reason"]
+
+    runs = []
+    monkeypatch.setattr(running, "_call", cut_short)
+    assert reason("aaaa") == reason("bbbb") == "The disk is full."
+    (runs[0] / saved).mkdir(parents=True)
+    assert "was begun before a change to the model model" in reason("aaaa")
+    assert reason("bbbb") == "The disk is full."
+    shutil.rmtree(runs[0])
+    assert reason("aaaa") == "The disk is full."
+
+
+@pytest.mark.parametrize(
+    ("row", "advice"),
+    [
+        (f"{TUNED}, finetune.epoch = 2", "epochs"),
+        (f'{TUNED}, test = "own", evaluate.splt = "dev"', "split"),
+        (f"{PROBED}, probe.sed = 2", "seed"),
+        ('corpus = ["corpus"], pretrain.step = 2', "steps"),
+        ('corpus = ["corpus"], prepare.tokeniser.vocab_size = 99', "tokenizer"),
+    ],
+)
+def test_a_misspelt_setting_is_named_before_any_cell_runs(table, tmp_path, row, advice):
+    with pytest.raises(UserError, match=f"for r1, c: .*Did you mean {advice}"):
+        table(TUNED, row)
+    assert not table.ran and not (tmp_path / "out").exists()
 
 
 def test_a_run_is_known_by_the_weights_of_its_step(tmp_path):

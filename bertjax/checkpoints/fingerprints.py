@@ -1,4 +1,4 @@
-"""Hashes that show whether a job's files or model have changed since it ran."""
+"""Hashes that show whether a model, or the data for one, has changed since a run began."""
 
 from pathlib import Path
 
