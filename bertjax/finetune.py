@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bertjax import __version__, files
-from bertjax.checkpoints import finetune_record
+from bertjax.checkpoints import finetune_record, fingerprints
 from bertjax.checkpoints.finetune_record import FinetuneRecord
 from bertjax.checkpoints.locate import RUN_KIND, RUN_RECORD, find_tokenizer, locate
 from bertjax.checkpoints.pretrained import Pretrained, check_vocabulary, open_pretrained
@@ -120,10 +120,13 @@ def _begin(
                 initial, transfer.starting_point(partner, model, new_ids, False, config.seed)
             )
     spec = planning.with_class_weights(continued or spec, config.class_weights, splits.train)
+    models = {}
     if hosts.is_leader():
+        # A head that is continued brings its partner's weights with it.
+        models = fingerprints.of_models(config.model, None if continued else config.head.partner)
         with files.atomic_folder(folder / "tokenizer") as draft:
             tokenizer.save(draft)
-    return FinetuneRecord(config, model, spec, splits.record), initial
+    return FinetuneRecord(config, model, spec, splits.record, models), initial
 
 
 def _resume(
@@ -133,6 +136,8 @@ def _resume(
     config = recipes.with_recipe(config, splits, record.model, record.task.markers)
     finetune_record.check_same_settings(record.config, config, record.task.own_task, _name(own))
     finetune_record.check_same_data(record.data, splits.record, config.out)
+    if hosts.is_leader():
+        fingerprints.warn_if_changed(record.models, config.out)
     return dataclasses.replace(record, config=config), None
 
 

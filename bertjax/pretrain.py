@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bertjax import __version__, files
+from bertjax.checkpoints import fingerprints
 from bertjax.checkpoints.locate import RUN_KIND, RUN_RECORD
 from bertjax.checkpoints.pretrained import open_pretrained
 from bertjax.checkpoints.run_record import (
@@ -86,7 +87,8 @@ def _begin(config: PretrainConfig, task: Task | None, folder: Path) -> None:
     tokenizer = run_data.settle_tokenizer(config, folder)
     config = resolving.with_vocabulary(config, tokenizer)
     data = run_data.prepare_data(config, tokenizer, folder)
-    write_run_record(folder, RunRecord(config, _name(task), data.as_record(folder)))
+    models = fingerprints.of_models(config.init)
+    write_run_record(folder, RunRecord(config, _name(task), data.as_record(folder), models))
 
 
 def _resume(config: PretrainConfig, task: Task | None, folder: Path) -> None:
@@ -95,6 +97,7 @@ def _resume(config: PretrainConfig, task: Task | None, folder: Path) -> None:
         config = resolving.with_architecture(config, record.config.model)
     config = resolving.with_vocabulary(config, load_tokenizer(folder / "tokenizer"))
     check_resumable(record, config, _name(task))
+    fingerprints.warn_if_changed(record.models, config.out)
     if config.skip:
         # A run that cannot go on is not rolled back.
         run_data.open_stores(config, record.stores, folder)

@@ -94,7 +94,8 @@ def _checked_jobs(
         for job in jobs:
             runner.check(job)
     except UserError as error:
-        raise UserError(f"In {config.table}, for {cell.row}, {cell.column}: {error}") from None
+        where = f"In {config.table}, row {cell.row}, column {cell.column}"
+        raise UserError(f"{where}: {error}") from None
     return jobs
 
 

@@ -186,6 +186,16 @@ def test_the_encoder_loads_for_a_task_that_needs_none_of_the_stored_heads(finish
     assert_trees_close(model.load_stored(like), {"encoder": stored["encoder"], "heads": {}}, 0)
 
 
+def test_resuming_says_that_init_has_other_weights_now(finished, text, tmp_path, caplog):
+    first = shutil.copytree(finished[1], tmp_path / "first")
+    settings = {"steps": 1, "evaluation": {"examples": 0}}
+    config = small_config(out=tmp_path / "second", data=text, init=str(first), **settings)
+    last = pretrain.run(config)
+    assert pretrain.run(config) == last and "has changed" not in caplog.text
+    shutil.rmtree(first / "checkpoints" / str(finished[0].steps))
+    assert pretrain.run(config) == last and "first has changed since" in caplog.text
+
+
 def test_init_takes_a_step_of_a_run_and_says_which_heads_are_new(finished, text, tmp_path, caplog):
     class WithProbe(type(default_task(finished[0]))):
         def heads(self, model, backend):

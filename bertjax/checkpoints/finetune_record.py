@@ -24,6 +24,8 @@ class FinetuneRecord:
     task: TaskSpec
     data: dict[str, dict[str, Any]]
     """The name, size and fingerprint of the train and the dev set."""
+    models: dict[str, str]
+    """The fingerprints of the models that it began from."""
 
 
 def write_finetune_record(folder: Path, record: FinetuneRecord) -> None:
@@ -37,6 +39,7 @@ def read_finetune_record(folder: Path) -> FinetuneRecord:
         from_dict(ModelConfig, body["model"]),
         from_dict(TaskSpec, body["task"]),
         body["data"],
+        body.get("models", {}),
     )
 
 

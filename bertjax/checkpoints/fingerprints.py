@@ -1,11 +1,15 @@
 """Hashes that show whether a model, or the data for one, has changed since a run began."""
 
+import logging
 from pathlib import Path
 
 from bertjax import files, remote
 from bertjax.checkpoints import steps
 from bertjax.checkpoints.locate import FLAX_FILES, HUB_ID, SMALL_FILES, WEIGHT_FILES, locate
 from bertjax.data.sources import find_sources
+from bertjax.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def of_corpus(path: str) -> str:
@@ -32,3 +36,22 @@ def of_model(name: str) -> str:
         return files.digest([steps.saved_checksums(path, step), steps.saved_threshold(path, step)])
     patterns = (*SMALL_FILES, *WEIGHT_FILES, *FLAX_FILES)
     return of_files(*sorted({file for each in patterns for file in path.glob(each)}, key=str))
+
+
+def of_models(*names: str | None) -> dict[str, str]:
+    return {name: of_model(name) for name in names if name}
+
+
+def warn_if_changed(models: dict[str, str], out: str) -> None:
+    """A run needs its first model no more once it has a checkpoint, so that model may be gone."""
+    for name, before in models.items():
+        try:
+            now = of_model(name)
+        except UserError:
+            continue
+        # A folder that is gone may read as a Hub id, whose fingerprint is its name.
+        if now not in (before, name):
+            log.warning(
+                f"{name} has changed since {out} began, and these results come from its earlier "
+                "weights. To train the new ones, give another --out."
+            )

@@ -37,6 +37,8 @@ class RunRecord:
     """The class of the user's own task, if there is one."""
     stores: dict[str, Any]
     """The token stores that the run reads, with their fingerprints."""
+    models: dict[str, str]
+    """The fingerprint of the model that it began from, if any."""
 
 
 def stored_path(run: Path, store: dict[str, str]) -> Path:
@@ -64,7 +66,8 @@ def write_run_record(folder: Path, record: RunRecord) -> None:
 
 def read_run_record(folder: Path) -> RunRecord:
     body = read_body(folder, "pretrain")
-    return RunRecord(from_dict(PretrainConfig, body["config"]), body["task"], body["stores"])
+    config = from_dict(PretrainConfig, body["config"])
+    return RunRecord(config, body["task"], body["stores"], body.get("models", {}))
 
 
 def check_resumable(stored: RunRecord, config: PretrainConfig, task: str | None) -> None:

@@ -113,17 +113,21 @@ def _earlier(
         from_dict(FinetuneConfig, record["config"]), config, record["own_task"], own
     )
     check_same_data(record["data"], data, config.out)
-    return record["results"], record.get("models", {})
+    models = record.get("models", {})
+    if "best" in record:
+        fingerprints.warn_if_changed(models, config.out)
+    return record["results"], models
 
 
 def _same_models(config: FinetuneConfig, before: dict[str, str]) -> dict[str, str]:
     """Each run reads its model afresh, and a mean over two models would be a wrong number."""
-    names = filter(None, (config.model, config.head.partner))
-    now = hosts.on_leader(lambda: {name: fingerprints.of_model(name) for name in names})
-    if changed := [name for name in before if before[name] != now[name]]:
+    now = hosts.on_leader(lambda: fingerprints.of_models(config.model, config.head.partner))
+    # Compared by place, since m and ./m are one model.
+    pairs = zip(now.items(), before.values(), strict=False)
+    if changed := [name for (name, fingerprint), earlier in pairs if fingerprint != earlier]:
         raise UserError(
             f"{changed[0]} has changed since the sweep in {config.out} began. Put it back to "
-            "resume, or give another --out. For a run that is still training, give RUN@STEP."
+            "resume, or give another --out. If it is a run that goes on saving, name one RUN@STEP."
         )
     return now
 

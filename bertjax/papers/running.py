@@ -198,8 +198,8 @@ class Runner:
         if record := self._record(job):
             if changes := _changes(record, made_from):
                 raise UserError(
-                    f"{path} was made before a change to {', '.join(changes)}. Give another "
-                    f"--out, or remove that file and runs/{job.name}."
+                    f"{path} was made before a change to {', '.join(changes)}. Undo the change, "
+                    f"give another --out, or remove that file and {self._out / 'runs' / job.name}."
                 )
             return
         if job.command != "pretrain" and (model := job.settings.get("model")):
@@ -224,8 +224,8 @@ class Runner:
         if path.exists() and holds_checkpoints(run):
             if changes := _changes(files.read_record(path, START_KIND, VERSION), made_from):
                 raise UserError(
-                    f"{run} was begun before a change to {', '.join(changes)}. Give another "
-                    "--out, or remove that folder."
+                    f"{run} was begun before a change to {', '.join(changes)}. Undo the change, "
+                    "give another --out, or remove that folder."
                 )
             return
         path.parent.mkdir(exist_ok=True)

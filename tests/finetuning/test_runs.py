@@ -137,7 +137,9 @@ def test_ones_own_metric_may_be_better_when_lower_in_a_run_and_in_a_sweep(tiny_m
         bertjax.finetune.run(changed(config, out=str(tmp_path / "other")), Contrary)
 
 
-def test_a_signal_ends_a_sweep_which_resumes_only_with_its_model(tiny_model, tmp_path, monkeypatch):
+def test_a_signal_ends_a_sweep_and_a_change_of_model_is_seen(
+    tiny_model, tmp_path, monkeypatch, caplog
+):
     def interrupted(*arguments):
         signal.raise_signal(signal.SIGTERM)
         return judge(*arguments)
@@ -154,14 +156,19 @@ def test_a_signal_ends_a_sweep_which_resumes_only_with_its_model(tiny_model, tmp
     assert not (tmp_path / "run" / "seed-2").exists()
 
     weights = (path := model / "model.safetensors").read_bytes()
-    path.write_bytes(weights[:-4] + np.float32(0.125).tobytes())
+    path.write_bytes(other := weights[:-4] + np.float32(0.125).tobytes())
     with pytest.raises(UserError, match="model has changed since the sweep"):
         bertjax.finetune.run(config)
     path.write_bytes(weights)
-    result = bertjax.finetune.run(config)
-    assert result["sweep"][0]["runs"] == ["seed-1", "seed-2"]
+    result = bertjax.finetune.run(changed(config, model=f"{model}/"))
+    assert result["sweep"][0]["runs"] == ["seed-1", "seed-2"] and "has changed" not in caplog.text
+
+    path.write_bytes(other)
+    assert bertjax.finetune.run(config) == result and caplog.text.count("has changed") == 1
+    one = changed(config, out=result["out"], seed=int(result["out"][-1]), sweep={"seeds": []})
+    assert bertjax.finetune.run(one)["step"] == 2 and caplog.text.count("has changed") == 2
     shutil.rmtree(model)
-    assert bertjax.finetune.run(config) == result
+    assert bertjax.finetune.run(config) == result and caplog.text.count("has changed") == 2
 
 
 def unchanged_parts(model, run):

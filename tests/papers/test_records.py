@@ -130,7 +130,7 @@ def test_an_unfinished_run_is_not_credited_to_a_new_model(table, tmp_path, monke
     ],
 )
 def test_a_misspelt_setting_is_named_before_any_cell_runs(table, tmp_path, row, advice):
-    with pytest.raises(UserError, match=f"for r1, c: .*Did you mean {advice}"):
+    with pytest.raises(UserError, match=f"row r1, column c: .*Did you mean {advice}"):
         table(TUNED, row)
     assert not table.ran and not (tmp_path / "out").exists()
 
