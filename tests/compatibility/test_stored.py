@@ -11,7 +11,9 @@ from tests.support import results
 
 
 @pytest.mark.parametrize("version", ["version-1"])
-def test_everything_opens_and_resumes(tmp_path, monkeypatch, capsys, quick_compiles, version):
+def test_everything_opens_and_resumes(
+    tmp_path, monkeypatch, capsys, caplog, quick_compiles, version
+):
     folder = shutil.copytree(Path(__file__).with_name(version), tmp_path / "moved")
     monkeypatch.chdir(folder)
     expected = json.loads((folder / "expected.json").read_text())
@@ -23,5 +25,6 @@ def test_everything_opens_and_resumes(tmp_path, monkeypatch, capsys, quick_compi
     for name, value in observe().items():
         assert value == pytest.approx(expected.pop(name), abs=1e-4), name
     assert not expected
+    assert "has changed" not in caplog.text, "the models have kept their fingerprints"
     assert len(list(folder.glob("reproduction/results/*"))) == 1, "the job has kept its name"
     assert [path.stat().st_mtime_ns for path in finished] == before, "nothing was done again"
