@@ -10,6 +10,7 @@ from bertjax.config.ranges import as_tuples, within
 from bertjax.errors import UserError
 
 Precision = Literal["auto", "float32", "bfloat16"]
+Kernels = Literal["auto", "reference", "fused"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +53,11 @@ class ComputeConfig:
     """Compile one layer and loop over it. None scans on TPU and unrolls elsewhere."""
     pack: bool = True
     """Let short sequences share a row."""
-    attention: Literal["auto", "xla", "cudnn", "splash", "fused", "blocked"] = "auto"
-    """blocked suits a CPU. fused is bertjax's own GPU kernel, which auto never picks."""
+    kernels: Kernels = "auto"
+    """auto proves and times the device's kernels once, and keeps the fastest. reference is plain
+    JAX. fused insists on bertjax's own, which a CPU interprets."""
+    attention: Literal["auto", "xla", "blocked", "cudnn", "fused", "splash", "pallas"] = "auto"
+    """Insists on one attention kernel. fused is bertjax's own for a GPU, and pallas for a TPU."""
     dtype: Precision = "auto"
     """For activations; state is always float32. auto is bfloat16 where the device has it."""
     steps_per_call: int = 1
