@@ -1,0 +1,1 @@
+"""Checks that this machine trains and decodes correctly."""
