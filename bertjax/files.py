@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import filelock
 
-from bertjax import limits, remote
+from bertjax import limits, remote, upgrades
 from bertjax.errors import DamagedError, LaterFormatError, UserError, disk_fault
 from bertjax.remote import is_remote as is_remote
 
@@ -188,7 +188,7 @@ def write_record(path: Path, kind: str, version: int, body: dict[str, Any]) -> N
 
 
 def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """Reads what `write_record` wrote, in `version` or an earlier one."""
+    """Reads what `write_record` wrote, in `version` or an earlier one, which is upgraded."""
     with _reading(path):  # With no limit, since a manifest may list millions of files.
         record = _Record(_json_object(path.read_bytes(), path))
     record.path = path
@@ -199,6 +199,7 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
             f"{path} has format version {record['version']}, and this bertjax reads up to "
             f"{version}. Upgrade bertjax."
         )
+    upgrades.upgrade(record, kind, version, path)
     return record
 
 

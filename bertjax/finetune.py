@@ -13,11 +13,12 @@ from bertjax.checkpoints.locate import RUN_KIND, RUN_RECORD, find_tokenizer, loc
 from bertjax.checkpoints.pretrained import Pretrained, check_vocabulary, open_pretrained
 from bertjax.checkpoints.steps import saved_steps
 from bertjax.config import FinetuneConfig, TokenizerConfig
-from bertjax.config.fields import checked, flatten
+from bertjax.config.fields import checked, flatten, given_settings
 from bertjax.errors import UserError
 from bertjax.finetuning import planning, recipes, transfer
 from bertjax.finetuning.examples import training_batches, training_examples
 from bertjax.finetuning.judging import Judge
+from bertjax.finetuning.resuming import resumed_config
 from bertjax.finetuning.splits import Splits, read_splits
 from bertjax.finetuning.sweep import run_sweep
 from bertjax.kernels.allocator import keep_freed_memory
@@ -48,6 +49,7 @@ def run(config: FinetuneConfig, task: TaskClass | None = None) -> dict[str, Any]
     if not config.model:
         raise UserError("No model was named. Give --model, with a folder or a Hub id.")
     cluster.join(config.hosts)
+    config = resumed_config(config)
     splits = read_splits(config)
     hosts.check_alike(flatten(config) | splits.record | {"bertjax": __version__})
     one = functools.partial(_run, splits, task)
@@ -91,7 +93,7 @@ def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[
 def _begin(
     config: FinetuneConfig, splits: Splits, own: TaskClass | None, folder: Path
 ) -> tuple[FinetuneRecord, Pretrained | None]:
-    location = locate(config.model)
+    location, given = locate(config.model), given_settings(config).as_record()
     pretrained = open_pretrained(location)
     tokenizer = find_tokenizer(str(location.path), TokenizerConfig())
     check_vocabulary(pretrained.model.vocab_size or 0, tokenizer)
@@ -126,19 +128,19 @@ def _begin(
         models = fingerprints.of_models(config.model, None if continued else config.head.partner)
         with files.atomic_folder(folder / "tokenizer") as draft:
             tokenizer.save(draft)
-    return FinetuneRecord(config, model, spec, splits.record, models), initial
+    return FinetuneRecord(config, model, spec, splits.record, models, given), initial
 
 
 def _resume(
     config: FinetuneConfig, splits: Splits, own: TaskClass | None, folder: Path
 ) -> tuple[FinetuneRecord, None]:
-    record = finetune_record.read_finetune_record(folder)
+    record, given = finetune_record.read_finetune_record(folder), given_settings(config).as_record()
     config = recipes.with_recipe(config, splits, record.model, record.task.markers)
     finetune_record.check_same_settings(record.config, config, record.task.own_task, _name(own))
     finetune_record.check_same_data(record.data, splits.record, config.out)
     if hosts.is_leader():
         fingerprints.warn_if_changed(record.models, config.out)
-    return dataclasses.replace(record, config=config), None
+    return dataclasses.replace(record, config=config, given=given), None
 
 
 def _name(own: TaskClass | None) -> str | None:

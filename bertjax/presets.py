@@ -8,8 +8,9 @@ from typing import Any
 
 from bertjax import files, limits
 from bertjax.config import PretrainConfig
-from bertjax.config.fields import from_dict
+from bertjax.config.fields import from_dict, with_given
 from bertjax.errors import UserError, suggestion
+from bertjax.upgrades import dotted
 
 
 def shipped_folder(name: str) -> Path:
@@ -24,12 +25,18 @@ def preset_names() -> list[str]:
 
 def load_config(name: str | Path, **overrides: Any) -> PretrainConfig:
     """A preset or a TOML file, with changes: load_config("gpt2", model={"dropout": 0.0})."""
-    table = merge(_read(str(name), Path(), ()), overrides)
-    return from_dict(PretrainConfig, table)
+    table: dict[str, Any] = {}
+    preset, given = "", set(dotted(merge({}, overrides)))
+    for shipped, layer in _layers(str(name), Path(), ()):
+        table, preset = merge(table, layer), shipped or preset
+        if not shipped:
+            given.update(dotted(merge({}, layer)))
+    return with_given(from_dict(PretrainConfig, merge(table, overrides)), preset, given)
 
 
-def _read(name: str, base: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
-    if name in preset_names():
+def _layers(name: str, base: Path, seen: tuple[Path, ...]) -> list[tuple[str, dict[str, Any]]]:
+    """The tables that a file extends and then its own, each with its preset's name or ""."""
+    if shipped := name in preset_names():
         path = shipped_folder("configs") / f"{name}.toml"
     elif not (path := base / Path(name).expanduser()).is_file():
         raise UserError(
@@ -39,8 +46,8 @@ def _read(name: str, base: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
         raise UserError(f"{path} extends itself.")
     table = read_toml(path)
     parent = table.pop("extends", None)
-    inherited = _read(str(parent), path.parent, (*seen, path.resolve())) if parent else {}
-    return merge(inherited, table)
+    inherited = _layers(str(parent), path.parent, (*seen, path.resolve())) if parent else []
+    return [*inherited, (name if shipped else "", table)]
 
 
 def read_toml(path: Path) -> dict[str, Any]:

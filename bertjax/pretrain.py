@@ -13,11 +13,12 @@ from bertjax.checkpoints.run_record import (
     RunRecord,
     check_resumable,
     read_run_record,
+    with_recorded,
     write_run_record,
 )
 from bertjax.checkpoints.steps import saved_steps
 from bertjax.config import PretrainConfig
-from bertjax.config.fields import checked, flatten
+from bertjax.config.fields import checked, flatten, given_settings
 from bertjax.errors import DivergedError
 from bertjax.kernels.allocator import keep_freed_memory
 from bertjax.sharding import cluster, hosts
@@ -76,6 +77,7 @@ def run(config: PretrainConfig, task: Task | None = None) -> dict[str, Any]:
 
 
 def _begin(config: PretrainConfig, task: Task | None, folder: Path) -> None:
+    given = given_settings(config).as_record()
     if config.init:
         config = resolving.with_architecture(config, open_pretrained(config.init).model)
         log.info(f"The architecture, weights and tokenizer are those of {config.init}.")
@@ -88,21 +90,22 @@ def _begin(config: PretrainConfig, task: Task | None, folder: Path) -> None:
     config = resolving.with_vocabulary(config, tokenizer)
     data = run_data.prepare_data(config, tokenizer, folder)
     models = fingerprints.of_models(config.init)
-    write_run_record(folder, RunRecord(config, _name(task), data.as_record(folder), models))
+    write_run_record(folder, RunRecord(config, _name(task), data.as_record(folder), models, given))
 
 
 def _resume(config: PretrainConfig, task: Task | None, folder: Path) -> None:
-    record = read_run_record(folder)
+    record, given = read_run_record(folder), given_settings(config)
     if config.init:
         config = resolving.with_architecture(config, record.config.model)
     config = resolving.with_vocabulary(config, load_tokenizer(folder / "tokenizer"))
+    config = with_recorded(config, given, record.config, record.given)
     check_resumable(record, config, _name(task))
     fingerprints.warn_if_changed(record.models, config.out)
     if config.skip:
         # A run that cannot go on is not rolled back.
         run_data.open_stores(config, record.stores, folder)
     config = roll_back(folder, record.config, config)
-    write_run_record(folder, dataclasses.replace(record, config=config))
+    write_run_record(folder, dataclasses.replace(record, config=config, given=given.as_record()))
 
 
 def _name(task: Task | None) -> str | None:

@@ -30,6 +30,7 @@ def run(config: ProbeConfig) -> dict[str, Any]:
     show_log()
     config = checked(config)
     folder = files.output_path(config.out)
+    config = record.resumed_config(folder, config)
     store = files.output_path(config.states) if config.states else folder / "states"
     if store.resolve() == folder.resolve():
         raise UserError("--states and --out are the same folder. Give two.")

@@ -74,7 +74,7 @@ def test_the_run_folder(finished):
     assert result["eval_loss"] == pytest.approx(result["eval_mlm_loss"] + result["eval_nsp_loss"])
     assert sum("compile_seconds" in entry for entry in entries) == 2
     assert saved_steps(run) == [6, 11, 12]
-    assert (record["format"], record["version"]) == ("bertjax-run", 1)
+    assert (record["format"], record["version"]) == ("bertjax-run", 2)
     assert record["config"]["model"]["vocab_size"] > 100
     assert (run / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert tensorboard_losses(run) == pytest.approx(losses(run))

@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from bertjax import files
-from bertjax.checkpoints.run_record import MAY_CHANGE, read_body, refuse_changes, write_body
+from bertjax.checkpoints import run_record
+from bertjax.checkpoints.locate import RUN_RECORD
+from bertjax.checkpoints.run_record import read_body, refuse_changes, write_body
 from bertjax.config import FinetuneConfig, ModelConfig, TaskSpec
-from bertjax.config.fields import flatten, from_dict
+from bertjax.config.fields import flatten, from_record
 from bertjax.errors import UserError
 
 RESULTS = "results.json"
 # The files may move, since their content is compared. Evaluation picks the result, so it is fixed.
-_MAY_CHANGE = (*(name for name in MAY_CHANGE if name != "evaluation."), "data", "train", "dev")
+MAY_CHANGE = (*(x for x in run_record.MAY_CHANGE if x != "evaluation"), "data", "train", "dev")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class FinetuneRecord:
     """The name, size and fingerprint of the train and the dev set."""
     models: dict[str, str]
     """The fingerprints of the models that it began from."""
+    given: dict[str, list[str]]
+    """The settings that the latest command gave, under the name "", since it has no preset."""
 
 
 def write_finetune_record(folder: Path, record: FinetuneRecord) -> None:
@@ -33,13 +37,14 @@ def write_finetune_record(folder: Path, record: FinetuneRecord) -> None:
 
 
 def read_finetune_record(folder: Path) -> FinetuneRecord:
-    body = read_body(folder, "finetune")
+    body, path = read_body(folder, "finetune"), folder / RUN_RECORD
     return FinetuneRecord(
-        from_dict(FinetuneConfig, body["config"]),
-        from_dict(ModelConfig, body["model"]),
-        from_dict(TaskSpec, body["task"]),
+        from_record(FinetuneConfig, body["config"], path),
+        from_record(ModelConfig, body["model"], path, "model."),
+        from_record(TaskSpec, body["task"], path, "task."),
         body["data"],
-        body.get("models", {}),
+        body["models"],
+        body["given"],
     )
 
 
@@ -59,7 +64,7 @@ def check_same_settings(
     own_after: str | None,
 ) -> None:
     then, now = flatten(before) | {"own task": own_before}, flatten(after) | {"own task": own_after}
-    refuse_changes(after.out, then, now, _MAY_CHANGE)
+    refuse_changes(after.out, then, now, MAY_CHANGE)
 
 
 def check_same_data(stored: dict[str, Any], data: dict[str, dict[str, Any]], out: str) -> None:
@@ -68,5 +73,7 @@ def check_same_data(stored: dict[str, Any], data: dict[str, dict[str, Any]], out
             raise UserError(
                 f"{out} holds a run on other {split} data: {then['n']:,} examples from "
                 f"{then['name']}, which differ from the {now['n']:,} in {now['name']} now. Give "
-                "the same files, --limit and --holdout to resume, or another --out for a new run."
+                "the same files, --limit and --holdout to resume, or another --out for a new run. "
+                f"If those are unchanged, this bertjax reads {now['name']} differently from the "
+                "one that began the run, and only that one can finish it."
             )

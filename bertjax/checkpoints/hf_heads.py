@@ -1,18 +1,21 @@
 """A fine-tuned model's task, out of and into a Hugging Face config.json."""
 
+import copy
 import dataclasses
 import logging
 from typing import Any
 
+from bertjax import upgrades
 from bertjax.config import HeadConfig, Kind, ModelConfig, TaskSpec
-from bertjax.config.fields import from_dict
+from bertjax.config.fields import from_record
 from bertjax.errors import UserError
 
 log = logging.getLogger(__name__)
 
 OUR_KEY = "bertjax_task"
 """Where an export's config.json has what transformers' own keys cannot say."""
-VERSION = 1
+KIND = "exported-task"
+VERSION = upgrades.version_of(KIND)
 
 _KINDS: dict[str, Kind] = {
     "ForSequenceClassification": "classify",
@@ -92,12 +95,17 @@ def _dropout_key(name: str) -> str:
 def _our_spec(config: dict[str, Any]) -> TaskSpec | None:
     if (stored := config.get(OUR_KEY)) is None:
         return None
-    if not isinstance(stored, dict) or stored.get("version") != VERSION or "kind" not in stored:
+    known = range(1, VERSION + 1)
+    if not isinstance(stored, dict) or stored.get("version") not in known or "kind" not in stored:
         raise UserError(
             f"{OUR_KEY} in the model's config.json is damaged, or from a later bertjax. Upgrade "
             "bertjax, or export the model again."
         )
-    return from_dict(TaskSpec, {k: v for k, v in stored.items() if k != "version"}, f"{OUR_KEY}.")
+    spec = copy.deepcopy(stored) | {"version": int(stored["version"])}
+    source = "The model's config.json"
+    upgrades.upgrade(spec, KIND, VERSION, source)
+    del spec["version"]
+    return from_record(TaskSpec, spec, source, f"{OUR_KEY}.")
 
 
 def _labels(config: dict[str, Any]) -> tuple[str, ...]:

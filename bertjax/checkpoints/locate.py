@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from bertjax import files, remote
+from bertjax import files, remote, upgrades
 from bertjax.config import TokenizerConfig
 from bertjax.errors import UserError, first_line
 from bertjax.terminal import console
@@ -18,7 +18,7 @@ RUN_KIND = "run"
 RUN_RECORD = "config.json"
 SWEEP_KIND = "sweep"
 SWEEP_RECORD = "sweep.json"
-SWEEP_VERSION = 1
+SWEEP_VERSION = upgrades.version_of(SWEEP_KIND)
 # Nothing here is a pickle or code.
 SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model"]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]

@@ -8,16 +8,15 @@ from typing import Any
 
 from bertjax import __version__
 from bertjax.checkpoints.card_usage import by_hand, predict_function
-from bertjax.checkpoints.finetune_record import read_finetune_record
 from bertjax.checkpoints.hf_classes import Architecture
 from bertjax.checkpoints.locate import HUB_ID
-from bertjax.checkpoints.run_record import RunRecord, read_body, read_run_record, stored_path
+from bertjax.checkpoints.run_record import read_body, stored_path
 from bertjax.config import ModelConfig, TaskSpec
-from bertjax.config.fields import flatten
 from bertjax.data.prepare import describe
 from bertjax.data.store import open_store
 from bertjax.errors import UserError
 from bertjax.text.tokenizer import Tokenizer
+from bertjax.upgrades import Record, dotted
 
 _RECIPE = ("steps", "batch_size", "seed", "holdout", "model.", "objective.", "optimizer.")
 _TUNING_RECIPE = (
@@ -106,41 +105,48 @@ def import_origin(name: str) -> str:
 def run_origin(run: Path, step: int, entries: list[dict[str, Any]]) -> str:
     """`entries` are those of metrics.jsonl, up to the step."""
     entry = next((entry for entry in entries if entry["step"] == step), {})
-    tell = _finetuning if read_body(run)["command"] == "finetune" else _pretraining
-    return "\n\n".join(f"## {title}\n\n{body}" for title, body in tell(run, step, entry).items())
+    # The settings are shown as they are stored, so that none of them can stop an export.
+    record = read_body(run)
+    config = dotted(record["config"])
+    if record["command"] == "finetune":
+        sections = _finetuning(record, config, step, entry)
+    else:
+        sections = _pretraining(run, record, config, step, entry)
+    return "\n\n".join(f"## {title}\n\n{body}" for title, body in sections.items())
 
 
-def _pretraining(run: Path, step: int, entry: dict[str, Any]) -> dict[str, str]:
-    record = read_run_record(run)
-    config = record.config
+def _pretraining(
+    run: Path, record: Record, config: dict[str, Any], step: int, entry: dict[str, Any]
+) -> dict[str, str]:
     facts = {
-        "Objective": _objective(record),
-        "Steps": f"{step:,} of {config.steps:,}, with {config.batch_size:,} examples in each",
-        "Initial weights": _name(config.init) if config.init else "random",
-        "Data": ", ".join(map(_name, config.data)),
-        "Corpus size": _corpus_size(run, record),
+        "Objective": _objective(record["task"], config),
+        "Steps": _steps(step, config.get("steps"), config.get("batch_size")),
+        "Initial weights": _name(config["init"]) if config.get("init") else "random",
+        "Data": ", ".join(map(_name, config.get("data", ()))),
+        "Corpus size": _corpus_size(run, record, config),
     }
-    text = ", ".join(map(_name, config.eval_data)) or "text held out of the corpus"
+    text = ", ".join(map(_name, config.get("eval_data", ()))) or "text held out of the corpus"
     return {
         "Training": _list(facts),
         "Held-out scores": _scores(step, entry, f"{text}. Losses are in nats a target"),
-        "Recipe": _recipe(flatten(config), _RECIPE),
+        "Recipe": _recipe(config, _RECIPE),
     }
 
 
-def _finetuning(run: Path, step: int, entry: dict[str, Any]) -> dict[str, str]:
-    record = read_finetune_record(run)
-    config = record.config
+def _finetuning(
+    record: Record, config: dict[str, Any], step: int, entry: dict[str, Any]
+) -> dict[str, str]:
     train, dev = (
-        f"{record.data[split]['n']:,} examples from {_code(record.data[split]['name'])}"
+        f"{record['data'][split]['n']:,} examples from {_code(record['data'][split]['name'])}"
         for split in ("train", "dev")
     )
+    unused = ", without its weights" if config.get("from_scratch") else ""
     facts = {
-        "Base model": _name(config.model) + ", without its weights" * config.from_scratch,
+        "Base model": _name(config["model"]) + unused if "model" in config else "",
         "Data": train,
-        "Steps": f"{step:,}, with {config.batch_size:,} examples in each",
+        "Steps": _steps(step, None, config.get("batch_size")),
     }
-    given = {name: value for name, value in flatten(config).items() if value not in (None, ())}
+    given = {name: value for name, value in config.items() if value not in (None, [])}
     return {
         "Fine-tuning": _list(facts),
         "Dev scores": _scores(step, entry, f"{dev}, by which the run also picks its best step"),
@@ -148,23 +154,27 @@ def _finetuning(run: Path, step: int, entry: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _objective(record: RunRecord) -> str:
-    objective = record.config.objective
-    if record.task:
-        return f"the task {_code(record.task)}"
-    if objective.kind == "causal":
-        return "causal language modelling"
-    return "masked language modelling" + " and next-sentence prediction" * objective.nsp
+def _steps(step: int, steps: int | None, batch_size: int | None) -> str:
+    done = f"{step:,} of {steps:,}" if steps else f"{step:,}"
+    return f"{done}, with {batch_size:,} examples in each" if batch_size else done
 
 
-def _corpus_size(run: Path, record: RunRecord) -> str:
-    paths = [stored_path(run, store) for source in record.stores["train"] for store in source]
+def _objective(task: str | None, config: dict[str, Any]) -> str:
+    if task:
+        return f"the task {_code(task)}"
+    nsp = " and next-sentence prediction" if config.get("objective.nsp") else ""
+    kinds = {"causal": "causal language modelling", "mlm": f"masked language modelling{nsp}"}
+    return kinds.get(config.get("objective.kind", ""), "")
+
+
+def _corpus_size(run: Path, record: Record, config: dict[str, Any]) -> str:
+    paths = [stored_path(run, store) for source in record["stores"]["train"] for store in source]
     try:
         stores = [describe(open_store(path)) for path in paths]
     except UserError:
         return "unknown, since the run's token stores are gone"
     tokens, documents = (sum(store[name] for store in stores) for name in ("tokens", "documents"))
-    held_out = record.config.holdout > 0 and not record.config.eval_data
+    held_out = config.get("holdout", 0) > 0 and not config.get("eval_data")
     return (
         f"{tokens:,} tokens in {documents:,} documents" + ", the held-out ones included" * held_out
     )

@@ -8,10 +8,10 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from bertjax.checkpoints.finetune_record import is_finished, read_finetune_record
+from bertjax.checkpoints.finetune_record import is_finished
 from bertjax.checkpoints.hf_weights import HfWeights
 from bertjax.checkpoints.locate import Location, locate
-from bertjax.checkpoints.run_record import read_body, read_run_record
+from bertjax.checkpoints.run_record import read_model
 from bertjax.config import ModelConfig, TaskSpec
 from bertjax.errors import UserError
 from bertjax.kernels.backend import Backend
@@ -65,15 +65,12 @@ def open_pretrained(model: str | Location) -> Pretrained:
 
     choices = steps.candidates(path, wanted)
     step = choices[0]
-    if read_body(path)["command"] == "finetune":
-        record = read_finetune_record(path)
-        architecture, spec = record.model, record.task
+    architecture, spec = read_model(path)
+    if spec:
         if not is_finished(path):
             log.warning(f"{path} has not finished training. Step {step:,} is used.")
         if (threshold := steps.saved_threshold(path, step)) is not None:
             spec = dataclasses.replace(spec, threshold=threshold)
-    else:
-        architecture, spec = read_run_record(path).config.model, None
 
     def load(like: Params) -> Params:
         return steps.first_whole(choices, lambda n: steps.restore(path, n, "params", like))[1]

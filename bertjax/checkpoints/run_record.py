@@ -1,18 +1,22 @@
 """A run's config.json, and the rule for what may change when it resumes."""
 
 import dataclasses
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from bertjax import __version__, files
+from bertjax import __version__, files, upgrades
 from bertjax.checkpoints.locate import RUN_KIND, RUN_RECORD
-from bertjax.config import PretrainConfig
-from bertjax.config.fields import flatten, from_dict
+from bertjax.config import ModelConfig, PretrainConfig, TaskSpec
+from bertjax.config.fields import Given, flatten, from_record, is_among, with_given, with_values
 from bertjax.errors import UserError
 
-VERSION = 1
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+VERSION = upgrades.version_of(RUN_KIND)
 # But for skip, which leaves out steps on purpose, these change no weight by more than rounding.
 MAY_CHANGE = (
     "out",
@@ -21,11 +25,11 @@ MAY_CHANGE = (
     "deterministic",
     "profile",
     "corpus.workers",
-    "compute.",
-    "evaluation.",
-    "checkpoint.",
-    "log.",
-    "hosts.",
+    "compute",
+    "evaluation",
+    "checkpoint",
+    "log",
+    "hosts",
     "skip",
 )
 
@@ -39,6 +43,8 @@ class RunRecord:
     """The token stores that the run reads, with their fingerprints."""
     models: dict[str, str]
     """The fingerprint of the model that it began from, if any."""
+    given: dict[str, list[str]]
+    """The settings that the latest command gave, under the name of its preset."""
 
 
 def stored_path(run: Path, store: dict[str, str]) -> Path:
@@ -60,14 +66,44 @@ def read_body(folder: Path, command: str | None = None) -> dict[str, Any]:
     return body
 
 
+def read_model(folder: Path) -> tuple[ModelConfig, TaskSpec | None]:
+    """A run's architecture and any task that it was fine-tuned for. No other setting is parsed."""
+    body, path = read_body(folder), folder / RUN_RECORD
+    if body["command"] == "finetune":
+        model = from_record(ModelConfig, body["model"], path, "model.")
+        return model, from_record(TaskSpec, body["task"], path, "task.")
+    return from_record(ModelConfig, body["config"].get("model"), path, "model."), None
+
+
 def write_run_record(folder: Path, record: RunRecord) -> None:
     write_body(folder, "pretrain", dataclasses.asdict(record))
 
 
 def read_run_record(folder: Path) -> RunRecord:
     body = read_body(folder, "pretrain")
-    config = from_dict(PretrainConfig, body["config"])
-    return RunRecord(config, body["task"], body["stores"], body.get("models", {}))
+    config = from_record(PretrainConfig, body["config"], folder / RUN_RECORD)
+    return RunRecord(config, body["task"], body["stores"], body["models"], body["given"])
+
+
+def with_recorded(config: T, given: Given, stored: T, given_then: dict[str, list[str]]) -> T:
+    """`config` with the stored value of each setting that neither command gave.
+
+    So a change to a default, a preset or a recipe does not reach a run that has begun. A setting
+    that only the earlier command gave is left as it is: to drop a flag is to ask for a change.
+    """
+    if given.preset not in given_then:
+        return config
+    # A run's skipped steps add up over its commands.
+    chosen, now = {*given.names, *given_then[given.preset], "skip"}, flatten(config)
+    kept = {k: x for k, x in flatten(stored).items() if k not in chosen and x != now[k]}
+    try:
+        resumed = with_values(config, kept)
+    except UserError:  # They clash with a setting that was changed, which is then refused by name.
+        return config
+    for name, value in kept.items():
+        if now[name] is not None:  # None only leaves the value to a recipe.
+            log.info(f"{name} stays {value!r}, as recorded. Its default is now {now[name]!r}.")
+    return with_given(resumed, *given)
 
 
 def check_resumable(stored: RunRecord, config: PretrainConfig, task: str | None) -> None:
@@ -81,7 +117,7 @@ def refuse_changes(
     changed = [
         name
         for name in before
-        if not name.startswith(may_change) and _plain(before[name]) != _plain(after[name])
+        if not is_among(name, may_change) and _plain(before[name]) != _plain(after[name])
     ]
     if not changed:
         return

@@ -6,7 +6,7 @@ import typing
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from bertjax.config.fields import flatten
+from bertjax.config.fields import flatten, given_settings, with_given
 from bertjax.errors import UserError, suggestion
 
 T = TypeVar("T")
@@ -32,7 +32,9 @@ def parse(command: str, default: T, flags: list[str], description: str | None = 
         args=_spelt_out(default, flags),
         config=(tyro.conf.FlagConversionOff,),
     )
-    return dataclasses.replace(parsed, **texts)
+    preset, given = given_settings(default)
+    given |= {field_name(flag) for flag in flags if flag.startswith("--")}
+    return with_given(dataclasses.replace(parsed, **texts), preset, given)
 
 
 def bind_text(flags: list[str]) -> list[str]:

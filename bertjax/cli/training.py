@@ -14,7 +14,7 @@ from bertjax.config import (
     PretrainConfig,
     VocabularyConfig,
 )
-from bertjax.config.fields import fields_of
+from bertjax.config.fields import fields_of, given_settings, with_given
 from bertjax.errors import UserError
 from bertjax.presets import load_config, preset_names
 
@@ -61,7 +61,8 @@ def with_preset(
     if name is None and not {"--help", "-h"} & {*flags}:
         raise UserError(f"{command} needs --config: {choices}.")
     description = f"{purpose}\n\n--config is {choices}. The flags below change it."
-    default = kind(**fields_of(PretrainConfig, load_config(name))) if name else kind()
+    loaded = load_config(name) if name else kind()
+    default = with_given(kind(**fields_of(PretrainConfig, loaded)), *given_settings(loaded))
     config = parse(command, default, flags, description)
     given = {field_name(flag) for flag in flags if flag.startswith("--")}
     if config.init and (fixed := sorted(given & FIXED_BY_INIT)):

@@ -4,11 +4,12 @@ import dataclasses
 import numbers
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from bertjax.errors import UserError, suggestion
+from bertjax.errors import DamagedError, UserError, suggestion
+from bertjax.upgrades import added_fields
 
 T = TypeVar("T")
 
@@ -32,6 +33,31 @@ def from_dict(
     )
 
 
+def from_record(kind: type[T], table: Any, source: object, prefix: str = "") -> T:
+    """Reads a dataclass from an upgraded record, which messages name as `source`."""
+    if not isinstance(table, Mapping):
+        raise DamagedError(f"{source} is damaged: settings are missing. Restore it from a copy.")
+    try:
+        return from_dict(kind, with_added(kind, table), prefix)
+    except UserError as error:
+        cause = str(error).partition(". ")[0].rstrip(".")
+        raise UserError(
+            f"{source} is from a later bertjax, or is damaged. {cause}. Upgrade bertjax, or "
+            "restore the file from a copy."
+        ) from None
+
+
+def with_added(kind: type, table: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored table, with the value that it means by each field that was added after it."""
+    filled = added_fields(kind) | dict(table)
+    for name, hint in typing.get_type_hints(kind).items():
+        group = filled.get(name, {})
+        if dataclasses.is_dataclass(hint) and isinstance(group, Mapping):
+            inner = with_added(typing.cast(type, hint), group)
+            filled |= {name: inner} if inner else {}
+    return filled
+
+
 def checked(config: T) -> T:
     """A config from a program, held to its types: a lone text becomes a tuple where one is due."""
     changes = {}
@@ -42,7 +68,7 @@ def checked(config: T) -> T:
             changes[name] = checked(value)
         elif value != "None":  # Only on a command line or in TOML does this stand for no value.
             changes[name] = _convert(hint, value, name, type(config))
-    return dataclasses.replace(typing.cast(Any, config), **changes)
+    return with_values(config, changes)
 
 
 def _dotted_names(kind: type) -> list[str]:
@@ -93,3 +119,49 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
         name, value = prefix + field.name, getattr(config, field.name)
         flat |= flatten(value, f"{name}.") if dataclasses.is_dataclass(value) else {name: value}
     return flat
+
+
+def with_values(config: T, values: Mapping[str, Any]) -> T:
+    """A config with other values for some dotted names, and the same note from `with_given`."""
+    changes = {name: value for name, value in values.items() if "." not in name}
+    for group in {name.partition(".")[0] for name in values if "." in name}:
+        inner = {k.partition(".")[2]: x for k, x in values.items() if k.startswith(f"{group}.")}
+        changes[group] = with_values(getattr(config, group), inner)
+    changed = dataclasses.replace(typing.cast(Any, config), **changes)
+    return with_given(changed, *config._given) if hasattr(config, "_given") else changed
+
+
+def is_among(name: str, names: Iterable[str]) -> bool:
+    """Whether a dotted name is one of `names`, or lies in a group that is."""
+    return any(name == other or name.startswith(f"{other}.") for other in names)
+
+
+class Given(NamedTuple):
+    """Where a config's values came from. A resumed run takes all the others from its record."""
+
+    preset: str
+    """The shipped preset that it builds on, or "" for none."""
+    names: frozenset[str]
+    """The settings that a flag, a keyword or the user's own TOML file gave."""
+
+    def as_record(self) -> dict[str, list[str]]:
+        return {self.preset: sorted(self.names)}
+
+
+def with_given(config: T, preset: str, names: Iterable[str]) -> T:
+    """Notes on a new config which settings, or groups of them, the user gave.
+
+    The note is no field, so `dataclasses.replace` drops it rather than leaving it out of date.
+    """
+    groups = set(names)
+    given = Given(preset, frozenset(name for name in flatten(config) if is_among(name, groups)))
+    object.__setattr__(config, "_given", given)
+    return config
+
+
+def given_settings(config: Any) -> Given:
+    """The note from `with_given`. Without one, every value but a default counts as given."""
+    if hasattr(config, "_given"):
+        return config._given
+    defaults = flatten(type(config)())
+    return Given("", frozenset(name for name, x in flatten(config).items() if x != defaults[name]))

@@ -1,6 +1,5 @@
 """Telling a file's format from its first bytes."""
 
-import dataclasses
 import functools
 import itertools
 import re
@@ -15,6 +14,7 @@ from bertjax.data.progress import show_progress
 from bertjax.data.sources import Source, content_hash
 from bertjax.errors import UserError
 from bertjax.text.sentences import ends_with_stop, sentence_starts
+from bertjax.upgrades import added_to_hash
 
 SAMPLE_BYTES = 2**17
 WRAP_WIDTH = 130
@@ -37,6 +37,15 @@ class Layout:
     text_field: str | None = None
     span_fields: tuple[tuple[str, str], ...] = ()
     """Kinds of span, each with the field that lists them."""
+
+    def as_record(self) -> dict[str, Any]:
+        """The layout as stores record and hash it. These keys and their values never change."""
+        return {
+            "format": self.format,
+            "encoding": self.encoding,
+            "text_field": self.text_field,
+            "span_fields": self.span_fields,
+        } | added_to_hash(self)
 
 
 def find_layout(source: Source, config: CorpusConfig) -> Layout:
@@ -87,7 +96,21 @@ def _layout(source: Source, config: CorpusConfig, sha256: str) -> Layout:
 
 def contents_of(corpus: Sequence[tuple[Source, Layout]]) -> list[Any]:
     """What decides the documents. Names do not, so files may move."""
-    return [[content_hash(source), dataclasses.asdict(layout)] for source, layout in corpus]
+    return [[content_hash(source), layout.as_record()] for source, layout in corpus]
+
+
+def hashed_reading(config: CorpusConfig) -> dict[str, Any]:
+    """The settings that the parts of a store must share. These keys never change."""
+    return {
+        "format": config.format,
+        "text_field": config.text_field,
+        "encoding": config.encoding,
+        "workers": None,  # Machines may have other numbers of cores.
+        "phrase_lexicon": config.phrase_lexicon,
+        "entity_lexicon": config.entity_lexicon,
+        "phrase_field": config.phrase_field,
+        "entity_field": config.entity_field,
+    } | added_to_hash(config)
 
 
 def is_wrapped(text: str) -> bool:

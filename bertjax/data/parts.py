@@ -13,6 +13,7 @@ import numpy as np
 from bertjax import files
 from bertjax.config import PrepareConfig
 from bertjax.data import building, store
+from bertjax.data.layouts import hashed_reading
 from bertjax.data.lexicon import lexicon_source
 from bertjax.data.prepare import prepare
 from bertjax.data.sources import Source, content_hash
@@ -56,8 +57,8 @@ def prepare_part(
     """The whole store and 0, or this part's store and how many others are unfinished."""
     index, shares = _index(config), share_out(sources, config.parts)
     places = [folder / "shards" / f"part-{n:05d}-of-{config.parts:05d}" for n in range(len(shares))]
-    # Machines may keep the files under other paths, and have other numbers of cores.
-    reading = dataclasses.asdict(dataclasses.replace(config.corpus, workers=None))
+    # Machines may keep the files under other paths.
+    reading = hashed_reading(config.corpus)
     for name in ("phrase_lexicon", "entity_lexicon"):
         reading[name] = reading[name] and content_hash(lexicon_source(reading[name]))
     names = [(os.path.basename(source.name), source.size) for source in sources]

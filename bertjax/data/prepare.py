@@ -1,6 +1,5 @@
 """From sources to a token store, which is made once for the same content."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -85,7 +84,7 @@ def prepare(
             "name": source.name,
             "size": source.size,
             "sha256": content_hash(source),
-            **dataclasses.asdict(layout),
+            **layout.as_record(),
         }
         for source, layout in corpus
     ]

@@ -17,6 +17,7 @@ import numpy as np
 
 from bertjax import files, remote
 from bertjax.errors import DamagedError, UserError
+from bertjax.upgrades import added_fields
 
 KIND = "token-store"
 VERSION = 1
@@ -88,6 +89,7 @@ def read_shard(folder: Path) -> Shard:
 
 def _shard(entry: Any, folder: Path) -> Shard:
     try:
+        entry = added_fields(Shard) | entry
         return Shard(**{part.name: entry[part.name] for part in dataclasses.fields(Shard)})
     except (KeyError, TypeError):
         raise damaged(folder, "a shard's entry is incomplete") from None

@@ -1,10 +1,10 @@
 """From sources to a vocabulary, which is learned once for the same content."""
 
-import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from bertjax import files
 from bertjax.config import CorpusConfig, TokenizerConfig
@@ -16,6 +16,7 @@ from bertjax.errors import UserError
 from bertjax.text.loading import load_tokenizer
 from bertjax.text.tokenizer import Tokenizer
 from bertjax.text.vocabulary import train_tokenizer
+from bertjax.upgrades import added_to_hash
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,19 @@ def learn_vocabulary(
         return train_tokenizer(streams, tokenizer_config)
 
 
+def hashed_settings(config: TokenizerConfig) -> dict[str, Any]:
+    """The settings that a stored vocabulary is known by. These keys never change."""
+    return {
+        "source": config.source,
+        "kind": config.kind,
+        "vocab_size": config.vocab_size,
+        "lowercase": config.lowercase,
+        "strip_accents": config.strip_accents,
+        "nfc": config.nfc,
+        "sample_megabytes": config.sample_megabytes,
+    } | added_to_hash(config)
+
+
 def ensure_tokenizer(
     folder: Path,
     sources: Sequence[Source],
@@ -50,7 +64,7 @@ def ensure_tokenizer(
 ) -> Tokenizer:
     """The vocabulary in `folder`, trained first unless it came from this text and settings."""
     corpus = with_layouts(sources, corpus_config)
-    key = files.digest([contents_of(corpus), dataclasses.asdict(tokenizer_config)])
+    key = files.digest([contents_of(corpus), hashed_settings(tokenizer_config)])
     known = files.is_record(folder / _ORIGIN, "vocabulary")
     if not known or files.read_record(folder / _ORIGIN, "vocabulary", 1)["key"] != key:
         if folder.exists():

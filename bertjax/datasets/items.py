@@ -5,12 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from bertjax.config import Kind, Reading
+from bertjax.upgrades import added_to_hash
 
 
 class Answer(NamedTuple):
     text: str
     start: int
     """In code points of the context."""
+
+    def hashed(self) -> list[Any]:
+        """Its part of a data set's fingerprint."""
+        return [self.text, self.start, *sorted(added_to_hash(self).items())]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +48,13 @@ class Item:
     """Where `words` begin in `document`."""
     part: str = ""
     """A part of the set that is also scored alone, such as RACE's high and middle."""
+
+    def hashed(self) -> list[Any]:
+        """Its part of a data set's fingerprint, which runs store. So this list never changes."""
+        label = self.label
+        if isinstance(label, tuple):
+            label = [each.hashed() if hasattr(each, "hashed") else each for each in label]
+        return [self.texts, self.choices, self.words, label, *sorted(added_to_hash(self).items())]
 
 
 @dataclass(frozen=True)

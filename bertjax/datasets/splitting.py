@@ -50,7 +50,7 @@ def shared_texts(train: Dataset, dev: Dataset) -> int:
 def fingerprint(dataset: Dataset) -> str:
     digest, last = hashlib.sha256(), None
     for item in dataset.items:
-        digest.update(json.dumps([item.texts, item.choices, item.words, item.label]).encode())
+        digest.update(json.dumps(item.hashed()).encode())
         if item.document:  # Once for all its sentences, since a document may be a whole file.
             new = None if item.document is last or item.document == last else item.document
             digest.update(json.dumps([item.offset, new]).encode())

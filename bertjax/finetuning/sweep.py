@@ -14,8 +14,9 @@ from bertjax.checkpoints.finetune_record import check_same_data, check_same_sett
 from bertjax.checkpoints.locate import SWEEP_KIND, SWEEP_RECORD, SWEEP_VERSION
 from bertjax.checkpoints.steps import holds_checkpoints
 from bertjax.config import FinetuneConfig, SweepConfig
-from bertjax.config.fields import from_dict
+from bertjax.config.fields import from_record, given_settings
 from bertjax.errors import DivergedError, UserError
+from bertjax.finetuning.resuming import with_earlier_recipe
 from bertjax.inference.evaluating import metrics_of
 from bertjax.sharding import hosts
 from bertjax.training.selection import Selection
@@ -35,7 +36,9 @@ def run_sweep(
     with hosts.claim_shared_folder(folder, SWEEP_KIND, SWEEP_RECORD):
         results, models = hosts.on_leader(lambda: _earlier(folder, config, own, data))
         record: Result = {"config": dataclasses.asdict(config), "own_task": own}
+        record["given"] = given_settings(config).as_record()
         record |= {"data": data, "models": models, "results": results}
+        config = with_earlier_recipe(config, folder)
         settings: list[Result] = []
         for number, setting in enumerate(grid):
             names = [_name(setting | {"seed": seed}) for seed in seeds]
@@ -109,11 +112,10 @@ def _earlier(
     record = files.read_record(folder / SWEEP_RECORD, SWEEP_KIND, SWEEP_VERSION)
     if not (record["results"] or holds_checkpoints(folder)):
         return {}, {}
-    check_same_settings(
-        from_dict(FinetuneConfig, record["config"]), config, record["own_task"], own
-    )
+    stored = from_record(FinetuneConfig, record["config"], folder / SWEEP_RECORD)
+    check_same_settings(stored, config, record["own_task"], own)
     check_same_data(record["data"], data, config.out)
-    models = record.get("models", {})
+    models = record["models"]
     if "best" in record:
         fingerprints.warn_if_changed(models, config.out)
     return record["results"], models

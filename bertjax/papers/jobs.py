@@ -32,6 +32,7 @@ class Job:
 
     @property
     def name(self) -> str:
+        """Results are stored under it, so what is hashed here never changes."""
         earlier = {key: job.name for key, job in self.after.items()}
         label = re.sub(r"[^\w.]+", "-", self.label)
         return f"{label}-{files.digest([self.command, self.settings, self.sets, earlier])[:8]}"

@@ -21,26 +21,28 @@ from bertjax.config import (
     EvaluateConfig,
     FinetuneConfig,
     PrepareConfig,
+    PretrainConfig,
     ProbeConfig,
     ReproduceConfig,
 )
-from bertjax.config.fields import flatten, from_dict
+from bertjax.config.fields import flatten, from_dict, is_among, with_added
 from bertjax.data.workers import usable_cores
 from bertjax.datasets.opening import find_subject, is_one_set
 from bertjax.errors import DivergedError, UserError
 from bertjax.papers import sets
 from bertjax.papers.jobs import Job, nested, pretraining_config
 from bertjax.papers.tables import Settings
-from bertjax.presets import merge
+from bertjax.presets import merge, preset_names
 from bertjax.probing.sources import find_sources
 from bertjax.sharding import hosts
+from bertjax.upgrades import dotted
 
 log = logging.getLogger(__name__)
 
 KIND, START_KIND, VERSION = "job", "job-start", 1
 Record = dict[str, Any]
 # A resumed run may change these three as well, but they bear on its result.
-_NO_BEARING = tuple(name for name in MAY_CHANGE if name not in ("evaluation.", "skip", "stop_at"))
+_NO_BEARING = tuple(name for name in MAY_CHANGE if name not in ("evaluation", "skip", "stop_at"))
 _MODEL_SETTINGS = ("model", "init", "head.partner")
 
 
@@ -128,8 +130,7 @@ class Runner:
                     of_model = functools.partial(self._of_model, name)
                     found[f"the model {name}"] = hosts.on_leader(of_model)
         if job.command == "pretrain":
-            resolved = flatten(pretraining_config(job.settings))
-            found |= {key: x for key, x in resolved.items() if not key.startswith(_NO_BEARING)}
+            found |= _resolved(job.settings)
         return found | self._follows(job)
 
     def _inputs(self, job: Job) -> tuple[Settings, list[Any]]:
@@ -196,7 +197,7 @@ class Runner:
         config = self.config_of(job, paths)
         made_from = self._made_from(job, config, data)
         if record := self._record(job):
-            if changes := _changes(record, made_from):
+            if changes := _changes(record, _users_inputs(job, made_from)):
                 raise UserError(
                     f"{path} was made before a change to {', '.join(changes)}. Undo the change, "
                     f"give another --out, or remove that file and {self._out / 'runs' / job.name}."
@@ -206,7 +207,7 @@ class Runner:
             with _as_missing():
                 hosts.leader_first(lambda: locate(model))
         if job.command in ("pretrain", "finetune"):
-            hosts.on_leader(lambda: self._note_start(job, made_from))
+            made_from = hosts.on_leader(lambda: self._note_start(job, made_from))
         log.info(f"\n{job.command}: {job.name}")
         record = {"command": job.command, "settings": job.settings, "data": data}
         record |= {"made_from": made_from, "hardware": _hardware() + _precision(job, config)}
@@ -218,23 +219,65 @@ class Runner:
         jax.clear_caches()
         gc.collect()
 
-    def _note_start(self, job: Job, made_from: Settings) -> None:
-        """A run resumes from its checkpoint, so it would not see that its model is another now."""
+    def _note_start(self, job: Job, made_from: Settings) -> Settings:
+        """Returns the inputs that the job began with.
+
+        A run resumes from its checkpoint, so it would not see that its model is another now.
+        """
         path, run = self._out / "started" / f"{job.name}.json", self._out / "runs" / job.name
         if path.exists() and holds_checkpoints(run):
-            if changes := _changes(files.read_record(path, START_KIND, VERSION), made_from):
+            record = files.read_record(path, START_KIND, VERSION)
+            if changes := _changes(record, _users_inputs(job, made_from)):
                 raise UserError(
                     f"{run} was begun before a change to {', '.join(changes)}. Undo the change, "
                     "give another --out, or remove that folder."
                 )
-            return
+            return record["made_from"]
+        if _uses_preset(job):
+            self._check_same_preset(job)
         path.parent.mkdir(exist_ok=True)
-        files.write_record(path, START_KIND, VERSION, {"made_from": made_from})
+        body = {"settings": job.settings, "made_from": made_from}
+        files.write_record(path, START_KIND, VERSION, body)
+        return made_from
+
+    def _check_same_preset(self, job: Job) -> None:
+        """A table must not compare a model from today's preset with one from an earlier preset."""
+        for folder, kind in (("results", KIND), ("started", START_KIND)):
+            for path in sorted((self._out / folder).glob(f"{job.label}-*.json")):
+                record = files.read_record(path, kind, VERSION)
+                settings = record.get("settings", {})
+                if settings.get("config") != job.settings["config"]:
+                    continue
+                if kind == START_KIND and not holds_checkpoints(self._out / "runs" / path.stem):
+                    continue
+                own, preset = dotted(settings), _resolved({"config": settings["config"]})
+                if changes := [key for key in _changes(record, preset) if key not in own]:
+                    raise UserError(
+                        f"The preset {settings['config']} has had a change to {', '.join(changes)} "
+                        f"since {path} was made, so a new model could not be compared with that "
+                        "one. Give another --out."
+                    )
+
+
+def _resolved(settings: Settings) -> Settings:
+    """Each setting of a pretraining job that bears on its result."""
+    values = flatten(pretraining_config(settings))
+    return {key: x for key, x in values.items() if not is_among(key, _NO_BEARING)}
+
+
+def _uses_preset(job: Job) -> bool:
+    return job.command == "pretrain" and job.settings["config"] in preset_names()
+
+
+def _users_inputs(job: Job, made_from: Settings) -> Settings:
+    """Leaves out the values of a shipped preset: a job keeps those that it began with."""
+    preset = _resolved(job.settings) if _uses_preset(job) else {}
+    return {key: x for key, x in made_from.items() if key not in preset}
 
 
 def _changes(record: Record, now: Settings) -> list[str]:
-    """A setting that is newer than the record is no change."""
-    then = record["made_from"]
+    """The inputs that differ. A setting that is newer than the record has its value in ADDED."""
+    then = dotted(with_added(PretrainConfig, {})) | record["made_from"]
     return [key for key in now if key in then and files.digest(then[key]) != files.digest(now[key])]
 
 

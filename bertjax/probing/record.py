@@ -4,21 +4,30 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from bertjax import files
+from bertjax import files, upgrades
 from bertjax.checkpoints.finetune_record import check_same_data
-from bertjax.checkpoints.run_record import refuse_changes
-from bertjax.config.fields import flatten, from_dict
+from bertjax.checkpoints.run_record import refuse_changes, with_recorded
+from bertjax.config.fields import flatten, from_record, given_settings
 from bertjax.config.probing import ProbeConfig
 from bertjax.errors import UserError
 from bertjax.probing.splits import Task
 
 KIND = "probe"
-VERSION = 1
+VERSION = upgrades.version_of(KIND)
 RECORD = "results.json"
 # The model and the files may move, since their content is compared. Tasks may be added.
 _MAY_CHANGE = ("model", "tasks", "unscored", "out", "states", "mesh", "encoding")
 
 Record = dict[str, Any]
+
+
+def resumed_config(folder: Path, config: ProbeConfig) -> ProbeConfig:
+    """`config` with the recorded value of each setting that is left to its default."""
+    if not files.is_record(folder / RECORD, KIND):
+        return config
+    record = files.read_record(folder / RECORD, KIND, VERSION)
+    stored = from_record(ProbeConfig, record["config"], folder / RECORD)
+    return with_recorded(config, given_settings(config), stored, record["given"])
 
 
 def finished_tasks(
@@ -27,7 +36,7 @@ def finished_tasks(
     if not (folder / RECORD).exists():
         return {}
     record = files.read_record(folder / RECORD, KIND, VERSION)
-    before, finished = from_dict(ProbeConfig, record["config"]), record["tasks"]
+    before, finished = from_record(ProbeConfig, record["config"], folder / RECORD), record["tasks"]
     then, now = flatten(before), flatten(config)
     again = [task for task in tasks if task.name in finished]
     for task in again:
@@ -50,5 +59,9 @@ def finished_tasks(
 def write_results(
     folder: Path, config: ProbeConfig, fingerprint: str, finished: dict[str, Record]
 ) -> None:
-    body = {"config": dataclasses.asdict(config), "fingerprint": fingerprint, "tasks": finished}
+    body: Record = {
+        "config": dataclasses.asdict(config),
+        "given": given_settings(config).as_record(),
+    }
+    body |= {"fingerprint": fingerprint, "tasks": finished}
     files.write_record(folder / RECORD, KIND, VERSION, body)

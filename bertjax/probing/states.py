@@ -19,6 +19,7 @@ from bertjax.errors import UserError
 from bertjax.inference import inputs
 from bertjax.inference.model import Model
 from bertjax.tasks.framing import frame_for
+from bertjax.upgrades import added_to_hash
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ RECORD = "states.json"
 STATE = np.dtype("<f2")
 ENTRY = np.dtype([("hash", "<u8"), ("pieces", "<i8")])
 TOKENS_IN_MEMORY = 16_000
-# Stored fingerprints depend on this list. Hash a later setting only where it is not the default.
+# Stored fingerprints depend on this list, so it never changes. A later field is in upgrades.ADDED.
 _HASHED = (
     "layers hidden heads max_positions token_types direction norm embedding_norm norm_epsilon "
     "activation"
@@ -47,6 +48,7 @@ class Encoded(NamedTuple):
 def identity(model: Model, normalize: bool | None) -> dict[str, Any]:
     """All that the states depend on, but the text."""
     settings = {name: getattr(model.config, name) for name in _HASHED.split()}
+    settings |= added_to_hash(model.config)
     digest = hashlib.sha256(files.digest([settings, model.tokenizer.fingerprint]).encode())
     for leaf in jax.tree.leaves(model.params["encoder"]):
         digest.update(np.ascontiguousarray(leaf).data)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from bertjax.datasets.items import Item
+from bertjax.upgrades import added_to_hash
 
 Span = tuple[int, int]
 """Half-open, in words."""
@@ -12,6 +13,10 @@ Span = tuple[int, int]
 class Target(NamedTuple):
     spans: tuple[Span, ...]
     labels: tuple[str, ...]
+
+    def hashed(self) -> list[object]:
+        """Its part of a data set's fingerprint."""
+        return [self.spans, self.labels, *sorted(added_to_hash(self).items())]
 
 
 def sentence(

@@ -12,6 +12,7 @@ from bertjax.text.assembly import Casing
 from bertjax.text.pipeline import Pipeline, steps
 from bertjax.text.spiece import Spiece
 from bertjax.text.tokenizer import KIND, RECORD, VERSION, Specials, Tokenizer
+from bertjax.upgrades import added_fields
 
 logger = logging.getLogger(__name__)
 
@@ -81,8 +82,9 @@ def _read_saved(path: Path) -> Tokenizer:
         f"remove {RECORD} to read them as they are."
     )
     try:
-        specials = Specials(**record["specials"])
-        casing = Casing(*(record[name] for name in Casing._fields))
+        specials = Specials(**added_fields(Specials) | record["specials"])
+        stored = added_fields(Casing) | record
+        casing = Casing(*(stored[name] for name in Casing._fields))
         engine: Pipeline | Spiece
         if "spiece.model" in record["files"]:
             engine = Spiece(

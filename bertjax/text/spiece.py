@@ -10,6 +10,7 @@ import tokenizers
 
 from bertjax.text.assembly import Casing, normalizer
 from bertjax.text.encoding import SPACE_MARKER, Encoding, marked_word_starts
+from bertjax.upgrades import added_to_hash
 
 
 class Spiece:
@@ -68,7 +69,9 @@ class Spiece:
         return "".join(parts)
 
     def identity(self) -> Any:
-        return {"model": hashlib.sha256(self.model).hexdigest(), "casing": list(self.casing)}
+        casing = [self.casing.lowercase, self.casing.strip_accents, self.casing.nfc]
+        model = hashlib.sha256(self.model).hexdigest()
+        return {"model": model, "casing": casing} | added_to_hash(self.casing)
 
     def files(self) -> dict[str, bytes]:
         return {"spiece.model": self.model}

@@ -1,4 +1,7 @@
-"""Stores one of everything in today's formats: python -m tests.compatibility.make NEW_FOLDER"""
+"""Stores one of everything in today's formats: python -m tests.compatibility.make NEW_FOLDER
+
+With --records, it stores only the records whose version has risen, to be laid over version-1.
+"""
 
 import contextlib
 import json
@@ -92,7 +95,25 @@ def make(target):
     (target / "expected.json").write_text(json.dumps(observe(), indent=2) + "\n")
 
 
+def copy_of(version, target):
+    """A working copy of a fixture folder, with version-1's files wherever it has none."""
+    for name in dict.fromkeys(["version-1", version]):
+        shutil.copytree(Path(__file__).with_name(name), target, dirs_exist_ok=True)
+    return target
+
+
+def make_records(target):
+    copy_of("version-1", Path())
+    shutil.rmtree("probe")  # A finished one is not written again.
+    for command in (f"{PRETRAIN} --stop-at 2", f"{FINETUNE} --stop-at 2", *FINISHED):
+        run(command)
+    for path in Path().rglob("*.json"):
+        if "format" in (record := read_json(path)) and record["version"] > 1:
+            (target / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, target / path)
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        make(folder)
+        (make_records if "--records" in sys.argv else make)(folder)

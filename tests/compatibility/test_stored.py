@@ -1,20 +1,24 @@
 """What each released format stored must open, and go on as it did then."""
 
 import json
-import shutil
-from pathlib import Path
 
 import pytest
 
-from tests.compatibility.make import TEXT, observe
-from tests.support import results
+from tests.compatibility.later import change_defaults
+from tests.compatibility.make import TEXT, copy_of, observe
+from tests.support import exhaustive, results
 
 
-@pytest.mark.parametrize("version", ["version-1"])
+@pytest.mark.parametrize(
+    ("version", "other_defaults"),
+    [("version-1", True), exhaustive("version-1", False), exhaustive("version-2", True)],
+)
 def test_everything_opens_and_resumes(
-    tmp_path, monkeypatch, capsys, caplog, quick_compiles, version
+    tmp_path, monkeypatch, capsys, caplog, quick_compiles, version, other_defaults
 ):
-    folder = shutil.copytree(Path(__file__).with_name(version), tmp_path / "moved")
+    folder = copy_of(version, tmp_path / "moved")
+    if other_defaults:
+        change_defaults(monkeypatch)
     monkeypatch.chdir(folder)
     expected = json.loads((folder / "expected.json").read_text())
     for name in ("tokenizer", "store"):

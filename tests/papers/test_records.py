@@ -15,6 +15,7 @@ from bertjax.cli.main import main
 from bertjax.config import ComputeConfig, ReproduceConfig
 from bertjax.errors import UserError
 from bertjax.papers import report, running
+from tests.compatibility.later import change_preset
 from tests.probing.miniatures import write
 
 ROWS = "text,label\nred cat,a\nblue dog,b\n"
@@ -168,6 +169,24 @@ def test_an_edit_of_a_config_file_is_named_and_a_new_setting_is_no_change(table,
     path.write_text(json.dumps(record))
     assert cell("steps = 1000\nlog.every = 7")["status"] == "done" and not table.ran
     assert "a change to steps." in cell("steps = 9000")["reason"]
+
+
+def test_jobs_outlive_a_change_of_preset_but_are_not_mixed_with_new_ones(
+    table, tmp_path, monkeypatch
+):
+    def row(seed):
+        return f'corpus = ["corpus"], pretrain = {{ config = "bert-tiny", seed = {seed} }}'
+
+    table(row(1), row(2))
+    path = next(tmp_path.glob("out/results/pretrained*"))
+    began_with = json.loads(path.read_text())["made_from"]
+    path.unlink()
+    (tmp_path / "out/runs" / path.stem / "checkpoints/1").mkdir(parents=True)
+    change_preset(monkeypatch, "bert-tiny", steps=99)
+    assert [cell["status"] for cell in table(row(1), row(2))] == ["done", "done"]
+    assert Path(table.ran["pretrain"].out).name == path.stem, "only the unfinished one ran"
+    assert json.loads(path.read_text())["made_from"] == began_with
+    assert "preset bert-tiny has had a change to steps" in table(row(3))[0]["reason"]
 
 
 def test_a_held_out_dev_set_is_a_caveat(table, tmp_path):

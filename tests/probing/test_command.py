@@ -46,7 +46,7 @@ def test_a_run_resumes_by_task_and_refuses_changes(
         assert [len(row[name]) for name in lists] == [3, 2, 3]
     assert sorted(path.name for path in out.glob("[!.]*")) == ["layers.png", "results.json"]
     record = json.loads((out / "results.json").read_text())
-    assert (record["version"], record["tasks"]["spr"]["row"]) == (1, result["rows"][2])
+    assert (record["version"], record["tasks"]["spr"]["row"]) == (2, result["rows"][2])
 
     monkeypatch.setattr(probe, "draw", lambda rows, title: b"")
     moved = shutil.copytree(config.model, tmp_path / "moved")

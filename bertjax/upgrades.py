@@ -1,0 +1,114 @@
+"""What records from earlier versions of bertjax mean today.
+
+A new field of a stored or hashed dataclass takes a line in ADDED. Any other change to a record
+takes a function in UPGRADES. docs/formats.md has the steps.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from bertjax import version_1
+from bertjax.errors import DamagedError
+
+Record = dict[str, Any]
+
+ADDED: dict[str, dict[str, Any]] = {
+    "ComputeConfig": {"kernels": "auto"},
+}
+"""The fields that each dataclass has gained, with the value that a record without them means.
+That value never changes, even if the field's default does."""
+
+NOT_HASHED: dict[str, tuple[str, ...]] = {}
+"""The fields in ADDED that change nothing that is stored, such as a number of processes."""
+
+
+def added_fields(kind: type) -> dict[str, Any]:
+    """The entries of ADDED for a dataclass and its bases."""
+    return {name: x for base in kind.__mro__ for name, x in ADDED.get(base.__name__, {}).items()}
+
+
+def added_to_hash(value: Any) -> dict[str, Any]:
+    """The added fields that a hash of `value` must cover: those that differ from what old records
+    mean. So a new field leaves old hashes alone."""
+    exempt = {name for base in type(value).__mro__ for name in NOT_HASHED.get(base.__name__, ())}
+    return {
+        name: getattr(value, name)
+        for name, old in added_fields(type(value)).items()
+        if name not in exempt and getattr(value, name) != old
+    }
+
+
+def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value of a nested table by its dotted name."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        name = prefix + key
+        flat |= dotted(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return flat
+
+
+def rename_setting(record: Record, old: str, new: str) -> None:
+    """For upgrade functions: gives a setting of a run, a sweep or a probe another dotted name."""
+
+    def place(name: str) -> tuple[Record, str]:
+        table, (*groups, key) = record["config"], name.split(".")
+        for group in groups:
+            table = table.setdefault(group, {})
+        return table, key
+
+    if old in dotted(record["config"]):
+        (source, old_key), (target, new_key) = place(old), place(new)
+        target[new_key] = source.pop(old_key)
+        for names in record["given"].values():
+            names[:] = [new if name == old else name for name in names]
+
+
+def _not_default(record: Record, defaults: version_1.Settings) -> list[str]:
+    return [name for name, x in dotted(record["config"]).items() if x != defaults.get(name)]
+
+
+def _run_1_to_2(record: Record) -> None:
+    """Adds `given`. The record does not name its preset, so there is a list for each one."""
+    if record["command"] == "finetune":
+        recipe = version_1.recipe(record["config"], record["model"], record["task"])
+        presets = {"": version_1.FINETUNE | recipe}
+    else:
+        presets = version_1.PRESETS
+    record["given"] = {name: _not_default(record, preset) for name, preset in presets.items()}
+    record.setdefault("models", {})
+
+
+def _sweep_1_to_2(record: Record) -> None:
+    record["given"] = {"": _not_default(record, version_1.FINETUNE)}
+    record.setdefault("models", {})
+
+
+def _probe_1_to_2(record: Record) -> None:
+    record["given"] = {"": _not_default(record, version_1.PROBE)}
+
+
+UPGRADES: dict[str, tuple[Callable[[Record], None], ...]] = {
+    "run": (_run_1_to_2,),
+    "sweep": (_sweep_1_to_2,),
+    "probe": (_probe_1_to_2,),
+}
+"""For each kind of record, the function from version 1 to 2, then from 2 to 3, and so on. Each
+changes the JSON in place, and uses no dataclass or default of today's."""
+
+
+def version_of(kind: str) -> int:
+    """The version in which this kind of record is written."""
+    return 1 + len(UPGRADES.get(kind, ()))
+
+
+def upgrade(record: Record, kind: str, latest: int, source: object) -> None:
+    """Brings a record to the latest version, in memory. Messages name it as `source`."""
+    assert latest >= version_of(kind), f"Write a {kind} in version_of({kind!r})."
+    for step in UPGRADES.get(kind, ())[record["version"] - 1 :]:
+        try:
+            step(record)
+        except (KeyError, TypeError, AttributeError):
+            raise DamagedError(
+                f"{source} is damaged: a part is missing or malformed. Restore it from a copy."
+            ) from None
+        record["version"] += 1
