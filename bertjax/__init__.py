@@ -13,6 +13,7 @@ __all__ = [
     "DivergedError",
     "UserError",
     "__version__",
+    "check",
     "config",
     "evaluate",
     "export",

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from bertjax import __version__, files
-from bertjax.cli import papers, planning, probing, tasks, training, using
+from bertjax.cli import checking, papers, planning, probing, tasks, training, using
 from bertjax.cli.flags import Results, bind_text
 from bertjax.errors import (
     HOST_LOST,
@@ -21,6 +21,7 @@ from bertjax.terminal import console, discard, show_log
 
 # Each parses its flags before it imports its work, so that --help is quick.
 COMMANDS: dict[str, Callable[[list[str], bool], Results]] = {
+    "check": checking.check,
     "pretrain": training.pretrain,
     "finetune": tasks.finetune,
     "evaluate": tasks.evaluate,

@@ -1,6 +1,7 @@
 """Every setting, as frozen dataclasses. Each field is also a dotted command-line flag."""
 
 from bertjax.config.bench import BenchConfig as BenchConfig
+from bertjax.config.checking import CheckConfig
 from bertjax.config.finetuning import (
     FinetuneConfig,
     OptimizerChanges,
@@ -39,6 +40,7 @@ from bertjax.config.using import Sampling as Sampling
 from bertjax.config.using import UseConfig as UseConfig
 
 __all__ = [
+    "CheckConfig",
     "CheckpointConfig",
     "ClusterConfig",
     "ComputeConfig",

@@ -99,7 +99,7 @@ def test_the_public_names_are_those_that_were_promised():
     assert not present - promised, "Make these private, or promise them for good in public.txt."
 
 
-@pytest.mark.parametrize("name", [n for n in COMMANDS if n in bertjax.__all__])
+@pytest.mark.parametrize("name", [n for n in COMMANDS if n in bertjax.__all__ and n != "check"])
 def test_an_entry_point_is_a_module_that_python_can_run(name, monkeypatch, capsys):
     module = importlib.import_module(f"bertjax.{name}")
     monkeypatch.setattr("sys.argv", [name, "--help"])

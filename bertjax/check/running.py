@@ -1,0 +1,254 @@
+"""Runs the checks in order, in a worker process that is replaced whenever a check ends it."""
+
+import contextlib
+import os
+import secrets
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+
+from bertjax import files
+from bertjax.check import collectives, decoding, devices, training
+from bertjax.check.outcomes import REINSTALL, Outcome, worst_of
+from bertjax.check.samples import TEXT, write_samples
+from bertjax.check.worker import CallError, Worker
+from bertjax.config import CheckConfig, ClusterConfig
+from bertjax.config.fields import checked, flatten
+from bertjax.kernels.allocator import keep_freed_memory
+from bertjax.sharding import cluster, hosts
+from bertjax.terminal import console
+
+T = TypeVar("T")
+
+REMEDY_FOR_LIBRARIES = f"End any other process that holds the devices, or {REINSTALL}."
+REMEDY_FOR_START = (
+    "End any other process that holds the devices; from Python, check before JAX is first used. "
+    f"On several hosts, start the same command on each. Or {REINSTALL}."
+)
+NO_SHARED_FOLDER = Outcome(
+    "skipped",
+    "A run on several hosts needs a folder that they share.",
+    "Give --folder, on gs:// or on a file system that all the hosts have mounted.",
+)
+
+
+class StartError(CallError):
+    """A worker could not start JAX or join the other hosts."""
+
+
+class Machine:
+    """This host's workers and folders."""
+
+    def __init__(self, config: CheckConfig, scratch: Path, folder: Path) -> None:
+        self.config, self.seconds = config, 60 * config.timeout_minutes
+        self.scratch = scratch
+        """A local folder with the samples."""
+        self.folder = folder
+        """A folder with the samples, for the trial runs. Only host 0's is used."""
+        self.several_hosts = cluster.find_cluster(config.hosts, os.environ) is not None
+        self._worker: Worker | None = None
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls a function in the worker that holds the devices."""
+        if not (self._worker and self._worker.alive):
+            self._worker = self.new_worker()
+            seconds = self.seconds + cluster.START_SECONDS * self.several_hosts
+            settings = flatten(self.config)
+            try:
+                host, count = self._worker.call(seconds, _start, self.config.hosts, settings)
+            except CallError as error:
+                raise StartError(f"The checks cannot start. {error}", error.printed) from None
+            self.several_hosts = count > 1
+            if host:
+                console.quiet = True
+        return self._worker.call(self.seconds, function, *arguments)
+
+    def new_worker(self, **environment: str) -> Worker:
+        """Starts a process whose caches and temporary files all lie in the scratch folder."""
+        places = ("TMPDIR", "XDG_CACHE_HOME", "MPLCONFIGDIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+        environment |= dict.fromkeys(places, str(self.scratch))
+        defaults = {
+            # A kernel's trial, in a further process, needs room on the GPU too.
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            # For this process alone: a resumed run must compile for itself, as a user's does.
+            "JAX_COMPILATION_CACHE_DIR": tempfile.mkdtemp(dir=self.scratch),
+        }
+        return Worker({k: v for k, v in defaults.items() if k not in os.environ} | environment)
+
+    def agree(self, name: str, outcome: Outcome) -> Outcome:
+        """Returns the worst of all the hosts' outcomes of a check."""
+        if not self.several_hosts:
+            return outcome
+        try:
+            every = self.call(hosts.gather, [name, *outcome])
+        except StartError:
+            raise
+        except CallError:
+            # Another host's worker ended in this check. All the hosts now join again.
+            every = self.call(hosts.gather, [name, *outcome])
+        if any(theirs != name for theirs, *_ in every):
+            raise CallError("The hosts are no longer at the same check.", "")
+        return worst_of([Outcome(*rest) for _, *rest in every])
+
+    def close(self, at_once: bool) -> None:
+        if self._worker and at_once:
+            self._worker.kill()
+        elif self._worker:
+            self._worker.close()
+
+
+def _start(config: ClusterConfig, settings: dict[str, Any]) -> tuple[int, int]:
+    """Starts JAX in a worker, and returns this host's index and the number of hosts."""
+    keep_freed_memory()
+    cluster.join(config)
+    if jax.process_count() > 1:
+        # Only host 0 would fill its cache, and GPU hosts wait for each other as they compile.
+        jax.config.update("jax_enable_compilation_cache", False)
+    hosts.check_alike(settings)
+    return jax.process_index(), jax.process_count()
+
+
+class Check(NamedTuple):
+    name: str
+    run: Callable[[Machine], Outcome]
+    remedy: str
+    """For an exception, a crash or a hang."""
+
+
+def rows(config: CheckConfig) -> Generator[dict[str, Any]]:
+    """Yields each check's row as it ends. All the hosts get the same statuses and reasons."""
+    config = checked(config)
+    with _machine(config) as machine:
+        obstacle = None
+        for name, run, remedy in checks(config):
+            started = time.monotonic()
+            try:
+                outcome = obstacle or machine.agree(name, _outcome(machine, run, remedy))
+            except CallError as error:
+                outcome = _failure(error, REMEDY_FOR_START)
+                obstacle = Outcome("skipped", "The checks could not start, or could not go on.")
+            seconds = round(time.monotonic() - started, 1)
+            yield {"name": name, **outcome._asdict(), "seconds": seconds}
+
+
+def checks(config: CheckConfig) -> list[Check]:
+    """Returns the chosen checks. Later ones rely on what earlier ones try."""
+
+    def in_worker(name: str, function: Callable[[], Outcome], remedy: str) -> Check:
+        return Check(name, lambda machine: machine.call(function), remedy)
+
+    groups = {
+        "devices": [
+            in_worker("libraries", devices.check_libraries, REMEDY_FOR_LIBRARIES),
+            in_worker("devices", devices.check_devices, REMEDY_FOR_LIBRARIES),
+            in_worker("accelerator", devices.check_accelerator, REMEDY_FOR_LIBRARIES),
+            in_worker("Triton", devices.check_triton, REMEDY_FOR_LIBRARIES),
+        ],
+        "collectives": [
+            in_worker(
+                "collectives between devices",
+                collectives.check_between_devices,
+                collectives.REMEDY_FOR_DEVICES,
+            ),
+            in_worker(
+                "collectives between hosts",
+                collectives.check_between_hosts,
+                collectives.REMEDY_FOR_HOSTS,
+            ),
+        ],
+        "decoding": [Check("decoding", _decoding, decoding.REMEDY)],
+        "training": [Check("training", _training, training.REMEDY_FOR_TRAINING)],
+        "resume": [Check("resume", _resume, training.REMEDY_FOR_RESUME)],
+    }
+    return [check for group, each in groups.items() if group in config.only for check in each]
+
+
+@contextlib.contextmanager
+def _machine(config: CheckConfig) -> Iterator[Machine]:
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bertjax-check-")))
+        folder = scratch
+        write_samples(scratch)
+        if config.folder:
+            folder = files.absolute(files.any_path(config.folder))
+            folder /= f"bertjax-check-{secrets.token_hex(4)}"
+            with files.writing(config.folder):
+                folder.mkdir()
+                stack.callback(files.remove_folder, folder)
+                write_samples(folder)
+        machine = Machine(config, scratch, folder)
+        stack.callback(machine.close, at_once=True)
+        yield machine
+        machine.close(at_once=False)
+
+
+def _outcome(machine: Machine, run: Callable[[Machine], Outcome], remedy: str) -> Outcome:
+    try:
+        return run(machine)
+    except StartError:
+        raise
+    except CallError as error:
+        return _failure(error, remedy)
+
+
+def _failure(error: CallError, remedy: str) -> Outcome:
+    if lines := error.printed.strip().splitlines()[-30:]:
+        # Not through the log, which only host 0 shows.
+        print("The failing process last printed:", *lines, sep="\n  ", file=sys.stderr)
+    return Outcome("failed", str(error), remedy)
+
+
+def _decoding(machine: Machine) -> Outcome:
+    return machine.call(decoding.check_decoding, machine.scratch, machine.config.compute)
+
+
+def _shared_folder(own: Path) -> Path | None:
+    """Returns host 0's folder, if every host sees it."""
+    folder = files.any_path(hosts.gather(str(own))[0])
+    return folder if all(hosts.gather((folder / TEXT).exists())) else None
+
+
+def _without_folder(machine: Machine) -> Outcome:
+    if not machine.config.folder:
+        return NO_SHARED_FOLDER
+    reason = f"{machine.config.folder} is not the same folder on every host."
+    return NO_SHARED_FOLDER._replace(status="failed", reason=reason)
+
+
+def _training(machine: Machine) -> Outcome:
+    """The reference runs meanwhile on each host's CPU, where no accelerator's fault reaches."""
+    if not (folder := machine.call(_shared_folder, machine.folder)):
+        return _without_folder(machine)
+    config, dtype = machine.call(training.on_all_devices, folder, machine.config.compute)
+    cpu = machine.new_worker(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="1")
+    try:
+        reference = training.as_reference(config, machine.scratch)
+        cpu.send(training.train, reference, machine.scratch / "reference")
+        found = machine.call(training.train, config, folder / "mesh")
+        return training.compare(found, cpu.receive(machine.seconds), config.mesh, dtype)
+    finally:
+        cpu.kill()
+
+
+def _resume(machine: Machine) -> Outcome:
+    if not (folder := machine.call(_shared_folder, machine.folder)):
+        return _without_folder(machine)
+    config, _ = machine.call(training.on_all_devices, folder, machine.config.compute)
+    config, killed = training.resumable(config), folder / "killed"
+    try:
+        machine.call(training.train_until_killed, config, killed)
+    except CallError as ending:
+        # The first host to be killed can end the others in any way.
+        if not machine.several_hosts and ending.status != -signal.SIGKILL:
+            raise
+        if outcome := machine.call(training.check_resume, config, killed, folder / "whole"):
+            return outcome
+        raise
+    reason = "The run reached its end, and none of its checkpoints was ever seen."
+    return Outcome("failed", reason, training.REMEDY_FOR_RESUME)
