@@ -226,7 +226,10 @@ def _training(machine: Machine) -> Outcome:
     if not (folder := machine.call(_shared_folder, machine.folder)):
         return _without_folder(machine)
     config, dtype = machine.call(training.on_all_devices, folder, machine.config.compute)
-    cpu = machine.new_worker(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="1")
+    # Compiling is nearly all of the reference's time.
+    cpu = machine.new_worker(
+        JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="1", JAX_DISABLE_MOST_OPTIMIZATIONS="1"
+    )
     try:
         reference = training.as_reference(config, machine.scratch)
         cpu.send(training.train, reference, machine.scratch / "reference")

@@ -15,8 +15,8 @@ from bertjax.check.outcomes import Outcome, worst_of
 from bertjax.check.worker import CallError, Worker
 from bertjax.cli.main import main
 from bertjax.config import CheckConfig
+from tests import several_hosts
 from tests.check import plants
-from tests.several_hosts import Job
 
 
 def by_name(lines):
@@ -141,9 +141,25 @@ def test_one_host_s_failure_is_everyone_s():
 
 @pytest.mark.exhaustive
 def test_two_hosts_pass(quick_compiles, tmp_path):
-    with Job(tmp_path, 2, lambda index: [["check", "--json"]], devices=2) as job:
+    with several_hosts.Job(tmp_path, 2, lambda index: [["check", "--json"]], devices=2) as job:
         assert job.statuses() == [0, 0], job.logged(0)
         rows = {row.get("name"): row["status"] for row in job.printed(0)}
         for name in ("collectives between hosts", "decoding", "training", "resume"):
             assert rows[name] == "passed"
         assert job.printed(1) == [{"status": 0}]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("host", "plant"), [(1, "crashes"), (0, "raises")])
+def test_hosts_go_on_together_after_one_fails_alone(host, plant, tmp_path, monkeypatch):
+    planting = (
+        "import sys; from bertjax.check import collectives; from tests.check import plants\n"
+        f"if 'index={host}' in sys.argv[1]: collectives.check_between_devices = plants.{plant}\n"
+    )
+    monkeypatch.setattr(several_hosts, "SCRIPT", planting + several_hosts.SCRIPT)
+    command = ["check", "--json", "--only", "collectives"]
+    with several_hosts.Job(tmp_path, 2, lambda index: [command], timeout=20) as job:
+        assert job.statuses() == [2, 2]
+        failed, passed, _ = job.printed(0)
+        assert failed["status"] == "failed" and failed["reason"].startswith(f"On host {host}: ")
+        assert passed["status"] == "passed", passed
