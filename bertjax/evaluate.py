@@ -45,7 +45,7 @@ def run(config: EvaluateConfig, task: TaskClass | None = None) -> list[dict[str,
     if not config.data:
         raise UserError("There is nothing to score. Give --data PATH.")
     cluster.join(config.hosts)
-    model = load(config.model, mesh=config.mesh, dtype=config.dtype, task=task)
+    model = load(config.model, **config.placement, task=task)
     spec = _spec_for(model, subject, config)
     subject = subject or opening.find_subject(spec.benchmark or spec.kind)
     sets = _open(config, subject, spec)

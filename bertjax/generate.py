@@ -32,7 +32,7 @@ def run(config: GenerateConfig) -> Iterator[Generation]:
             for prompt in read_inputs(config.input, config.encoding):
                 content.update(json.dumps(prompt).encode())
             hosts.check_alike({"the input's hash": content.hexdigest()})
-    model = load(config.model, mesh=config.mesh, dtype=config.dtype)
+    model = load(config.model, **config.placement)
     return model.generate(iter(prompts), **fields_of(Sampling, config))
 
 

@@ -47,7 +47,7 @@ def predictions(
         raise UserError("Give either --text TEXT or --input FILE.")
     if config.input is None and config.out is not None:
         raise UserError("--out is for the rows of an --input file. For one text, use --json.")
-    model = load(config.model, mesh=config.mesh, dtype=config.dtype, task=task)
+    model = load(config.model, **config.placement, task=task)
     settings = fields_of(Predicting, config)
     if config.input is None:
         if os.path.isfile(config.text or ""):

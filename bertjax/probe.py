@@ -35,7 +35,7 @@ def run(config: ProbeConfig) -> dict[str, Any]:
     if store.resolve() == folder.resolve():
         raise UserError("--states and --out are the same folder. Give two.")
     tasks = read_tasks(config)
-    model = load(config.model, mesh=config.mesh, dtype=config.dtype)
+    model = load(config.model, **config.placement)
     made_by = states.identity(model, config.normalize)
     with contextlib.ExitStack() as claims:
         claims.enter_context(files.claim_folder(folder, record.KIND, record.RECORD))

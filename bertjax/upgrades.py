@@ -13,7 +13,7 @@ from bertjax.errors import DamagedError
 Record = dict[str, Any]
 
 ADDED: dict[str, dict[str, Any]] = {
-    "ComputeConfig": {"kernels": "auto"},
+    "KernelsConfig": {"kernels": "auto"},
 }
 """The fields that each dataclass has gained, with the value that a record without them means.
 That value never changes, even if the field's default does."""

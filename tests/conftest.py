@@ -5,6 +5,7 @@ import logging
 import os
 import tempfile
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,15 @@ def pytest_collection_modifyitems(config, items):
 def unavailable(reason):
     """With BERTJAX_DATA set, everything is expected to be there."""
     (pytest.fail if "BERTJAX_DATA" in os.environ else pytest.skip)(reason)
+
+
+def require(*modules):
+    """Skips or fails a test, or a whole file, that lacks one of the GPU's tools."""
+    if missing := [name for name in modules if not find_spec(name)]:
+        reason = f"needs {', '.join(missing)}: pip install '.[gpu-plan]', on Linux"
+        if "BERTJAX_DATA" in os.environ:
+            pytest.fail(reason)
+        pytest.skip(reason, allow_module_level=True)
 
 
 @pytest.fixture(scope="session")

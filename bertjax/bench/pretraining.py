@@ -95,4 +95,4 @@ def _leave_work_for_peers(folder: Path, steps: int) -> str:
             named |= {f"{table}_{name}": values[:, 0] for name, values in columns.items()}
         arrays |= {f"{step}/{name}": values[0] for name, values in named.items()}
     np.savez(folder / "batches.npz", **arrays)
-    return choose_backend(config, mesh, batches(config).layout)[1]
+    return choose_backend(config, default_task(config), mesh, batches(config).layout)[1]

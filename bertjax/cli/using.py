@@ -51,7 +51,7 @@ def _texts(flags: TextFlags) -> Iterator[str]:
 def _load(flags: UseConfig) -> Any:
     from bertjax.inference.model import load
 
-    return load(flags.model, mesh=flags.mesh, dtype=flags.dtype)
+    return load(flags.model, **flags.placement)
 
 
 def printable(text: str) -> str:

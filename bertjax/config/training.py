@@ -42,7 +42,16 @@ class OptimizerConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ComputeConfig:
+class KernelsConfig:
+    """The choice of kernels, which changes speed, memory and rounding, and nothing else."""
+
+    kernels: Kernels = "auto"
+    """auto proves and times the device's kernels once, and keeps the fastest. reference is plain
+    JAX. fused insists on bertjax's own, which a CPU interprets."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeConfig(KernelsConfig):
     """How a step is computed. These change speed, memory and rounding, and nothing else."""
 
     accumulation: int = 1
@@ -53,9 +62,6 @@ class ComputeConfig:
     """Compile one layer and loop over it. None scans on TPU and unrolls elsewhere."""
     pack: bool = True
     """Let short sequences share a row."""
-    kernels: Kernels = "auto"
-    """auto proves and times the device's kernels once, and keeps the fastest. reference is plain
-    JAX. fused insists on bertjax's own, which a CPU interprets."""
     attention: Literal["auto", "xla", "blocked", "cudnn", "fused", "splash", "pallas"] = "auto"
     """Insists on one attention kernel. fused is bertjax's own for a GPU, and pallas for a TPU."""
     dtype: Precision = "auto"

@@ -1,12 +1,12 @@
 """The settings of the commands that use a trained model."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from bertjax.config.hosts import ClusterConfig
 from bertjax.config.model import ModelConfig
 from bertjax.config.ranges import as_tuples, within
-from bertjax.config.training import Precision
+from bertjax.config.training import KernelsConfig, Precision
 from bertjax.errors import UserError
 
 
@@ -20,6 +20,12 @@ class UseConfig:
     """Such as data=2,tensor=4. Unless named, data takes the devices that are left."""
     dtype: Precision = "auto"
     """auto generates in bfloat16 where the device has it, and does all else in float32."""
+    compute: KernelsConfig = KernelsConfig()
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """The keywords for `load`."""
+        return {"mesh": self.mesh, "dtype": self.dtype, "kernels": self.compute.kernels}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,7 +41,8 @@ class Judge:
         setting, benchmark = task.setting, splits.subject.benchmark
         self._task = make_task(scored_as(setting, benchmark, splits.dev[0]), own)
         self._sets = [match_labels(each, setting.spec.labels) for each in splits.dev]
-        network = Network(config.out, setting.model, {}, setting.tokenizer, mesh, jnp.float32)
+        model, kernels = setting.model, config.compute.kernels
+        network = Network(config.out, model, {}, setting.tokenizer, mesh, jnp.float32, kernels)
         self._predictor = Predictor(network, task)
         usual = benchmark.metric if benchmark and not own else task.metric
         metric = config.evaluation.metric or usual

@@ -21,6 +21,7 @@ from bertjax.config import (
     TokenizerConfig,
 )
 from bertjax.config.fields import from_dict
+from bertjax.config.training import Kernels
 from bertjax.errors import UserError
 from bertjax.inference import features, generation, scoring
 from bertjax.inference.attention_maps import AttentionMaps, attention_maps, attention_program
@@ -45,13 +46,15 @@ def load(
     *,
     mesh: str = "",
     dtype: Precision = "auto",
+    kernels: Kernels = "auto",
     task: TaskClass | None = None,
 ) -> "Model":
     """Loads a run (RUN or RUN@STEP), a Hugging Face folder or a Hub id onto the devices.
 
     `task` is the class that the model was fine-tuned with, if that was one of your own.
     """
-    name, compute = os.fspath(model), from_dict(ComputeConfig, {"dtype": dtype})
+    name = os.fspath(model)
+    compute = from_dict(ComputeConfig, {"dtype": dtype, "kernels": kernels})
     if not name:
         raise UserError("No model was named. Give --model, with a folder or a Hub id.")
     keep_freed_memory()
@@ -62,7 +65,7 @@ def load(
     check_vocabulary(pretrained.model.vocab_size or 0, tokenizer)
     exact = np.dtype(np.float32) if dtype == "auto" else choose_dtype(compute, None)
     params = pretrained.load_all(devices, pretrained.objective(tokenizer, task))
-    network = Network(name, pretrained.model, params, tokenizer, devices, exact)
+    network = Network(name, pretrained.model, params, tokenizer, devices, exact, kernels)
     return Model(network, choose_dtype(compute, devices.devices.flat[0]), pretrained.spec, task)
 
 

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from bertjax.config import ModelConfig
+from bertjax.config import ComputeConfig, ModelConfig
+from bertjax.config.training import Kernels
 from bertjax.errors import UserError
-from bertjax.kernels import blocked_attention
-from bertjax.kernels.backend import Backend, choose_dot
+from bertjax.kernels.backend import Backend
 from bertjax.models.transformer import Transformer
 from bertjax.sharding import rules
+from bertjax.sharding.backend import make_backend, workload_of
 from bertjax.sharding.mesh import row_shards
 from bertjax.tasks.task import Params
 from bertjax.text.tokenizer import Tokenizer
@@ -23,6 +24,8 @@ from bertjax.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 SHORTEST_BUCKET = 16
+TRIED_LENGTH = 512
+"""Rows have many lengths here, and the kernels are chosen for this one."""
 WORTH_LOGGING = 1.0
 """Seconds."""
 
@@ -39,13 +42,18 @@ class Network:
     tokenizer: Tokenizer
     mesh: Mesh
     dtype: Any
+    kernels: Kernels = "auto"
 
     @functools.cached_property
     def backend(self) -> Backend:
-        place, device = functools.partial(rules.place, self.mesh), self.mesh.devices.flat[0]
-        blocked = functools.partial(blocked_attention.attend, direction=self.config.direction)
-        kernel = blocked if device.platform == "cpu" and self.mesh.size == 1 else None
-        return Backend(self.dtype, kernel, place=place, dot=choose_dot(device))
+        dtype, length = jnp.dtype(self.dtype).name, min(self.config.max_positions, TRIED_LENGTH)
+        workload = workload_of(
+            self.config, dtype, length, packed=True, training=False, logits=False
+        )
+        backend, choice = make_backend(ComputeConfig(kernels=self.kernels), workload, self.mesh)
+        if self.kernels != "auto" or self.mesh.devices.flat[0].platform != "cpu":
+            log.info(f"Kernels: {choice.description}, {dtype}.")
+        return backend
 
     def transform(self, params: Params, *rows: Any, **options: Any) -> Any:
         module = Transformer(self.config, self.backend)
@@ -54,10 +62,11 @@ class Network:
     def jit(self, function: Any, **options: Any) -> Any:
         """jax.jit at this network's precision, which logs the time that it spends compiling."""
         name, traces = getattr(function, "func", function).__name__.lstrip("_"), []
+        backend = self.backend  # Choosing the kernels runs programs, so it cannot wait for a trace.
 
         def traced(*arguments: Any) -> Any:
             traces.append(time.perf_counter())
-            with self.backend.precision():
+            with backend.precision():
                 return function(*arguments)
 
         traced.__name__ = name

@@ -1,10 +1,15 @@
-"""Attention within sequences: the XLA reference, and the vendors' kernels for GPU and TPU.
+"""Attention within sequences: its description, the XLA reference, and the vendors' kernels.
 
-R rows, L queries, M keys, H heads, K features of a head. Padding is sequence 0 and attends to
-itself, so no query is left without a key.
+R rows, L queries, M keys, H heads, K features of a head. A sequence is a run of columns with one
+id. Padding has id 0 and attends to itself, so no query is left without a key.
+
+Every kernel is called as `attend(qkv_RL3HK, ids_RL, hashes, spec)` and returns [R, L, H, K]. The
+queries, keys and values come in one array, as the one product leaves them. `hashes` is None when
+dropout is off.
 """
 
 import math
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -15,20 +20,54 @@ from bertjax.config import Direction
 from bertjax.kernels.dropout import Hashes, drop_attention
 
 SPLASH_BLOCK = 128
-SPLASH_RESULTS = "splash"
-"""The name by which jax.checkpoint can keep what the kernel's backward pass reads."""
+KERNEL_RESULTS = "attention_results"
+"""The name by which jax.checkpoint can keep what a kernel's backward pass reads."""
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """One layer's attention."""
+
+    direction: Direction = "both"
+    window: int | None = None
+    """A query sees only the keys that are at most this many positions away."""
+    dropout: float = 0.0
+
+    def reach(self, length: int) -> tuple[int, int]:
+        """How many columns a query can see before itself and after itself, in a row of `length`."""
+        most = length if self.window is None else min(self.window, length)
+        return (0 if self.direction == "right" else most), (0 if self.direction == "left" else most)
 
 
 def visible(
-    query_ids_RL: Array, key_ids_RM: Array, direction: Direction, offset: Array | int = 0
+    query_ids_RL: Array, key_ids_RM: Array, spec: AttentionSpec, offset: Array | int = 0
 ) -> Array:
     """The mask [R, 1, L, M], for queries that start `offset` columns into the keys."""
     mask_RLM = query_ids_RL[:, :, None] == key_ids_RM[:, None, :]
-    if direction != "both":
-        query_L = offset + jnp.arange(query_ids_RL.shape[1])[:, None]
-        key_M = jnp.arange(key_ids_RM.shape[1])
-        mask_RLM &= key_M <= query_L if direction == "left" else key_M >= query_L
+    query_L = offset + jnp.arange(query_ids_RL.shape[1])
+    key_M = jnp.arange(key_ids_RM.shape[1])
+    if spec.direction != "both":
+        ahead_LM = key_M - query_L[:, None]
+        mask_RLM &= ahead_LM <= 0 if spec.direction == "left" else ahead_LM >= 0
+    if spec.window is not None:
+        # A cache may hold padding in the middle of a sequence, and that is no distance.
+        place_RM = jnp.cumsum(key_ids_RM > 0, 1)
+        mask_RLM &= abs(place_RM[:, None] - place_RM[:, query_L, None]) <= spec.window
     return mask_RLM[:, None]
+
+
+def ranges(ids_RL: Array, before: int, after: int) -> tuple[Array, Array]:
+    """For each column, the start and stop of its sequence's columns within reach. Neither ever
+    falls along a row, so a tile's first and last columns bound the whole tile.
+
+    With `spec.reach(L)` these are each query's keys, and with it reversed each key's queries.
+    """
+    length = ids_RL.shape[1]
+    column_L, changes = jnp.arange(length), ids_RL[:, 1:] != ids_RL[:, :-1]
+    opens_RL, closes_RL = (jnp.pad(changes, ((0, 0), side)) for side in ((1, 0), (0, 1)))
+    start_RL = jax.lax.cummax(jnp.where(opens_RL, column_L, 0), 1)
+    stop_RL = jax.lax.cummin(jnp.where(closes_RL, column_L + 1, length), 1, reverse=True)
+    return jnp.maximum(start_RL, column_L - before), jnp.minimum(stop_RL, column_L + after + 1)
 
 
 def attention_weights(query_RLHK: Array, key_RMHK: Array, mask_R1LM: Array) -> Array:
@@ -42,49 +81,50 @@ def weighted_values(weights_RHLM: Array, value_RMHK: Array) -> Array:
     return jnp.einsum("rhlm,rmhk->rlhk", weights_RHLM, value_RMHK)
 
 
-def reference(
-    query: Array,
-    key: Array,
-    value: Array,
-    ids_RL: Array,
-    hashes: Hashes | None = None,
-    *,
-    direction: Direction,
-    rate: float = 0.0,
-) -> Array:
-    weights = attention_weights(query, key, visible(ids_RL, ids_RL, direction))
-    return weighted_values(drop_attention(weights, hashes, rate), value)
+def reference(qkv_RL3HK: Array, ids_RL: Array, hashes: Hashes | None, spec: AttentionSpec) -> Array:
+    query, key, value = jnp.unstack(qkv_RL3HK, axis=2)
+    weights = attention_weights(query, key, visible(ids_RL, ids_RL, spec))
+    return weighted_values(drop_attention(weights, hashes, spec.dropout), value)
 
 
 def cudnn(
-    query: Array, key: Array, value: Array, ids_RL: Array, *, direction: Direction, packed: bool
+    qkv_RL3HK: Array, ids_RL: Array, hashes: Hashes | None, spec: AttentionSpec, *, packed: bool
 ) -> Array:
-    causal = direction == "left"
-    mask = visible(ids_RL, ids_RL, direction) if _needs_ids(direction, packed) else None
+    assert hashes is None, "cuDNN's own dropout would not repeat when a run resumes."
+    dense = _needs_ids(spec, packed) or spec.window is not None
+    query, key, value = jnp.unstack(qkv_RL3HK, axis=2)
     return jax.nn.dot_product_attention(
-        query, key, value, mask=mask, is_causal=causal and mask is None, implementation="cudnn"
+        query,
+        key,
+        value,
+        mask=visible(ids_RL, ids_RL, spec) if dense else None,
+        is_causal=not dense,
+        implementation="cudnn",
     )
 
 
 def splash(
-    query: Array,
-    key: Array,
-    value: Array,
+    qkv_RL3HK: Array,
     ids_RL: Array,
+    hashes: Hashes | None,
+    spec: AttentionSpec,
     *,
-    direction: Direction,
     packed: bool,
     interpret: bool = False,
 ) -> Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as tpu
 
+    assert hashes is None, "Splash attention has no dropout."
+    query, key, value = jnp.unstack(qkv_RL3HK, axis=2)
     _, length, heads, _ = query.shape
     shape = (length, length)
     mask: tpu.Mask
-    if direction == "right":
+    if spec.window is not None:
+        mask = tpu.LocalMask(shape, spec.reach(length), offset=0)
+    elif spec.direction == "right":
         mask = tpu.NumpyMask(np.triu(np.ones(shape, bool)))
     else:
-        mask = tpu.CausalMask(shape) if direction == "left" else tpu.FullMask(shape)
+        mask = tpu.CausalMask(shape) if spec.direction == "left" else tpu.FullMask(shape)
     block = math.gcd(length, 4 * SPLASH_BLOCK)
     kernel = tpu.make_splash_mha_single_device(
         tpu.MultiHeadMask([mask] * heads),
@@ -95,10 +135,10 @@ def splash(
             block_kv_dkv=block,
             use_fused_bwd_kernel=True,
         ),
-        residual_checkpoint_name=SPLASH_RESULTS,
+        residual_checkpoint_name=KERNEL_RESULTS,
         interpret=interpret,
     )
-    ids = tpu.SegmentIds(q=ids_RL, kv=ids_RL) if _needs_ids(direction, packed) else None
+    ids = tpu.SegmentIds(q=ids_RL, kv=ids_RL) if _needs_ids(spec, packed) else None
     # The kernel wants heads before positions, and leaves the scaling to its caller.
     inputs_RHLK = [x.swapaxes(1, 2) for x in (query * _scale(query), key, value)]
     return jax.vmap(kernel)(*inputs_RHLK, ids).swapaxes(1, 2)
@@ -108,6 +148,6 @@ def _scale(query: Array) -> float:
     return query.shape[-1] ** -0.5
 
 
-def _needs_ids(direction: Direction, packed: bool) -> bool:
+def _needs_ids(spec: AttentionSpec, packed: bool) -> bool:
     """A row's only sequence, read from the left, never reaches the padding that follows it."""
-    return packed or direction != "left"
+    return packed or spec.direction != "left"

@@ -1,6 +1,6 @@
 """Attention arranged for a CPU, where each pass over the weights costs as much as a product.
 
-A block of queries reads only the keys that its direction allows. The weights are never normalised
+A block of queries reads only the keys within its reach. The weights are never normalised
 or transposed: the far smaller outputs are. All of it is in float32, since XLA lacks batched
 bfloat16 products of some shapes. attention.py has the legend of shapes.
 """
@@ -13,40 +13,31 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bertjax.config import Direction
-from bertjax.kernels.attention import visible
+from bertjax.kernels.attention import AttentionSpec, visible
 from bertjax.kernels.dropout import Hashes, drop_attention
 
 # More blocks skip more of the keys, but each adds to the time to compile.
 LEAST_BLOCK, MOST_BLOCKS = 128, 4
 
 
-def attend(
-    query: Array,
-    key: Array,
-    value: Array,
-    ids_RL: Array,
-    hashes: Hashes | None = None,
-    *,
-    direction: Direction,
-    rate: float = 0.0,
-) -> Array:
+def attend(qkv_RL3HK: Array, ids_RL: Array, hashes: Hashes | None, spec: AttentionSpec) -> Array:
+    query, key, value = jnp.unstack(qkv_RL3HK, axis=2)
     scaled = query * query.shape[-1] ** -0.5
     query_RHLK, key_RHMK, value_RHMK = (jnp.float32(x.swapaxes(1, 2)) for x in (scaled, key, value))
     outputs = []
-    for queries, keys in _blocks(ids_RL.shape[1], direction):
-        mask = visible(ids_RL[:, queries], ids_RL[:, keys], direction, queries.start - keys.start)
+    for queries, keys in _blocks(ids_RL.shape[1], spec):
+        mask = visible(ids_RL[:, queries], ids_RL[:, keys], spec, queries.start - keys.start)
         part = hashes and Hashes(hashes.query_RL[:, queries], hashes.key_RHL[..., keys])
         inputs = query_RHLK[:, :, queries], key_RHMK[:, :, keys], value_RHMK[:, :, keys]
-        outputs.append(_block(rate, *inputs, mask, part))
+        outputs.append(_block(spec.dropout, *inputs, mask, part))
     return jnp.concatenate(outputs, 2).swapaxes(1, 2).astype(query.dtype)
 
 
-def _blocks(length: int, direction: Direction) -> Iterator[tuple[slice, slice]]:
-    size = length if direction == "both" else max(LEAST_BLOCK, -(-length // MOST_BLOCKS))
+def _blocks(length: int, spec: AttentionSpec) -> Iterator[tuple[slice, slice]]:
+    before, after = spec.reach(length)
+    size = length if before == after == length else max(LEAST_BLOCK, -(-length // MOST_BLOCKS))
     for start in range(0, length, size):
-        queries = slice(start, start + size)
-        yield queries, slice(start, length) if direction == "right" else slice(0, queries.stop)
+        yield slice(start, start + size), slice(max(0, start - before), start + size + after)
 
 
 def _dot(left: Array, right: Array, axis: int) -> Array:

@@ -36,16 +36,21 @@ OPTIONS: dict[str, dict[str, Any]] = {
     # libtpu 0.0.42 fuses XLA attention's products three deep here, and overflows its own stack.
     "TPU v6 lite": _GATHERS | _SUMS | {"xla_tpu_dot_dot_fusion": False},
 }
+# cuBLAS adds the bias of queries, keys and values as it writes them. XLA's own products cannot.
+GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
 def options_for(device: Any, deterministic: bool = False) -> dict[str, Any]:
     """Leaves out any that the user has set, since an option here would override theirs."""
-    if device.platform == "gpu":
-        return {"xla_gpu_deterministic_ops": True} if deterministic else {}
     ours = next((each for kind, each in OPTIONS.items() if kind in device.device_kind), {})
+    if device.platform == "gpu":
+        ours = GPU_OPTIONS
     flags = " ".join(os.environ.get(name, "") for name in ("LIBTPU_INIT_ARGS", "XLA_FLAGS"))
     theirs = re.findall(r"-(?:no)?(xla_\w+)", flags)
-    return {name: value for name, value in ours.items() if name not in theirs}
+    options = {name: value for name, value in ours.items() if name not in theirs}
+    if deterministic and device.platform == "gpu":
+        options["xla_gpu_deterministic_ops"] = True
+    return options
 
 
 def compile_with(lowered: Lowered, options: dict[str, Any]) -> tuple[Compiled, dict[str, Any]]:

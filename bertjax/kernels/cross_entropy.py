@@ -1,4 +1,6 @@
-"""Logits over a tied vocabulary, and their cross-entropy."""
+"""Logits over a tied vocabulary, and their cross-entropy: the reference."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,15 @@ from bertjax.kernels.backend import Backend
 VOCABULARY_MULTIPLE = 128
 
 
+class Vocabulary(NamedTuple):
+    """The output layer."""
+
+    table_VD: Array
+    bias_V: Array | None = None
+    soft_cap: float | None = None
+    """With a cap c, a logit x becomes c * tanh(x / c)."""
+
+
 def output_table(table_VD: Array, dtype: DTypeLike) -> Array:
     """The embedding as the output layer. Its logits are right up to a constant for a position."""
     if dtype == jnp.float32:
@@ -18,24 +29,44 @@ def output_table(table_VD: Array, dtype: DTypeLike) -> Array:
     return (table_VD - jax.lax.stop_gradient(table_VD.mean(0))).astype(dtype)
 
 
-def vocabulary_logits(
-    features_RLD: Array, table_VD: Array, bias_V: Array | None, backend: Backend
-) -> Array:
+def padded_table(vocabulary: Vocabulary, dtype: DTypeLike) -> Array:
+    """The output table, with rows of zeros up to a size that the hardware likes."""
+    table_VD = vocabulary.table_VD
+    # Softmax ignores a shift of the logits, but a cap does not.
+    table_VD = table_VD.astype(dtype) if vocabulary.soft_cap else output_table(table_VD, dtype)
+    return jnp.pad(table_VD, ((0, -len(table_VD) % VOCABULARY_MULTIPLE), (0, 0)))
+
+
+def vocabulary_logits(features_RLD: Array, vocabulary: Vocabulary, backend: Backend) -> Array:
     """Logits, up to a constant for each position, padded to a width that the hardware likes.
 
     The padding is so low that it has no probability and gets no gradient.
     """
-    size, dtype = len(table_VD), backend.dtype
-    padding = -size % VOCABULARY_MULTIPLE
-    table_VD = backend.place(
-        jnp.pad(output_table(table_VD, dtype), ((0, padding), (0, 0))), "table"
-    )
+    (_, bias_V, cap), size, dtype = vocabulary, len(vocabulary.table_VD), backend.dtype
+    table_VD = backend.place(padded_table(vocabulary, dtype), "table")
+    padding = len(table_VD) - size
     over_features = (((features_RLD.ndim - 1,), (1,)), ((), ()))
     logits_RLV = backend.dot(features_RLD.astype(dtype), table_VD, over_features)
     if bias_V is not None or padding:
         bias_V = jnp.zeros(size) if bias_V is None else bias_V
         logits_RLV += jnp.pad(bias_V, (0, padding), constant_values=-1e30).astype(dtype)
+    if cap:
+        capped_RLV = cap * jnp.tanh(logits_RLV.astype(jnp.float32) / cap)
+        logits_RLV = jnp.where(jnp.arange(len(table_VD)) < size, capped_RLV, -1e30)
     return backend.place(logits_RLV.astype(dtype), "features")
+
+
+def vocabulary_loss(
+    features_RLD: Array, vocabulary: Vocabulary, labels_RL: Array, backend: Backend
+) -> Array:
+    """Nats for each position's label, through the backend's kernel if it has one."""
+    return (backend.vocabulary_loss or reference)(features_RLD, vocabulary, labels_RL, backend)
+
+
+def reference(
+    features_RLD: Array, vocabulary: Vocabulary, labels_RL: Array, backend: Backend
+) -> Array:
+    return cross_entropy(vocabulary_logits(features_RLD, vocabulary, backend), labels_RL)
 
 
 @jax.custom_vjp

@@ -14,12 +14,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 _GOLDEN = np.uint32(0x9E3779B9)
-_FIRST, _SECOND = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
+FIRST, SECOND = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 
 
 def _mix(x: Array) -> Array:
-    x = (x ^ (x >> 16)) * _FIRST
-    x = (x ^ (x >> 13)) * _SECOND
+    x = (x ^ (x >> 16)) * FIRST
+    x = (x ^ (x >> 13)) * SECOND
     return x ^ (x >> 16)
 
 
@@ -31,11 +31,21 @@ def _fold(state: ArrayLike, *coordinates: ArrayLike) -> Array:
     return hashed
 
 
-def dropped(x: Array, left: Array, right: Array, rate: float) -> Array:
+def threshold(rate: float) -> int:
+    """An element is kept if its 32 bits are at least this."""
+    return int(rate * 2**32)
+
+
+def kept(left: Array, right: Array, rate: float) -> Array:
+    """The mask, from the two halves of each element's hash. kernels/triton has its twin."""
     # Both halves are well mixed already, so each element needs only a short finish.
-    bits = (left ^ right) * _FIRST
-    bits = (bits ^ (bits >> 15)) * _SECOND
-    return jnp.where(bits >= np.uint32(rate * 2**32), x / (1 - rate), 0)
+    bits = (left ^ right) * FIRST
+    bits = (bits ^ (bits >> 15)) * SECOND
+    return bits >= np.uint32(threshold(rate))
+
+
+def dropped(x: Array, left: Array, right: Array, rate: float) -> Array:
+    return jnp.where(kept(left, right, rate), x / (1 - rate), 0)
 
 
 class Noise(NamedTuple):
@@ -55,14 +65,30 @@ class Noise(NamedTuple):
         return Noise(_fold(self.state_RL, place), self.positions_RL)
 
 
-def drop_features(x_RLD: Array, noise: Noise | None, site: int, rate: float) -> Array:
+class FeatureHashes(NamedTuple):
+    """The two halves of each feature's hash."""
+
+    token_RL: Any
+    feature_D: Any
+
+
+def feature_hashes(noise: Noise | None, site: int, width: int, rate: float) -> FeatureHashes | None:
     if noise is None or not rate:
-        return x_RLD
+        return None
     with jax.named_scope("dropout"):
         token_RL = _fold(noise.state_RL, site, noise.positions_RL)
-        feature_D = _fold(1, jnp.arange(x_RLD.shape[-1]))
-        token_RL, feature_D = _computed_once(token_RL, feature_D)
-        return dropped(x_RLD, token_RL[..., None], feature_D, rate)
+        return FeatureHashes(*_computed_once(token_RL, _fold(1, jnp.arange(width))))
+
+
+def drop_hashed(x_RLD: Array, hashes: FeatureHashes | None, rate: float) -> Array:
+    if hashes is None:
+        return x_RLD
+    with jax.named_scope("dropout"):
+        return dropped(x_RLD, hashes.token_RL[..., None], hashes.feature_D, rate)
+
+
+def drop_features(x_RLD: Array, noise: Noise | None, site: int, rate: float) -> Array:
+    return drop_hashed(x_RLD, feature_hashes(noise, site, x_RLD.shape[-1], rate), rate)
 
 
 class Hashes(NamedTuple):

@@ -16,8 +16,16 @@ from jax import Array
 
 from bertjax.config import ModelConfig
 from bertjax.kernels import attention
+from bertjax.kernels.attention import AttentionSpec
 from bertjax.kernels.backend import Backend
-from bertjax.kernels.dropout import Noise, attention_hashes, drop_attention, drop_features
+from bertjax.kernels.dropout import (
+    Noise,
+    attention_hashes,
+    drop_attention,
+    drop_features,
+    feature_hashes,
+)
+from bertjax.kernels.norm import Branch, Norm, add, normalize
 from bertjax.models.cache import LayerCache, append
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -40,23 +48,74 @@ def initializer(model: ModelConfig, residual: bool = False) -> nn.initializers.I
     return nn.initializers.normal(std) if normal else nn.initializers.truncated_normal(std)
 
 
-def dense(
-    model: ModelConfig,
-    backend: Backend,
-    features: int | tuple[int, ...],
-    name: str,
-    axis: int | tuple[int, ...] = -1,
-    residual: bool = False,
-) -> Callable[[Array], Array]:
-    init = initializer(model, residual)
-    layer = nn.DenseGeneral(
-        features, axis, dtype=backend.dtype, kernel_init=init, dot_general=backend.dot, name=name
-    )
-    return lambda x: layer(x).astype(backend.dtype)
+class Dense(nn.Module):
+    """Holds a dense layer's kernel and bias. The caller applies them, so it can fuse the bias with
+    what follows, or join several layers in one product."""
+
+    model: ModelConfig
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    residual: bool = False
+
+    @nn.compact
+    def __call__(self) -> tuple[Array, Array]:
+        init = initializer(self.model, self.residual)
+        kernel = self.param("kernel", init, self.inputs + self.outputs, jnp.float32)
+        return kernel, self.param("bias", nn.initializers.zeros, self.outputs, jnp.float32)
 
 
-def layer_norm(model: ModelConfig, backend: Backend, name: str) -> nn.Module:
-    return nn.LayerNorm(model.norm_epsilon, dtype=backend.dtype, name=name)
+def product(backend: Backend, x: Array, kernel: Array, axes: int = 1) -> Array:
+    """Contracts the last `axes` axes of `x` with the kernel's first."""
+    numbers = ((tuple(range(x.ndim - axes, x.ndim)), tuple(range(axes))), ((), ()))
+    return backend.dot(x.astype(backend.dtype), kernel.astype(backend.dtype), numbers)
+
+
+def biased(backend: Backend, x: Array, bias: Array) -> Array:
+    return (x + bias.astype(backend.dtype)).astype(backend.dtype)
+
+
+def dense(model: ModelConfig, backend: Backend, x: Array, features: int, name: str) -> Array:
+    kernel, bias = Dense(model, x.shape[-1:], (features,), name=name)()
+    return biased(backend, product(backend, x, kernel), bias)
+
+
+class LayerNorm(nn.Module):
+    """Holds a norm's scale and bias, for a kernel to apply."""
+
+    model: ModelConfig
+
+    @nn.compact
+    def __call__(self) -> Norm:
+        shape = (self.model.hidden,)
+        scale_D = self.param("scale", nn.initializers.ones, shape, jnp.float32)
+        bias_D = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
+        return Norm(scale_D, bias_D, self.model.norm_epsilon)
+
+
+def layer_norm(model: ModelConfig, backend: Backend, x: Array, name: str) -> Array:
+    return normalize(x, LayerNorm(model, name=name)(), backend.dtype)
+
+
+class Stream(NamedTuple):
+    """The residual stream. A branch is not added, nor a norm applied, until the stream is read, so
+    that one pass over memory can do both."""
+
+    x_RLD: Array
+    branch: Branch | None = None
+    norm: Norm | None = None
+
+    def value(self, backend: Backend) -> Array:
+        if self.norm is None:
+            return add(self.x_RLD, self.branch)
+        return backend.add_norm(*self, backend.dtype, None)[1]
+
+    def fork(self, backend: Backend, pre_norm: Norm | None) -> tuple[Array, Array]:
+        """The stream's value, and the input of a branch that starts here."""
+        if pre_norm:
+            return backend.add_norm(self.x_RLD, self.branch, pre_norm, backend.dtype, "sum")
+        if self.norm:
+            return backend.add_norm(*self, backend.dtype, "normed")
+        return (self.value(backend),) * 2
 
 
 class Embeddings(nn.Module):
@@ -82,7 +141,7 @@ class Embeddings(nn.Module):
             x_RLD += jnp.where(chosen_RLT1, table("types", model.token_types), 0).sum(-2)
         x_RLD = place(x_RLD, "hidden")
         if model.embedding_norm:
-            x_RLD = layer_norm(model, self.backend, "norm")(x_RLD)
+            x_RLD = Stream(x_RLD, norm=LayerNorm(model, name="norm")()).value(self.backend)
         return drop_features(x_RLD.astype(self.backend.dtype), noise, 0, model.dropout)
 
     def _sinusoids(self, key: Array, shape: tuple[int, int], dtype: jnp.dtype) -> Array:
@@ -96,7 +155,8 @@ class Context(NamedTuple):
     """What every layer needs to know about the rows."""
 
     sequence_ids_RL: Array
-    mask_R1LM: Array
+    key_ids_RM: Array
+    """The same ids, or with a cache those of all its columns."""
     cache_filled: Array | int
     slots_ST: Array | None = None
     """If given, the layer's output is wanted only at these places."""
@@ -112,82 +172,108 @@ def at_slots(x_RL: Array, slots_ST: Array) -> Array:
 
 
 class Attention(nn.Module):
+    """Returns the output's product and bias, the weights if they are kept, and the new cache."""
+
     model: ModelConfig
     backend: Backend
+    spec: AttentionSpec
     keep_weights: bool
 
     @nn.compact
     def __call__(
         self, x_RLD: Array, context: Context, noise: Noise | None, cache: LayerCache | None
-    ) -> tuple[Array, Array | None, LayerCache | None]:
-        model, backend = self.model, self.backend
-        query, key, value = (
-            backend.place(
-                dense(model, backend, (model.heads, model.head_size), name)(x_RLD), "heads"
-            )
-            for name in ("query", "key", "value")
-        )
+    ) -> tuple[tuple[Array, Array], Array | None, LayerCache | None]:
+        model, backend, spec = self.model, self.backend, self.spec
+        ids_RL, key_ids_RM, filled, _ = context
+        by_head, hidden = (model.heads, model.head_size), (model.hidden,)
+        parts = [Dense(model, hidden, by_head, name=name)() for name in ("query", "key", "value")]
+        has_past = key_ids_RM.shape != ids_RL.shape
+        if has_past:
+            # Joining the weights at each step of decoding would cost more than the products.
+            apart = [biased(backend, product(backend, x_RLD, w), b) for w, b in parts]
+            query, key, value = (backend.place(x, "heads") for x in apart)
+        else:
+            kernel_D3HK = jnp.stack([kernel.astype(backend.dtype) for kernel, _ in parts], 1)
+            bias_3HK = jnp.stack([bias for _, bias in parts])
+            # A GPU's product can add a bias only along one axis. That axis cannot be shared out.
+            shape = bias_3HK.shape if backend.shares_heads else (-1,)
+            qkv = product(backend, x_RLD, kernel_D3HK.reshape(model.hidden, *shape))
+            qkv = biased(backend, qkv, bias_3HK.reshape(shape))
+            qkv_RL3HK = backend.place(qkv.reshape(*ids_RL.shape, *bias_3HK.shape), "qkv")
+            query, key, value = jnp.unstack(qkv_RL3HK, axis=2)
         if cache is not None:
             cache = LayerCache(
                 *(
-                    backend.place(append(old, new.swapaxes(1, 2), context.cache_filled, 2), "cache")
+                    backend.place(append(old, new.swapaxes(1, 2), filled, 2), "cache")
                     for old, new in zip(cache, (key, value), strict=True)
                 )
             )
             key, value = (stored.swapaxes(1, 2) for stored in cache)
 
-        hashes = attention_hashes(noise, model.heads, model.attention_dropout)
-        weights_RHLM = None
-        if backend.fused_attention and not (self.keep_weights or cache):
-            # A kernel that has no dropout has no parameter for the hashes.
-            given = [context.sequence_ids_RL, *([hashes] if hashes else [])]
-            mixed_RLHK = backend.fused_attention(query, key, value, *given)
-        else:
-            weights_RHLM = attention.attention_weights(query, key, context.mask_R1LM)
-            dropped_RHLM = drop_attention(weights_RHLM, hashes, model.attention_dropout)
+        hashes, weights_RHLM = attention_hashes(noise, model.heads, spec.dropout), None
+        if has_past or self.keep_weights:
+            mask_R1LM = attention.visible(ids_RL, key_ids_RM, spec, filled)
+            weights_RHLM = attention.attention_weights(query, key, mask_R1LM)
+            dropped_RHLM = drop_attention(weights_RHLM, hashes, spec.dropout)
             mixed_RLHK = attention.weighted_values(dropped_RHLM, value)
-        output = dense(model, backend, model.hidden, "output", axis=(-2, -1), residual=True)
-        x_RLD = output(backend.place(context.narrow(mixed_RLHK), "heads"))
-        return x_RLD, weights_RHLM if self.keep_weights else None, cache
+        else:
+            mixed_RLHK = backend.attention(qkv_RL3HK, ids_RL, hashes, spec)
+        kernel, bias = Dense(model, by_head, hidden, residual=True, name="output")()
+        x_RLD = product(backend, backend.place(context.narrow(mixed_RLHK), "heads"), kernel, 2)
+        return (x_RLD, bias), weights_RHLM if self.keep_weights else None, cache
 
 
 class FeedForward(nn.Module):
+    """Returns the output's product and bias."""
+
     model: ModelConfig
     backend: Backend
 
     @nn.compact
-    def __call__(self, x_RLD: Array) -> Array:
+    def __call__(self, x_RLD: Array) -> tuple[Array, Array]:
         model, backend = self.model, self.backend
-        x_RLF = backend.place(
-            dense(model, backend, model.feed_forward_size, "up")(x_RLD), "features"
-        )
-        return dense(model, backend, model.hidden, "down", residual=True)(activate(model, x_RLF))
+        hidden, wide = (model.hidden,), (model.feed_forward_size,)
+        up_DF, up_bias_F = Dense(model, hidden, wide, name="up")()
+        down_FD, down_bias_D = Dense(model, wide, hidden, residual=True, name="down")()
+
+        def activated(x_RLF: Array, bias_F: Array) -> Array:
+            return activate(model, biased(backend, x_RLF, bias_F))
+
+        if backend.dtype != jnp.float32 and not (backend.scan or backend.remat):
+            # Or the backward pass would read float32 values that are quicker to compute again.
+            activated = jax.checkpoint(activated)
+        x_RLF = activated(backend.place(product(backend, x_RLD, up_DF), "features"), up_bias_F)
+        return product(backend, x_RLF, down_FD), down_bias_D
 
 
 class Layer(nn.Module):
     model: ModelConfig
     backend: Backend
+    spec: AttentionSpec
     keep_weights: bool = False
 
     @nn.compact
     def __call__(
-        self, x_RLD: Array, context: Context, noise: Noise | None, cache: LayerCache | None
-    ) -> tuple[Array, Array | None, LayerCache | None]:
-        model, backend, pre_norm = self.model, self.backend, self.model.norm == "pre"
+        self, stream: Stream, context: Context, noise: Noise | None, cache: LayerCache | None
+    ) -> tuple[Stream, Array | None, LayerCache | None]:
+        model, backend = self.model, self.backend
+        pre_norm, narrow_noise = model.norm == "pre", jax.tree.map(context.narrow, noise)
 
-        def add(x_RLD: Array, branch_RLD: Array, norm: nn.Module, site: int) -> Array:
-            x_RLD += drop_features(backend.place(branch_RLD, "hidden"), noise, site, model.dropout)
-            return x_RLD if pre_norm else norm(x_RLD)
+        def joined(x_RLD: Array, output: tuple[Array, Array], norm: Norm, site: int) -> Stream:
+            hashes = feature_hashes(narrow_noise, site, model.hidden, model.dropout)
+            branch = Branch(backend.place(output[0], "hidden"), output[1], hashes, model.dropout)
+            return Stream(backend.place(x_RLD, "hidden"), branch, None if pre_norm else norm)
 
-        norm = layer_norm(model, backend, "attention_norm")
-        attend = Attention(model, backend, self.keep_weights, name="attention")
-        branch_RLD, weights, cache = attend(
-            norm(x_RLD) if pre_norm else x_RLD, context, noise, cache
-        )
-        noise = jax.tree.map(context.narrow, noise)
-        x_RLD = add(context.narrow(x_RLD), branch_RLD, norm, 1)
+        norm = LayerNorm(model, name="attention_norm")()
+        x_RLD, input_RLD = stream.fork(backend, norm if pre_norm else None)
+        attend = Attention(model, backend, self.spec, self.keep_weights, name="attention")
+        output, weights, cache = attend(input_RLD, context, noise, cache)
+        stream = joined(context.narrow(x_RLD), output, norm, 1)
 
-        norm = layer_norm(model, backend, "feed_forward_norm")
-        feed = FeedForward(model, backend, name="feed_forward")
-        x_RLD = add(x_RLD, feed(norm(x_RLD) if pre_norm else x_RLD), norm, 2)
-        return backend.place(x_RLD, "hidden"), weights, cache
+        norm = LayerNorm(model, name="feed_forward_norm")()
+        x_RLD, input_RLD = stream.fork(backend, norm if pre_norm else None)
+        stream = joined(x_RLD, FeedForward(model, backend, name="feed_forward")(input_RLD), norm, 2)
+        if backend.scan or backend.remat:
+            # These keep each layer's input for the backward pass, so it had better be one array.
+            stream = Stream(stream.value(backend))
+        return stream, weights, cache

@@ -1,5 +1,6 @@
 """One transformer for BERT, GPT and GPT-2. layers.py has the legend of shapes."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -9,17 +10,23 @@ from jax import Array
 from jax import checkpoint_policies as policies
 
 from bertjax.config import ModelConfig
-from bertjax.kernels.attention import SPLASH_RESULTS, visible
+from bertjax.kernels import norm
+from bertjax.kernels.attention import KERNEL_RESULTS, AttentionSpec
 from bertjax.kernels.backend import Backend
 from bertjax.kernels.dropout import Noise
 from bertjax.models.cache import Cache, append
-from bertjax.models.layers import Context, Embeddings, Layer, at_slots, layer_norm
+from bertjax.models.layers import Context, Embeddings, Layer, LayerNorm, Stream, at_slots
 
 # A scan stores whatever its backward pass reads, and the compiler cannot fuse any of it away. So it
 # keeps only what is dear to compute, and repeats the norms, activations, softmax and dropout.
 KEPT = policies.save_from_both_policies(
-    policies.dots_saveable, policies.save_only_these_names(SPLASH_RESULTS)
+    policies.dots_saveable, policies.save_only_these_names(KERNEL_RESULTS)
 )
+
+
+def attention_specs(model: ModelConfig) -> tuple[AttentionSpec, ...]:
+    """Each layer's attention. The kernels, the cache and the scan all go by this alone."""
+    return (AttentionSpec(model.direction, dropout=model.attention_dropout),) * model.layers
 
 
 class Output(NamedTuple):
@@ -66,64 +73,81 @@ class Transformer(nn.Module):
         key_ids = (
             append(cache.sequence_ids_RM, sequence_ids_RL, filled, 1) if cache else sequence_ids_RL
         )
-        mask = visible(sequence_ids_RL, key_ids, model.direction, filled)
-        context = Context(sequence_ids_RL, mask, filled)
+        context = Context(sequence_ids_RL, key_ids, filled)
+        if cache and tokens_RL.shape[1] == 1:
+            # A step of decoding is too small for a kernel of its own to repay its launch.
+            backend = dataclasses.replace(backend, add_norm=norm.reference)
 
         embed = Embeddings(model, backend, name="embeddings")
-        x_RLD = embed(tokens_RL, positions_RL, types_RL, _at(noise, 0))
-        states = [x_RLD]
+        streams = [Stream(embed(tokens_RL, positions_RL, types_RL, _at(noise, 0)))]
         weights: list[Any] = []
         caches: list[Any] = []
-        marked_STD = None
+        marked = None
         if backend.scan and not (self.is_initializing() or cache or keep_states or keep_attention):
-            x_RLD = self._scan_layers(x_RLD, context, noise)
+            streams.append(self._scan_layers(streams[0], context, noise))
         else:
-            for index in range(model.layers):
+            for index, spec in enumerate(attention_specs(model)):
                 layer = (nn.remat(Layer) if backend.remat else Layer)(
-                    model, backend, keep_attention, name=f"layer_{index}"
+                    model, backend, spec, keep_attention, name=f"layer_{index}"
                 )
-                x_RLD, layer_weights, layer_cache = layer(
-                    x_RLD, context, _at(noise, index + 1), cache.layers[index] if cache else None
+                stream, layer_weights, layer_cache = layer(
+                    streams[-1], context, _at(noise, index + 1), cache and cache.layers[index]
                 )
-                states.append(x_RLD)
+                streams.append(stream)
                 weights.append(layer_weights)
                 caches.append(layer_cache)
             if slots_ST is not None:
                 narrow = context._replace(slots_ST=slots_ST)
-                marked_STD = layer(states[-2], narrow, _at(noise, model.layers), None)[0]
-        if slots_ST is not None and marked_STD is None:
-            marked_STD = at_slots(x_RLD, slots_ST)
-        if model.norm == "pre":
-            norm = layer_norm(model, backend, "final_norm")
-            x_RLD = states[-1] = norm(x_RLD)
-            marked_STD = jax.tree.map(norm, marked_STD)
+                marked = layer(streams[-2], narrow, _at(noise, model.layers), None)[0]
+        if slots_ST is not None and marked is None:
+            marked = Stream(at_slots(streams[-1].value(backend), slots_ST))
+        final_norm = LayerNorm(model, name="final_norm")() if model.norm == "pre" else None
+
+        def finished(stream: Stream) -> Array:
+            return stream._replace(norm=final_norm or stream.norm).value(backend)
+
+        x_RLD = finished(streams[-1])
         return Output(
             x_RLD,
-            tuple(states) if keep_states else (),
+            (*(stream.value(backend) for stream in streams[:-1]), x_RLD) if keep_states else (),
             tuple(weights) if keep_attention else (),
             Cache(tuple(caches), key_ids, cache.filled + tokens_RL.shape[1]) if cache else None,
-            marked_STD,
+            finished(marked) if marked else None,
         )
 
     @nn.nowrap
-    def _scan_layers(self, x_RLD: Array, context: Context, noise: Noise | None) -> Array:
-        """Stacks the layers here, so parameters are the same tree whether or not a run scans."""
-        layer, count = Layer(self.model, self.backend, parent=None), self.model.layers
+    def _scan_layers(self, stream: Stream, context: Context, noise: Noise | None) -> Stream:
+        """Scans over the shortest group of layers that repeats, and unrolls any that are left over.
+
+        The layers are stacked here, so parameters are the same tree whether or not a run scans.
+        """
+        specs = attention_specs(self.model)
+        size = next(n for n in range(1, len(specs) + 1) if specs[n:] == specs[:-n])
+        layers = [self.variables["params"][f"layer_{index}"] for index in range(len(specs))]
+        whole = len(specs) // size * size
 
         def stack(path: Any, *leaves: Array) -> Array:
             # The cast has to copy the kernels anyway, so stacking them costs nothing more.
             dtype = self.backend.dtype if path[-1].key == "kernel" else jnp.float32
             return jnp.stack([leaf.astype(dtype) for leaf in leaves])
 
-        def body(x_RLD: Array, scanned: tuple[Any, Array]) -> tuple[Array, None]:
-            params, number = scanned
-            outputs: Any = layer.apply({"params": params}, x_RLD, context, _at(noise, number), None)
-            return outputs[0], None
+        def apply(spec: AttentionSpec, params: Any, stream: Stream, index: Array | int) -> Stream:
+            layer = Layer(self.model, self.backend, spec, parent=None)
+            at = _at(noise, index + 1)
+            outputs: Any = layer.apply({"params": params}, stream, context, at, None)
+            return outputs[0]
 
-        layers = [self.variables["params"][f"layer_{index}"] for index in range(count)]
-        scanned = (jax.tree.map_with_path(stack, *layers), jnp.arange(1, count + 1))
-        step = jax.checkpoint(body, prevent_cse=False, policy=None if self.backend.remat else KEPT)
-        return jax.lax.scan(step, x_RLD, scanned)[0]
+        policy = None if self.backend.remat else KEPT
+        step = jax.checkpoint(apply, prevent_cse=False, policy=policy, static_argnums=(0,))
+
+        def group(stream: Stream, scanned: tuple[list[Any], Array]) -> tuple[Stream, None]:
+            for place, params in enumerate(scanned[0]):
+                stream = step(specs[place], params, stream, scanned[1] + place)
+            return stream, None
+
+        stacked = [jax.tree.map_with_path(stack, *layers[n:whole:size]) for n in range(size)]
+        stream = jax.lax.scan(group, stream, (stacked, jnp.arange(0, whole, size)))[0]
+        return group(stream, (layers[whole:], jnp.int32(whole)))[0]
 
 
 def _at(noise: Noise | None, layer: Array | int) -> Noise | None:

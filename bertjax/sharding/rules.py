@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,6 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from bertjax.kernels.backend import Kernel
-from bertjax.kernels.dropout import Hashes
 from bertjax.sharding.mesh import ROWS
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,12 @@ ACTIVATIONS: dict[str, Axes] = {
     "hidden": (ROWS, None, None),
     "features": (ROWS, None, "tensor"),
     "heads": (ROWS, None, "tensor", None),
+    "qkv": (ROWS, None, None, "tensor", None),
     "cache": (ROWS, "tensor", None, None),
+    "rows": (ROWS,),
+    # For a kernel: values for each row and head, and rows whose positions are shared out too.
+    "by head": (ROWS, "tensor"),
+    "by position": (ROWS, "tensor"),
     "table": ("tensor", None),
     "whole": (),
 }
@@ -87,17 +92,32 @@ def place(mesh: Mesh, x: Array, role: str) -> Array:
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
 
-def spread(mesh: Mesh, kernel: Kernel) -> Kernel:
-    """Runs a kernel that the compiler cannot split on each device's rows and heads."""
+def spread(mesh: Mesh, kernel: Kernel, arguments: Sequence[Any], results: Any) -> Kernel:
+    """Runs a kernel that the compiler cannot split on each device's share of its arguments.
 
-    def attend(query: Array, key: Array, value: Array, ids_RL: Array, *hashes: Hashes) -> Array:
-        heads = _fit(mesh, ACTIVATIONS["heads"], query.shape)
-        rows = P(heads[0], None)
-        specs = (heads, heads, heads, rows, *[Hashes(rows, P(heads[0], heads[2]))] * len(hashes))
-        local = jax.shard_map(kernel, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)
-        return local(query, key, value, ids_RL, *hashes)
+    `arguments` and `results` name the role of each array, or of each tree of arrays.
+    """
 
-    return kernel if mesh.size == 1 else attend
+    def local(*given: Any) -> Any:
+        misfits: set[Any] = set()
+
+        def note_misfits(role: str, tree: Any) -> None:
+            for x in jax.tree.leaves(tree):
+                misfits.update(set(ACTIVATIONS[role]) - set(_fit(mesh, ACTIVATIONS[role], x.shape)))
+
+        def spec(role: str) -> P:
+            # An axis that does not divide one array divides none, so that their shares match.
+            return P(*(None if axes in misfits else axes for axes in ACTIVATIONS[role]))
+
+        # Dropout's hashes may be None, where the roles have a whole tree.
+        present = tuple("whole" if x is None else r for r, x in zip(arguments, given, strict=True))
+        jax.tree.map(note_misfits, present, given)
+        in_specs, out_specs = jax.tree.map(spec, (present, results))
+        return jax.shard_map(
+            kernel, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )(*given)
+
+    return kernel if mesh.size == 1 else local
 
 
 def _fit(mesh: Mesh, wanted: Axes, shape: tuple[int, ...]) -> P:

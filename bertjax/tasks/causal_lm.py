@@ -17,7 +17,6 @@ from bertjax.data.corpus import Corpus
 from bertjax.data.examples import Draft, Picks, Sequences
 from bertjax.data.hashing import Salt, below, fold
 from bertjax.kernels.backend import Backend
-from bertjax.kernels.cross_entropy import cross_entropy
 from bertjax.tasks.task import Forward
 from bertjax.text.tokenizer import Tokenizer
 
@@ -68,10 +67,10 @@ class CausalLM:
 
     def sums(self, forward: Forward) -> dict[str, Array]:
         targets_RL, real_RL = forward.batch.columns["targets"], forward.batch.sequence_ids > 0
-        logits_RLV = forward.logits(forward.hidden_RLD)
+        likeliest_RL = forward.logits(forward.hidden_RLD).argmax(-1)
         return {
-            "lm_loss": jnp.sum(cross_entropy(logits_RLV, targets_RL) * real_RL),
-            "lm_accuracy": jnp.sum((logits_RLV.argmax(-1) == targets_RL) * real_RL),
+            "lm_loss": jnp.sum(forward.cross_entropy(forward.hidden_RLD, targets_RL) * real_RL),
+            "lm_accuracy": jnp.sum((likeliest_RL == targets_RL) * real_RL),
         }
 
     def unigram_targets(self, batch: Batch) -> tuple[str, Any]:

@@ -28,9 +28,9 @@ class MaskedHead(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> tuple[Array, Array]:
         model, backend = self.model, self.backend
-        x = activate(model, dense(model, backend, model.hidden, "dense")(x))
+        x = activate(model, dense(model, backend, x, model.hidden, "dense"))
         bias_V = self.param("bias", nn.initializers.zeros, (model.vocab_size or 0,))
-        return layer_norm(model, backend, "norm")(x), bias_V
+        return layer_norm(model, backend, x, "norm"), bias_V
 
 
 class Pooler(nn.Module):
@@ -39,7 +39,7 @@ class Pooler(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        return jnp.tanh(dense(self.model, self.backend, self.model.hidden, "dense")(x))
+        return jnp.tanh(dense(self.model, self.backend, x, self.model.hidden, "dense"))
 
 
 class NextSentenceHead(nn.Module):
@@ -50,7 +50,7 @@ class NextSentenceHead(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        return dense(self.model, self.backend, 2, "dense")(x)
+        return dense(self.model, self.backend, x, 2, "dense")
 
 
 HEADS: dict[str, Any] = {"mlm": MaskedHead, "pooler": Pooler, "nsp": NextSentenceHead}
@@ -94,11 +94,12 @@ class MaskedLM:
 
     def sums(self, forward: Forward) -> dict[str, Array]:
         mlm = forward.batch.tables["mlm"]
-        logits_STV = forward.logits(*forward.head("mlm", forward.read("mlm")))
-        nats_ST = cross_entropy(logits_STV, mlm["label"])
+        features_STD, bias_V = forward.head("mlm", forward.read("mlm"))
+        nats_ST = forward.cross_entropy(features_STD, mlm["label"], bias_V)
+        likeliest_ST = forward.logits(features_STD, bias_V).argmax(-1)
         sums = {
             "mlm_loss": jnp.sum(nats_ST * mlm["weight"]),
-            "mlm_accuracy": jnp.sum((logits_STV.argmax(-1) == mlm["label"]) * mlm["weight"]),
+            "mlm_accuracy": jnp.sum((likeliest_ST == mlm["label"]) * mlm["weight"]),
             # Targets shown unchanged are easy, so a baseline is fair only at [MASK].
             "mask_loss": jnp.sum(nats_ST * mlm["masked"]),
         }

@@ -21,9 +21,7 @@ class Partner(Transformer):
 
 
 def partner_of(model: ModelConfig, backend: Backend) -> Partner:
-    # A fused kernel has the other direction built in.
-    plain = dataclasses.replace(backend, fused_attention=None)
-    return Partner(dataclasses.replace(model, direction="right"), plain)
+    return Partner(dataclasses.replace(model, direction="right"), backend)
 
 
 def joined_states(

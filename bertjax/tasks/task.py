@@ -19,7 +19,7 @@ from bertjax.data.batches import Batch
 from bertjax.data.corpus import Corpus
 from bertjax.data.examples import Examples
 from bertjax.kernels.backend import Backend
-from bertjax.kernels.cross_entropy import vocabulary_logits
+from bertjax.kernels.cross_entropy import Vocabulary, vocabulary_logits, vocabulary_loss
 from bertjax.kernels.dropout import Noise
 from bertjax.models.layers import at_slots
 from bertjax.models.transformer import Transformer
@@ -61,8 +61,15 @@ class Forward:
     def logits(self, features: Array, bias_V: Array | None = None) -> Array:
         """Scores for every piece, through the token embedding: up to a constant for each position,
         and padded to a multiple of 128 with ones that have no probability."""
-        table_VD = self.params["encoder"]["embeddings"]["tokens"]
-        return vocabulary_logits(features, table_VD, bias_V, self.backend)
+        return vocabulary_logits(features, self._vocabulary(bias_V), self.backend)
+
+    def cross_entropy(self, features: Array, labels: Array, bias_V: Array | None = None) -> Array:
+        """Nats for each label under `logits(features, bias_V)`, by the fastest kernel. Features
+        are [R, L, D] or [S, T, D]."""
+        return vocabulary_loss(features, self._vocabulary(bias_V), labels, self.backend)
+
+    def _vocabulary(self, bias_V: Array | None) -> Vocabulary:
+        return Vocabulary(self.params["encoder"]["embeddings"]["tokens"], bias_V)
 
 
 class Objective(Protocol):

@@ -11,7 +11,6 @@ from jax import Array
 from bertjax.config import ModelConfig
 from bertjax.data.batches import Batch
 from bertjax.kernels.backend import Backend
-from bertjax.kernels.cross_entropy import cross_entropy
 from bertjax.kernels.dropout import Noise, drop_features
 from bertjax.models.features import Features
 from bertjax.models.layers import initializer
@@ -115,7 +114,7 @@ class Tuning:
         losses_ST = self.task.losses(self._training_scores(forward), forward)
         sums = {"task_loss": jnp.sum(losses_ST * tables["marks"]["weight"])}
         if "lm_loss" in self.loss_weights:
-            nats_ST = cross_entropy(forward.logits(forward.read("lm")), tables["lm"]["label"])
+            nats_ST = forward.cross_entropy(forward.read("lm"), tables["lm"]["label"])
             sums["lm_loss"] = jnp.sum(nats_ST * tables["lm"]["weight"])
         return sums
 

@@ -12,7 +12,7 @@ from bertjax.terminal import table
 MOST_ROWS = 12
 # The first pattern that matches any of a fused operation's opcodes, or a library's name, decides.
 KINDS = {
-    "attention kernels": r"fmha|tpu_custom_call|gpu\.triton|triton_kernel_call",
+    "fused kernels": r"fmha|tpu_custom_call|triton_kernel_call",
     "matrix products": r"^(dot|convolution)$|cublas|matmul|gemm",
     "collectives": r"^(all-|collective-|reduce-scatter)",
     "gathers and scatters": r"^(gather|scatter)$",

@@ -75,7 +75,7 @@ def train(
                 continue
             # A pause must not add a candidate that a run without one would never see.
             last = phase.steps.stop if selection else steps[-1] + 1
-            programs = Programs(config, task, mesh, phase.batches.layout, state)
+            programs = Programs(config, task, mesh, phase.batches.layout, state, run)
             ideal_seconds = _announce(config, task, mesh, phase, programs)
             monitor.restart_clock()
             batches, compiled = fitted(programs, state, phase.batches, mesh), 0.0

@@ -3,6 +3,7 @@
 import functools
 import logging
 import time
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,12 +11,15 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.stages import Compiled
 
+from bertjax.checkpoints.kernel_record import read_kernels, write_kernels
 from bertjax.config import TrainingConfig
 from bertjax.data.batches import Batch
 from bertjax.data.packing import Layout
-from bertjax.kernels.backend import Backend, choose_attention, choose_dot, choose_dtype
+from bertjax.kernels.backend import Backend, choose_dtype
 from bertjax.kernels.compiler import compile_with, options_for
 from bertjax.sharding import rules
+from bertjax.sharding.backend import make_backend, workload_of
+from bertjax.sharding.hosts import on_leader
 from bertjax.tasks.task import Objective, Params
 from bertjax.training.state import State, shardings_of
 from bertjax.training.step import Terms, evaluation_step, train_step, train_steps
@@ -23,33 +27,42 @@ from bertjax.training.step import Terms, evaluation_step, train_step, train_step
 log = logging.getLogger(__name__)
 
 
-def choose_backend(config: TrainingConfig, mesh: Mesh, layout: Layout) -> tuple[Backend, str]:
-    """The backend, and a line that describes it."""
+def choose_backend(
+    config: TrainingConfig, task: Objective, mesh: Mesh, layout: Layout, run: Path | None = None
+) -> tuple[Backend, str]:
+    """The backend, and a line that describes it. A run's folder records the kernels that were
+    chosen, and the run keeps them while its device and these settings stay the same."""
     compute, device = config.compute, mesh.devices.flat[0]
-    kernel, attention = choose_attention(
-        config.model,
-        compute,
-        device,
-        length=layout.length,
-        packed=layout.pack,
-        spread=functools.partial(rules.spread, mesh),
-        shards=layout.shards,
+    dtype, logits = choose_dtype(compute, device).name, task.predicted_share > 0
+    workload = workload_of(
+        config.model, dtype, layout.length, packed=layout.pack, training=True, logits=logits
     )
-    dtype = choose_dtype(compute, device)
-    scan = device.platform == "tpu" if compute.scan is None else compute.scan
-    place = functools.partial(rules.place, mesh)
-    backend = Backend(dtype, kernel, scan, compute.remat, place, choose_dot(device))
-    layers = ("scanned" if scan else "unrolled") + " layers" + (" with remat" * compute.remat)
-    return backend, f"{attention}, {dtype.name}, {layers}"
+    if run is None:
+        backend, choice = make_backend(compute, workload, mesh)
+    else:
+        conditions = {"device": device.device_kind, "devices": mesh.size, "dtype": dtype}
+        conditions |= {"compute.kernels": compute.kernels, "compute.attention": compute.attention}
+        recorded = on_leader(lambda: read_kernels(run, layout.length, conditions))
+        backend, choice = make_backend(compute, workload, mesh, recorded)
+        if choice.names != recorded:
+            on_leader(lambda: write_kernels(run, layout.length, conditions, choice.names))
+    layers = ("scanned" if backend.scan else "unrolled") + " layers" + " with remat" * backend.remat
+    return backend, f"{choice.description}, {dtype}, {layers}"
 
 
 class Programs:
     """Compiles once for each shape of batch, ahead of the call, so that time is counted apart."""
 
     def __init__(
-        self, config: TrainingConfig, task: Objective, mesh: Mesh, layout: Layout, like: State
+        self,
+        config: TrainingConfig,
+        task: Objective,
+        mesh: Mesh,
+        layout: Layout,
+        like: State,
+        run: Path | None = None,
     ) -> None:
-        self.backend, self.description = choose_backend(config, mesh, layout)
+        self.backend, self.description = choose_backend(config, task, mesh, layout, run)
         self.options = options_for(mesh.devices.flat[0], config.deterministic)
         self.accumulation = layout.accumulation
         self.compile_seconds = 0.0

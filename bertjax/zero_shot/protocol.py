@@ -46,7 +46,7 @@ class Trial:
     @cached_property
     def model(self) -> Model:
         config = self.config
-        model = load(config.model, mesh=config.mesh, dtype=config.dtype)
+        model = load(config.model, **config.placement)
         if model.config.direction != "left":
             raise UserError(
                 f"{config.task} needs a left-to-right model, and {config.model} is none."

@@ -27,7 +27,7 @@ MEMBERS = {
     Batch: "tables sequence_ids",
     Frame: "join",
     extend.CausalLM: "backwards loss_weights heads counts sums",
-    extend.Forward: "batch hidden_RLD head logits",
+    extend.Forward: "batch hidden_RLD head logits cross_entropy",
     extend.Item: "texts label id choices words",
     extend.LabelledTask: "setting head metric fields encode examples losses predict scores",
     extend.MaskedLM: "objective loss_weights heads counts sums",

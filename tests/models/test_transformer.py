@@ -8,8 +8,11 @@ import pytest
 import torch
 
 from bertjax import load_config
+from bertjax.config import ModelConfig
+from bertjax.kernels.attention import AttentionSpec
 from bertjax.kernels.backend import Backend
 from bertjax.kernels.dropout import Noise
+from bertjax.models import transformer
 from bertjax.models.cache import empty_cache
 from bertjax.models.transformer import Transformer
 from tests import oracle
@@ -63,6 +66,37 @@ def test_cached_decoding_matches_transformers(tmp_path):
     with torch.no_grad():
         expected = reference.transformer(oracle.tensor(TOKENS)).last_hidden_state
     assert oracle.relative_error(np.concatenate(states, axis=1), expected) < 1e-5
+
+
+def test_a_scan_over_unlike_layers_gives_what_unrolling_does(monkeypatch):
+    """Two groups of two layers are scanned, and the fifth layer is left over."""
+    near, far = AttentionSpec("both", 1, 0.2), AttentionSpec("left", None, 0.2)
+    monkeypatch.setattr(transformer, "attention_specs", lambda model: (near, far, near, far, near))
+    model = ModelConfig(layers=5, hidden=16, heads=2, vocab_size=128)
+    shapes = jax.eval_shape(Transformer(model).init, jax.random.key(0), *ROWS)
+    normal = np.random.default_rng(0).standard_normal
+    params = jax.tree.map(lambda x: 0.5 * normal(x.shape, np.float32), shapes)
+    noise = Noise.for_step(0, 0, ROWS[3], POSITIONS)
+
+    def states(scan):
+        apply = functools.partial(Transformer(model, Backend(scan=scan)).apply, noise=noise)
+        return jax.jit(lambda params: apply(params, *ROWS).hidden_RLD)
+
+    np.testing.assert_allclose(states(True)(params), states(False)(params), atol=1e-5)
+    assert states(True).lower(params).as_text().count("stablehlo.exponential") == 3
+
+
+def test_a_window_holds_in_the_cache_and_does_not_count_its_padding(monkeypatch, tmp_path):
+    monkeypatch.setattr(transformer, "attention_specs", lambda _: (AttentionSpec("left", 2),) * 2)
+    _, model, apply = saved("gpt2", tmp_path)
+    whole = apply(*ROWS).hidden_RLD
+    changed = apply(TOKENS + (POSITIONS == 3), *ROWS[1:]).hidden_RLD
+    assert np.flatnonzero((whole != changed).any(axis=(0, 2))).tolist() == [3, 4, 5, 6, 7]
+
+    start = [np.pad(row[:, :9], ((0, 0), (0, 3))) for row in ROWS]
+    cache = apply(*start, cache=empty_cache(model, 2, 16, jnp.float32)).cache
+    rest = apply(*(row[:, 9:] for row in ROWS), cache=cache).hidden_RLD
+    np.testing.assert_allclose(rest, whole[:, 9:], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from bertjax.config import ReproduceConfig
 from bertjax.data.order import Order
 from bertjax.errors import UserError
 from bertjax.kernels.attention import visible
+from bertjax.models.transformer import attention_specs
 from bertjax.papers.jobs import jobs_for
 from bertjax.papers.running import Runner
 from bertjax.papers.sets import read_sets
@@ -66,7 +67,7 @@ def test_the_ablations_differ_in_attention_and_objective(prepared, tmp_path):
     for name, row in rows.items():
         for config in row["pretrain"]:
             batch = batch_of(config, prepared, tmp_path)
-            sees = np.asarray(visible(ids, ids, config.model.direction))[0, 0, 1].tolist()
+            sees = np.asarray(visible(ids, ids, attention_specs(config.model)[0]))[0, 0, 1].tolist()
             found.setdefault(name, []).append((sees, sorted(batch.tables), bool(batch.types.any())))
     left, right = ([True, True, False], [], False), ([False, True, True], [], False)
     assert found == {

@@ -127,19 +127,15 @@ def test_no_device_holds_the_logits_of_the_whole_vocabulary(prepared, tmp_path):
     assert not re.search(r"f32\[\d+,32,256\]", text)
 
 
-@pytest.mark.parametrize(
-    ("kernel", "direction", "dropout"),
-    [("splash", "both", 0.0), exhaustive("splash", "left", 0.0), ("fused", "both", 0.1)],
-)
-def test_a_kernel_matches_xla_attention_through_the_model_on_packed_rows(
-    prepared, tmp_path, kernel, direction, dropout
+@pytest.mark.parametrize("direction", ["both", exhaustive("left")])
+def test_splash_matches_xla_attention_through_the_model_on_packed_rows(
+    prepared, tmp_path, direction
 ):
     """As on a TPU, the kernel is under shard_map and in a scan. The reference is on one device."""
-    model = {"heads": 4, "max_positions": 128, "attention_dropout": dropout, "init_std": 0.2}
-    model |= {"hidden": 64} if kernel == "fused" else {}
+    model = {"heads": 4, "max_positions": 128, "attention_dropout": 0.0, "init_std": 0.2}
     config = small_config(batch_size=8, model=model, objective={"length": 128, "short_share": 0.9})
     results = []
-    for attention, mesh in (("xla", "data=1"), (kernel, "data=2,tensor=2")):
+    for attention, mesh in (("xla", "data=1"), ("splash", "data=2,tensor=2")):
         chosen = changed(
             config, mesh=mesh, compute={"attention": attention, "scan": mesh != "data=1"}
         )

@@ -1,0 +1,203 @@
+"""Every fast kernel: how it is built, and what keeps it from a device or a model."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any, Literal
+
+import jax
+from jax import Array
+
+from bertjax.kernels import attention, blocked_attention
+from bertjax.kernels.attention import AttentionSpec
+from bertjax.kernels.backend import Kernel, Spread, cuda_capability
+from bertjax.kernels.dropout import Hashes
+
+Operation = Literal["attention", "norm", "cross-entropy"]
+OPERATIONS: tuple[Operation, ...] = ("attention", "norm", "cross-entropy")
+REFERENCE = "xla"
+
+TRITON, JAX_TRITON, JAX_BELOW = "3.6.0", "0.3.1", (0, 12)
+"""The versions that work together, as setup.cfg pins them."""
+LARGEST_HEAD, LARGEST_WIDTH = 128, 8192
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What a model asks of the kernels."""
+
+    dtype: str
+    length: int
+    """Of a row. In inference, of the longest."""
+    heads: int
+    head_size: int
+    specs: tuple[AttentionSpec, ...]
+    """Each kind of layer's attention, once."""
+    dropout: float
+    """On the residual branches."""
+    vocabulary: int | None
+    """None if there is no loss over the vocabulary."""
+    packed: bool
+    training: bool
+
+
+@dataclass(frozen=True)
+class Candidate:
+    operation: Operation
+    name: str
+    """As --compute.attention and a run's record spell it."""
+    platform: str
+    """Where auto tries it."""
+    build: Callable[[Any, Workload, Spread], Kernel]
+    obstacle: Callable[[Any, Workload], str | None]
+    """Why it cannot run on a device, if it cannot."""
+    fused: bool = False
+    """Whether it is bertjax's own, on which --compute.kernels fused insists."""
+
+    @property
+    def label(self) -> str:
+        return label(self.operation, self.name)
+
+    def is_interpreted(self, device: Any) -> bool:
+        return self.platform not in ("cpu", device.platform)
+
+
+def label(operation: str, name: str) -> str:
+    return (
+        f"{ {REFERENCE: 'XLA', 'cudnn': 'cuDNN', 'pallas': 'Pallas'}.get(name, name) } {operation}"
+    )
+
+
+def on_each_device(attend: Kernel, spread: Spread) -> Kernel:
+    """Runs an attention kernel on each device's rows and heads."""
+
+    def shared_out(qkv: Array, ids: Array, hashes: Hashes | None, spec: AttentionSpec) -> Array:
+        roles = ["qkv", "rows", Hashes("rows", "by head")]
+        return spread(functools.partial(attend, spec=spec), roles, "heads")(qkv, ids, hashes)
+
+    return shared_out
+
+
+def _blocked(device: Any, workload: Workload, spread: Spread) -> Kernel:
+    return on_each_device(blocked_attention.attend, spread)
+
+
+def _cudnn(device: Any, workload: Workload, spread: Spread) -> Kernel:
+    return on_each_device(functools.partial(attention.cudnn, packed=workload.packed), spread)
+
+
+def _splash(device: Any, workload: Workload, spread: Spread) -> Kernel:
+    options = {"packed": workload.packed, "interpret": device.platform != "tpu"}
+    return on_each_device(functools.partial(attention.splash, **options), spread)
+
+
+def _pallas(device: Any, workload: Workload, spread: Spread) -> Kernel:
+    from bertjax.kernels.tpu_attention import attend
+
+    return on_each_device(functools.partial(attend, interpret=device.platform != "tpu"), spread)
+
+
+def _triton(module: str, function: str, device: Any, **options: Any) -> Kernel:
+    kernel = getattr(importlib.import_module(f"bertjax.kernels.triton.{module}"), function)
+    return functools.partial(kernel, capability=cuda_capability(device) or None, **options)
+
+
+def _fused_attention(device: Any, workload: Workload, spread: Spread) -> Kernel:
+    return on_each_device(_triton("attention", "attend", device), spread)
+
+
+def _fused_norm(device: Any, workload: Workload, spread: Spread) -> Kernel:
+    return _triton("norm", "add_norm", device, spread=spread)
+
+
+def _fused_loss(device: Any, workload: Workload, spread: Spread) -> Kernel:
+    return _triton("cross_entropy", "vocabulary_loss", device, spread=spread)
+
+
+def installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def triton_obstacle(device: Any, workload: Workload | None = None) -> str | None:
+    if device.platform == "cpu":
+        if installed("triton") != TRITON:
+            return (
+                f"a CPU needs triton {TRITON} to interpret it, which pip install '.[triton]' adds"
+            )
+        return None
+    if cuda_capability(device) < 80:
+        return "it needs an NVIDIA GPU of compute capability 8.0 or later"
+    versions = (installed("triton"), installed("jax-triton"))
+    if versions != (TRITON, JAX_TRITON) or jax.__version_info__ >= JAX_BELOW:
+        return (
+            f"it needs triton {TRITON}, jax-triton {JAX_TRITON} and a JAX before "
+            f"{'.'.join(map(str, JAX_BELOW))}; to go faster, pip install '.[cuda13]' or '.[cuda]'"
+        )
+    return None
+
+
+def _fused_attention_obstacle(device: Any, workload: Workload) -> str | None:
+    if workload.head_size > LARGEST_HEAD:
+        return f"it needs heads of at most {LARGEST_HEAD} features"
+    if 3 * workload.length * workload.heads * workload.head_size >= 2**31:
+        return "it needs a row's queries, keys and values to be under 2^31 numbers"
+    return triton_obstacle(device)
+
+
+def _fused_norm_obstacle(device: Any, workload: Workload) -> str | None:
+    if workload.heads * workload.head_size > LARGEST_WIDTH:
+        return f"it needs a model.hidden of at most {LARGEST_WIDTH:,}"
+    return triton_obstacle(device)
+
+
+def _vendors_obstacle(workload: Workload) -> str | None:
+    if rate := max(spec.dropout for spec in workload.specs):
+        return f"it has no dropout, and model.attention_dropout is {rate}"
+    return None if workload.training else "it needs rows of one length, as in training"
+
+
+def _cudnn_obstacle(device: Any, workload: Workload) -> str | None:
+    if obstacle := _vendors_obstacle(workload):
+        return obstacle
+    if not cuda_capability(device):
+        return "it needs an NVIDIA GPU"
+    return None if workload.dtype == "bfloat16" else "it needs bfloat16"
+
+
+def _splash_obstacle(device: Any, workload: Workload) -> str | None:
+    if obstacle := _vendors_obstacle(workload) or _tpu_obstacle(device):
+        return obstacle
+    if workload.length % attention.SPLASH_BLOCK:
+        return f"it needs a length that is a multiple of {attention.SPLASH_BLOCK}"
+    return None
+
+
+def _pallas_obstacle(device: Any, workload: Workload) -> str | None:
+    from bertjax.kernels.tpu_attention import obstacle
+
+    return _tpu_obstacle(device) or obstacle(workload.length, workload.heads, workload.head_size)
+
+
+def _tpu_obstacle(device: Any) -> str | None:
+    return "it needs a TPU v4 or later" if device.device_kind in ("TPU v2", "TPU v3") else None
+
+
+def no_obstacle(device: Any, workload: Workload) -> None:
+    return None
+
+
+# Where nothing can be timed, as in a plan, the first that can run is taken.
+CANDIDATES = [
+    Candidate("attention", "blocked", "cpu", _blocked, no_obstacle),
+    Candidate("attention", "fused", "gpu", _fused_attention, _fused_attention_obstacle, fused=True),
+    Candidate("attention", "cudnn", "gpu", _cudnn, _cudnn_obstacle),
+    Candidate("attention", "splash", "tpu", _splash, _splash_obstacle),
+    Candidate("attention", "pallas", "tpu", _pallas, _pallas_obstacle, fused=True),
+    Candidate("norm", "fused", "gpu", _fused_norm, _fused_norm_obstacle, fused=True),
+    Candidate("cross-entropy", "fused", "gpu", _fused_loss, triton_obstacle, fused=True),
+]

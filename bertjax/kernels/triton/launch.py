@@ -1,0 +1,50 @@
+"""Launches a Triton kernel from JAX: compiled for a GPU, or interpreted on a CPU."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import triton.language as tl
+from jax import Array
+
+
+def launch(
+    kernel: Any,
+    inputs: Sequence[Array],
+    outputs: Sequence[Any],
+    settings: Any,
+    *,
+    programs: int,
+    capability: int | None,
+    warps: int,
+    stages: int = 1,
+    in_place: bool = False,
+) -> list[Array]:
+    """Runs `kernel(*inputs, *outputs, settings)`, and returns arrays shaped like `outputs`.
+
+    `settings` is a frozen dataclass of constants, for which the kernel is compiled.
+    `capability` is the GPU's, such as 90, or None to interpret. With `in_place`, the first output
+    is written over the first input.
+    """
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
+    if capability is None:
+        from bertjax.kernels.triton.interpreter import interpret
+
+        run = functools.partial(interpret, kernel, settings, programs, shapes, in_place)
+        return jax.pure_callback(run, shapes, *inputs)
+
+    from jax_triton import triton_call
+
+    return triton_call(
+        *inputs,
+        kernel=kernel,
+        out_shape=shapes,
+        grid=(programs,),
+        name=kernel.__name__,
+        num_warps=warps,
+        num_stages=stages,
+        compute_capability=capability,
+        input_output_aliases={0: 0} if in_place else None,
+        S=type(settings)(**{name: tl.constexpr(x) for name, x in vars(settings).items()}),
+    )
