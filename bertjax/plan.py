@@ -1,14 +1,16 @@
-"""Planning: what a pretraining run would do on a TPU slice, from compiling its steps for one."""
+"""Planning: what a pretraining run would do on TPUs or GPUs, from compiling its steps for them."""
 
 import logging
 import math
 from typing import Any
 
+from bertjax import files
 from bertjax.config import PretrainConfig
 from bertjax.config.fields import checked
 from bertjax.errors import UserError
 from bertjax.models.transformer import flops_per_token
 from bertjax.planning import advice, reading
+from bertjax.planning.cards import Machine, find_machine, require_cuda_plugin
 from bertjax.planning.compiling import Step, compile_step
 from bertjax.planning.isolation import isolated, require_libtpu
 from bertjax.planning.slices import find_slice
@@ -25,13 +27,20 @@ log = logging.getLogger("bertjax.plan")
 ASSUMED_MFU = (0.2, 0.5)
 
 
-def run(config: PretrainConfig, topology: str, slices: int = 1) -> dict[str, Any]:
-    """Compiles each phase for `slices` slices such as "v5e-256". docs/planning.md has the keys."""
+def run(
+    config: PretrainConfig, topology: str, slices: int = 1, dump: str | None = None
+) -> dict[str, Any]:
+    """Compiles each phase for `slices` times a topology such as "v5e-256" or "h100-8", and writes
+    the programs' text into the folder `dump`. docs/planning.md has the result's keys."""
     show_log()
-    target = find_slice(topology)
+    target = find_machine(topology) or find_slice(topology)
     if slices < 1:
         raise UserError(f"slices is {slices}, but must be at least 1.")
-    require_libtpu()
+    card = target.card if isinstance(target, Machine) else None
+    (require_cuda_plugin if card else require_libtpu)()
+    if dump:
+        with files.writing(folder := files.output_path(dump)):
+            folder.mkdir(parents=True, exist_ok=True)
     config = resolved(checked(config))
     if config.init:
         log.info(f"The architecture is that of {config.init}.")
@@ -45,6 +54,12 @@ def run(config: PretrainConfig, topology: str, slices: int = 1) -> dict[str, Any
         log.info(f"Compiling the step of length {length} for {topology}. This can take minutes.")
         step, printed = isolated(compile_step, config, length, target, slices)
         phase = {"steps": len(steps), "length": length} | _findings(step, printed, config)
+        if card:
+            phase |= {"bytes_moved": step.text and reading.bytes_moved(step.text)}
+            phase |= {"triton_kernels": step.triton}
+            notes += advice.gpu_notes(config, step, card)
+        if dump and step.text:
+            files.write_atomically(folder / f"{topology}-length-{length}.hlo", step.text.encode())
         change = None if phase["fits"] else advice.next_setting(config, step, length, slices)
         phases.append(phase | {"try": change})
         notes += step.warnings + advice.notes(config, step, length)
@@ -53,7 +68,9 @@ def run(config: PretrainConfig, topology: str, slices: int = 1) -> dict[str, Any
         computed += per_row * step.rows * config.compute.accumulation / step.mesh["tensor"]
 
     peaks = [phase["peak_bytes"] for phase in phases]
-    at_peak = computed / (rated_flops(step.device_kind) or math.nan)
+    at_peak = computed / (
+        1e12 * card.teraflops if card else rated_flops(step.device_kind) or math.nan
+    )
     return {
         "fits": all(phase["fits"] for phase in phases),
         "peak_bytes": None if None in peaks else max(peaks),
@@ -82,6 +99,7 @@ def _findings(step: Step, printed: str, config: PretrainConfig) -> dict[str, Any
     return {
         "fits": step.need.fits(step.limit, smallest=step.rows == 1),
         "peak_bytes": step.need.peak,
+        "scratch_bytes": step.need.scratch,
         "accumulation": config.compute.accumulation,
         "rows_per_chip": step.rows,
         "kernels": step.kernels,

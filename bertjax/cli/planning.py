@@ -1,4 +1,4 @@
-"""The command that compiles for a TPU slice."""
+"""The command that compiles for TPUs or GPUs."""
 
 from typing import Any
 
@@ -11,16 +11,15 @@ from bertjax.errors import UserError
 
 
 def plan(flags: list[str], as_json: bool) -> Results:
-    """Compile a pretraining step for a TPU slice, with no TPU, and say whether it fits."""
+    """Compile a pretraining step for TPUs or GPUs, with none at hand, and say whether it fits."""
     _, config = with_preset("plan", PlanConfig, flags, plan.__doc__)
     if not config.topology:
-        raise UserError("plan needs --topology: a TPU slice, such as v5e-256.")
+        raise UserError("plan needs --topology: a TPU slice such as v5e-256, or GPUs, as h100-8.")
 
     from bertjax.plan import run
 
-    result = run(
-        PretrainConfig(**fields_of(PretrainConfig, config)), config.topology, config.slices
-    )
+    pretraining = PretrainConfig(**fields_of(PretrainConfig, config))
+    result = run(pretraining, config.topology, config.slices, config.dump)
     yield result, planned(result)
 
 
@@ -50,6 +49,15 @@ def _phase(phase: dict[str, Any], limit: int) -> list[str]:
         "rows for each chip": "{rows_per_chip}, with accumulation {accumulation}".format(**phase),
         "kernels": phase["kernels"],
     }
+    if phase["scratch_bytes"]:
+        rows["memory for each chip"] += f", with {_size(phase['scratch_bytes'])} of scratch"
+    if phase.get("bytes_moved"):
+        rows["bytes moved"] = f"{phase['bytes_moved'] / 1e9:,.1f} GB a step, on each chip"
+    for name, needs in phase.get("triton_kernels", {}).items():
+        rows[name] = (
+            f"{needs['registers']} registers, {needs['spilled_bytes']} bytes spilled, "
+            f"{needs['shared_bytes'] / 2**10:.0f} KiB of shared memory"
+        )
     if (repeated := phase["rematerialised"]) is not None:
         for kind, found in phase["collectives"].items():
             rows[kind] = f"{found['count']}, the largest of {_size(found['largest_bytes'])}"

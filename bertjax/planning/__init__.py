@@ -1,1 +1,1 @@
-"""Compiling the training step for a TPU slice that is not there, and reading the result."""
+"""Compiling the training step for devices that are not there, and reading the result."""

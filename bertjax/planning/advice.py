@@ -3,7 +3,7 @@
 import math
 
 from bertjax.config import PretrainConfig
-from bertjax.kernels.attention import SPLASH_BLOCK
+from bertjax.planning.cards import Card
 from bertjax.planning.compiling import Step
 from bertjax.training.memory import fewer_rows
 
@@ -42,13 +42,6 @@ def _wider_mesh(config: PretrainConfig, step: Step, slices: int) -> str | None:
 
 def notes(config: PretrainConfig, step: Step, length: int) -> list[str]:
     found = []
-    if config.model.attention_dropout:
-        found.append(
-            "Splash attention has no dropout, so this recipe uses XLA attention, which needs more "
-            "memory. --model.attention-dropout 0 gets splash, but changes the recipe."
-        )
-    if length % SPLASH_BLOCK:
-        found.append(f"Splash attention needs a length that is a multiple of {SPLASH_BLOCK}.")
     rows = step.rows * step.mesh["data"] * step.mesh["fsdp"] * config.compute.accumulation
     if rows > config.batch_size:
         found.append(
@@ -61,3 +54,15 @@ def notes(config: PretrainConfig, step: Step, length: int) -> list[str]:
             "expect an MFU below the range assumed. A smaller slice would be used better."
         )
     return found
+
+
+def gpu_notes(config: PretrainConfig, step: Step, card: Card) -> list[str]:
+    found = [
+        f"The {name} kernel needs more shared memory than this card has, so it cannot run there."
+        for name, needs in step.triton.items()
+        if needs["shared_bytes"] > (card.shared_kib - 1) * 2**10
+    ]
+    if config.compute.kernels == "auto":
+        found.append("On the card itself, auto times the kernels, and may keep others than these.")
+    share = step.limit / (card.memory_mib * 2**20)
+    return [*found, f"JAX takes {share:.0%} of a card's memory. XLA_CLIENT_MEM_FRACTION sets that."]

@@ -1,9 +1,12 @@
 """Compiles one phase's training step, just as the loop would. It runs through `isolated`."""
 
+import contextlib
 import functools
 import logging
+import os
 from dataclasses import dataclass
 from logging.handlers import BufferingHandler
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,8 +17,10 @@ from bertjax.data.batches import Batch
 from bertjax.data.packing import Layout
 from bertjax.kernels.cross_entropy import VOCABULARY_MULTIPLE
 from bertjax.planning import reading
+from bertjax.planning.cards import JAX_SHARE, Machine
 from bertjax.planning.slices import Slice
 from bertjax.planning.stand_ins import fullest_batch
+from bertjax.planning.triton_kernels import DUMP_VARIABLE, resources
 from bertjax.sharding import rules
 from bertjax.sharding.mesh import make_mesh, row_shards
 from bertjax.training.memory import Need, measure
@@ -42,15 +47,22 @@ class Step:
     seconds: float
     text: str | None
     excess_logits: list[tuple[int, ...]] | None
+    triton: dict[str, dict[str, int]]
+    """What each Triton kernel takes of a GPU's core."""
     warnings: list[str]
 
 
-def compile_step(config: PretrainConfig, length: int, target: Slice, slices: int) -> Step:
+def compile_step(config: PretrainConfig, length: int, target: Slice | Machine, slices: int) -> Step:
+    with target.answering_for_cudnn() if isinstance(target, Machine) else contextlib.nullcontext():
+        return _compile_step(config, length, target.devices(slices))
+
+
+def _compile_step(config: PretrainConfig, length: int, devices: list[Any]) -> Step:
     warnings = BufferingHandler(capacity=1000)
     warnings.setLevel(logging.WARNING)
     logging.getLogger("bertjax").addHandler(warnings)
 
-    task, compute, devices = default_task(config), config.compute, target.devices(slices)
+    task, compute = default_task(config), config.compute
     mesh = make_mesh(config.mesh, devices)
     layout = Layout(length, row_shards(mesh), compute.accumulation, compute.pack and task.packs)
     like = abstract_state(config.model, task, mesh)
@@ -61,7 +73,7 @@ def compile_step(config: PretrainConfig, length: int, target: Slice, slices: int
     text = program.as_text() if program else None
     return Step(
         device_kind=devices[0].device_kind,
-        limit=devices[0].device_memory_bytes_limit,
+        limit=_limit(devices[0]),
         mesh=dict(mesh.shape),
         parameters=sum(x.size for x in jax.tree.leaves(like.params)),
         state_bytes=bytes_per_device(like),
@@ -72,8 +84,19 @@ def compile_step(config: PretrainConfig, length: int, target: Slice, slices: int
         seconds=programs.compile_seconds,
         text=text,
         excess_logits=_excess_logits(text, config, mesh, batch) if text else None,
+        triton=resources(Path(os.environ[DUMP_VARIABLE])),
         warnings=[record.getMessage() for record in warnings.buffer],
     )
+
+
+def _limit(device: Any) -> int:
+    """The bytes that a run would have."""
+    if device.platform != "gpu":
+        return device.device_memory_bytes_limit
+    given = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(
+        "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    )
+    return int(float(given or JAX_SHARE) * device.device_memory_bytes_limit)
 
 
 def _excess_logits(

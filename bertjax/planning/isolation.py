@@ -1,21 +1,19 @@
-"""Calls a function in a process of its own, set up for libtpu to compile without a TPU.
+"""Calls a function in a process of its own, set up to compile for a device that is not there.
 
 libtpu reads its settings once, reports from C++, and ends the process over a flag that it does not
-know. None of that should touch the caller.
+know. None of that should touch the caller, and a plan must not take a real GPU's memory.
 """
 
 import os
-import pickle
 import re
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, TypeVar
 
 from bertjax.errors import UserError
+from bertjax.isolation import ProcessDied, call_in_process
+from bertjax.planning.triton_kernels import DUMP_VARIABLE
 
 T = TypeVar("T")
 
@@ -45,31 +43,19 @@ def require_libtpu() -> None:
 
 def isolated(function: Callable[..., T], *arguments: Any) -> tuple[T, str]:
     """The result, and all that the process printed."""
-    require_libtpu()
     with tempfile.TemporaryDirectory(prefix="bertjax-plan-") as folder:
         # A TPU VM's own settings describe the slice that it is part of.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TPU_", "MEGASCALE"))}
         if library := os.environ.get("TPU_LIBRARY_PATH"):
             inherited["TPU_LIBRARY_PATH"] = library
-        paths = {"TPU_LOG_DIR": folder, "TMPDIR": folder, "PYTHONPATH": os.pathsep.join(sys.path)}
-        answer = Path(folder) / "answer"
-        done = subprocess.run(
-            [sys.executable, "-m", __name__, str(answer)],
-            input=pickle.dumps((function, arguments)),
-            env=inherited | ENVIRONMENT | paths,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-        printed = done.stdout.decode(errors="replace")
-        if not answer.exists():
-            raise UserError(_explained(done.returncode, printed))
-        result = pickle.loads(answer.read_bytes())
-    if isinstance(result, UserError):
-        raise result
-    return result, printed
+        environment = inherited | ENVIRONMENT | {"TPU_LOG_DIR": folder, DUMP_VARIABLE: folder}
+        try:
+            return call_in_process(function, *arguments, environment=environment)
+        except ProcessDied as death:
+            raise UserError(_explained(death.status, death.printed)) from None
 
 
-def _explained(status: int, printed: str) -> str:
+def _explained(status: int | None, printed: str) -> str:
     if status == -9:
         return "The compiler was killed, most likely for want of memory. Free some, and try again."
     # After a crash, the cause is followed by hundreds of lines of registers and addresses.
@@ -78,19 +64,6 @@ def _explained(status: int, printed: str) -> str:
     flags = [name for name in ("LIBTPU_INIT_ARGS", "XLA_FLAGS") if os.environ.get(name)]
     remedy = f"Check {' and '.join(flags)}, and" if flags else "Check"
     return (
-        f"The TPU compiler stopped with status {status}. {remedy} that libtpu's version is the one "
-        f"that pip install '.[tpu]' chooses for this JAX. It said:\n{last}"
+        f"The compiler stopped with status {status}. {remedy} that the libraries' versions are "
+        f"those that pip install '.[tpu]' or '.[gpu-plan]' chooses. It said:\n{last}"
     )
-
-
-def _answer(path: Path) -> None:
-    function, arguments = pickle.load(sys.stdin.buffer)
-    try:
-        result = function(*arguments)
-    except UserError as error:
-        result = error
-    path.write_bytes(pickle.dumps(result))
-
-
-if __name__ == "__main__":
-    _answer(Path(sys.argv[1]))

@@ -6,6 +6,9 @@ from collections.abc import Collection, Iterator
 
 KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?([\w.-]+) = (\(.*?\)|\S+) ([a-z-]+)\((.*)$", re.M)
+_COMPUTATION = re.compile(r"^(?:ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
+_NO_KERNEL = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier")
+_WORKSPACE = re.compile(r"[su]8\[\d+\]\{0\}")
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+)\w*\[([\d,]*)\]")
 
 
@@ -33,6 +36,36 @@ def _kind(operation: str, rest: str, computation: str) -> str | None:
     if operation == "all-reduce" and re.match(r"\s*%?all-reduce-scatter", computation):
         return "reduce-scatter"
     return kind if (kind := operation.removesuffix("-start")) in KINDS else None
+
+
+def bytes_moved(text: str) -> int:
+    """The bytes that a GPU's kernels read and write in a step, if each reads its operands once and
+    writes its results once. A loop's body counts for each of its turns."""
+    bodies = {name: _INSTRUCTION.findall(body) for name, body in _COMPUTATION.findall(text)}
+
+    def size(result: str) -> int:
+        return sum(math.prod(shape) * bits // 8 for bits, shape in _arrays(result))
+
+    def moved(computation: str) -> int:
+        sizes, total = {name: size(result) for name, result, *_ in bodies[computation]}, 0
+        for _, result, operation, rest in bodies[computation]:
+            called = re.findall(r"\b(?:calls|body|to_apply)=%?([\w.-]+)", rest)
+            if operation in ("while", "call"):
+                turns = re.findall(r'known_trip_count":{"n":"(\d+)"', rest) or [1]
+                total += int(turns[0]) * moved(called[0])
+            elif operation not in _NO_KERNEL and not operation.endswith("-done"):
+                written = size(_WORKSPACE.sub("", result))
+                read = [sizes[name] for name in set(re.findall(r"%([\w.-]+)", rest.split(")")[0]))]
+                inner = {operation} | {each[2] for name in called for each in bodies[name]}
+                if "dynamic-update-slice" in inner:  # It writes its part in place.
+                    read = [each for each in read if each < written]
+                    written = max(read, default=0)
+                elif inner & {"gather", "dynamic-slice"} and not inner & {"reduce", "dot"}:
+                    read = [min(each, 2 * written) for each in read]  # It reads what it takes.
+                total += sum(read) + written
+        return total
+
+    return moved(re.findall(r"^ENTRY %?([\w.-]+)", text, re.M)[0])
 
 
 def rematerialised(text: str, printed: str) -> dict[str, int]:

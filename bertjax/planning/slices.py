@@ -42,8 +42,9 @@ def find_slice(name: str) -> Slice:
     match = re.fullmatch(r"(v4|v5e|v5p|v6e)-([0-9]+)", name.lower().replace("v5litepod", "v5e"))
     if not match:
         raise UserError(
-            f"There is no TPU slice {name!r}. Give --topology as v4-N, v5e-N (or v5litepod-N), "
-            "v5p-N or v6e-N, such as v5e-256."
+            f"There is no topology {name!r}. Give --topology as v4-N, v5e-N (or v5litepod-N), "
+            "v5p-N or v6e-N for a TPU slice, such as v5e-256, or as h100-N, a100-N, l4-N or "
+            "rtx4090-N for a machine with N GPUs."
         )
     generation, size = match[1], int(match[2])
     known = _sizes(generation)

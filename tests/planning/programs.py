@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 
 from bertjax.kernels.backend import Backend
 from bertjax.kernels.compiler import compile_with, options_for
-from bertjax.kernels.cross_entropy import cross_entropy, vocabulary_logits
+from bertjax.kernels.cross_entropy import Vocabulary, cross_entropy, vocabulary_logits
 from bertjax.planning.compiling import compile_step
 from bertjax.planning.slices import find_slice
 from bertjax.sharding import rules
@@ -47,7 +47,7 @@ def _logits(spec):
 
     def loss(features, table, labels):
         backend = Backend(jnp.bfloat16, place=functools.partial(rules.place, mesh))
-        logits = vocabulary_logits(features, table, None, backend)
+        logits = vocabulary_logits(features, Vocabulary(table), backend)
         if spec is not None:
             logits = jax.lax.with_sharding_constraint(logits, NamedSharding(mesh, spec))
         return cross_entropy(logits, labels).sum()

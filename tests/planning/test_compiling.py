@@ -73,7 +73,12 @@ def test_the_command_reports_a_recipe_with_dropout(capsys, monkeypatch):
     assert result["estimate"]["flops"] == pytest.approx(20 * per_row)
     assert result["estimate"]["seconds"][0] == pytest.approx(2 * per_row / 918e12 / 0.5)
     text = planned(result)
-    for words in ("--model.attention-dropout 0", "32 rows for 20", "not a measurement", "not run"):
+    for words in (
+        "Pallas attention with hashed dropout",
+        "32 rows for 20",
+        "not a measurement",
+        "not run",
+    ):
         assert words in text
 
 

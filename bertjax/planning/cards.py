@@ -1,0 +1,124 @@
+"""From a GPU's name, such as h100-8, to devices that XLA can compile for with no driver."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+from unittest import mock
+
+from jax.experimental import topologies
+
+from bertjax.errors import UserError
+
+MOST_CARDS = 8
+"""In one machine."""
+JAX_SHARE = 0.75
+"""Of a GPU's memory, unless XLA_CLIENT_MEM_FRACTION says otherwise."""
+
+
+class Card(NamedTuple):
+    kind: str
+    capability: tuple[int, int]
+    cores: int
+    lanes: int
+    """Float32 units in a core."""
+    threads: int
+    """Resident in a core."""
+    shared_kib: int
+    """In a core. One block may take all but 1 KiB of it."""
+    cache_mib: int
+    gigahertz: float
+    memory_mib: int
+    gigabytes_a_second: int
+    teraflops: float
+    """Dense bfloat16, with float32 sums."""
+
+
+CARDS = {
+    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 2048, 228, 50, 1.98, 81008, 3352, 989),
+    "a100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 64, 2048, 164, 40, 1.41, 81050, 2039, 312),
+    "l4": Card("NVIDIA L4", (8, 9), 58, 128, 1536, 100, 48, 2.04, 22478, 300, 121),
+    "rtx4090": Card(
+        "NVIDIA GeForce RTX 4090", (8, 9), 128, 128, 1536, 100, 72, 2.52, 24210, 1008, 165
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    card: Card
+    chips: int
+
+    def devices(self, machines: int = 1) -> list[Any]:
+        """Devices to compile for, which can run nothing. This loads JAX's CUDA plug-in."""
+        return topologies.get_topology_desc(
+            platform="cuda",
+            target_config=_target_config(self.card),
+            topology=f"1x{machines}x{self.chips}",
+        ).devices
+
+    @contextlib.contextmanager
+    def answering_for_cudnn(self) -> Iterator[None]:
+        """JAX asks a local GPU whether it can run cuDNN's attention, through a private function.
+        Should that go, only a plan with that kernel is lost."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(AttributeError, ImportError):
+                stack.enter_context(
+                    mock.patch(
+                        "jax._src.cudnn.fused_attention_stablehlo.check_compute_capability",
+                        lambda least: self.card.capability >= tuple(map(int, least.split("."))),
+                    )
+                )
+            yield
+
+
+def find_machine(name: str) -> Machine | None:
+    """None if the name is not a GPU's."""
+    match = re.fullmatch(rf"({'|'.join(CARDS)})-([0-9]+)", name.lower().replace("rtx-", "rtx"))
+    if match and not 1 <= int(match[2]) <= MOST_CARDS:
+        raise UserError(
+            f"A machine has 1 to {MOST_CARDS} GPUs, so there is no {name}. For several machines, "
+            f"give --topology {match[1]}-{MOST_CARDS} and their number as --slices."
+        )
+    return Machine(CARDS[match[1]], int(match[2])) if match else None
+
+
+def require_cuda_plugin() -> None:
+    if not (find_spec("jax_cuda13_plugin") or find_spec("jax_cuda12_plugin")):
+        raise UserError(
+            "Compiling for a GPU needs JAX's CUDA plug-in, which is not installed. Run pip install "
+            "'.[gpu-plan]' in bertjax's folder. It needs no GPU, but it does need Linux."
+        )
+
+
+def _target_config(card: Card) -> str:
+    """XLA's GpuTargetConfigProto, as text."""
+    major, minor = card.capability
+    extension = "feature_extension: ACCELERATED_FEATURES" if major == 9 else ""
+    figures = {
+        "core_count": card.cores,
+        "fpus_per_core": card.lanes,
+        "clock_rate_ghz": card.gigahertz,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": card.threads,
+        "registers_per_block_limit": 2**16,
+        "registers_per_core_limit": 2**16,
+        "shared_memory_per_block": 48 * 2**10,
+        "shared_memory_per_block_optin": (card.shared_kib - 1) * 2**10,
+        "shared_memory_per_core": card.shared_kib * 2**10,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "l2_cache_size": card.cache_mib * 2**20,
+        "device_memory_size": card.memory_mib * 2**20,
+        "memory_bandwidth": card.gigabytes_a_second * 10**9,
+    }
+    lines = " ".join(f"{name}: {figure}" for name, figure in figures.items())
+    return (
+        f'platform_name: "CUDA" device_description_str: "{card.kind}" '
+        f"dnn_version_info {{ major: 9 minor: 12 }} gpu_device_info {{ {lines} "
+        f"cuda_compute_capability {{ major: {major} minor: {minor} {extension} }} }}"
+    )
