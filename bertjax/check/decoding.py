@@ -71,8 +71,9 @@ def _random_gpt2(samples: Path, compute: ComputeConfig) -> Model:
         return jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)
 
     params = jax.tree.map_with_path(weights, abstract_params(config, {}, mesh))
-    dtype, tokenizer = choose_dtype(compute, jax.local_devices()[0]), samples / VOCABULARY
-    return Model(Network("GPT-2", config, params, load_tokenizer(tokenizer), mesh, dtype), dtype)
+    dtype = choose_dtype(compute, jax.local_devices()[0])
+    tokenizer = load_tokenizer(samples / VOCABULARY)
+    return Model(Network("GPT-2", config, params, tokenizer, mesh, dtype, compute.kernels), dtype)
 
 
 def _uncached_logits(model: Model, tokens_RL: np.ndarray) -> np.ndarray:

@@ -6,7 +6,6 @@ import platform
 import re
 import subprocess
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,8 @@ import numpy as np
 from bertjax import __version__
 from bertjax.check.outcomes import REINSTALL, Outcome
 from bertjax.errors import first_line
+from bertjax.kernels.backend import cuda_capability
+from bertjax.kernels.candidates import triton_obstacle
 from bertjax.kernels.chips import PCI, has_tpu
 from bertjax.sharding import hosts
 
@@ -121,20 +122,14 @@ def _has_nvidia_card(pci: Path) -> bool:
 
 def check_triton() -> Outcome:
     """Imports the libraries of the fused GPU kernels, where the GPU can run them."""
-    if not _runs_triton(jax.local_devices()[0]):
+    device, remedy = jax.local_devices()[0], f"Run {_EXTRAS}."
+    if cuda_capability(device) < 80:
         return Outcome("skipped", "It is for NVIDIA GPUs of compute capability 8.0 or later.")
-    remedy = f"Run {_EXTRAS}."
+    if obstacle := triton_obstacle(device):
+        return Outcome("skipped", f"Training works, but not on the fused path: {obstacle}.", remedy)
     for name in ("triton", "jax_triton"):
         try:
             importlib.import_module(name)
-        except Exception as error:  # A version that does not suit JAX fails in any way.
-            if isinstance(error, ModuleNotFoundError) and error.name == name:
-                reason = f"{name} is not installed. Training works, but is faster with it."
-                return Outcome("skipped", reason, remedy)
+        except Exception as error:  # A damaged installation fails in any way.
             return Outcome("failed", f"{name} does not import: {first_line(error)}", remedy)
-    return Outcome("passed", "triton and jax_triton import.")
-
-
-def _runs_triton(device: Any) -> bool:
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return device.platform == "gpu" and major.isdecimal() and int(major) >= 8
+    return Outcome("passed", "triton and jax_triton import, in versions that suit this JAX.")

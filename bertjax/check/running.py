@@ -14,12 +14,13 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from bertjax import files
-from bertjax.check import collectives, decoding, devices, training
+from bertjax.check import collectives, decoding, devices, kernels, training
 from bertjax.check.outcomes import REINSTALL, Outcome, worst_of
 from bertjax.check.samples import TEXT, write_samples
 from bertjax.check.worker import CallError, Worker
 from bertjax.config import CheckConfig, ClusterConfig
 from bertjax.config.fields import checked, flatten
+from bertjax.kernels import candidates
 from bertjax.kernels.allocator import keep_freed_memory
 from bertjax.sharding import cluster, hosts
 from bertjax.terminal import console
@@ -140,8 +141,8 @@ def rows(config: CheckConfig) -> Generator[dict[str, Any]]:
 def checks(config: CheckConfig) -> list[Check]:
     """Returns the chosen checks. Later ones rely on what earlier ones try."""
 
-    def in_worker(name: str, function: Callable[[], Outcome], remedy: str) -> Check:
-        return Check(name, lambda machine: machine.call(function), remedy)
+    def in_worker(name: str, function: Callable[..., Outcome], remedy: str, *given: Any) -> Check:
+        return Check(name, lambda machine: machine.call(function, *given), remedy)
 
     groups = {
         "devices": [
@@ -161,6 +162,10 @@ def checks(config: CheckConfig) -> list[Check]:
                 collectives.check_between_hosts,
                 collectives.REMEDY_FOR_HOSTS,
             ),
+        ],
+        "kernels": [
+            in_worker(each.label, kernels.check_kernel, kernels.REMEDY, each)
+            for each in candidates.CANDIDATES
         ],
         "decoding": [Check("decoding", _decoding, decoding.REMEDY)],
         "training": [Check("training", _training, training.REMEDY_FOR_TRAINING)],

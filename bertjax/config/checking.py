@@ -23,7 +23,7 @@ class CheckConfig:
     timeout_minutes: float = 15.0
     """A check fails if its process gives no answer for this long."""
     compute: ComputeConfig = ComputeConfig()
-    """For the trial runs. Decoding takes only the dtype."""
+    """For the trial runs. Decoding takes only the dtype and the kernels."""
     hosts: ClusterConfig = ClusterConfig()
 
     def __post_init__(self) -> None:

@@ -14,6 +14,7 @@ from bertjax.check import collectives, decoding, devices, running, samples, trai
 from bertjax.check.worker import CallError
 from bertjax.config import CheckConfig, ComputeConfig
 from bertjax.inference.decoding import Decoder
+from bertjax.kernels import candidates
 from bertjax.training import step
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -72,16 +73,19 @@ def test_triton_that_is_missing_or_broken(tmp_path, monkeypatch):
         monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
         return devices.check_triton()
 
+    versions = {"triton": candidates.TRITON, "jax-triton": candidates.JAX_TRITON}
+    monkeypatch.setattr(candidates, "installed", versions.get)
+    monkeypatch.setattr(candidates, "JAX_BELOW", (99,))
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace())
     monkeypatch.setitem(sys.modules, "jax_triton", SimpleNamespace())
     assert on_gpu("7.5").status == "skipped" and on_gpu("12.0").status == "passed"
-    monkeypatch.setitem(sys.modules, "jax_triton", None)
-    missing = on_gpu("8.0")
-    assert missing.status == "skipped" and "faster" in missing.reason and "cuda" in missing.remedy
     del sys.modules["jax_triton"]
     (tmp_path / "jax_triton.py").write_text("import jax.a_module_that_has_gone")
     monkeypatch.syspath_prepend(tmp_path)
     assert_failed(on_gpu("9.0"), "a_module_that_has_gone")
+    del versions["jax-triton"]
+    missing = on_gpu("8.0")
+    assert missing.status == "skipped" and "faster" in missing.reason and "cuda" in missing.remedy
 
 
 @pytest.mark.parametrize(

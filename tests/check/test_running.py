@@ -51,9 +51,9 @@ def test_eight_devices_pass_and_nothing_is_left(quick_compiles, tmp_path, monkey
     assert status == 0, rows
     for name in ("libraries", "devices", "collectives between devices", "decoding", "resume"):
         assert rows[name]["status"] == "passed"
-    assert rows["training"]["status"] == "passed"
+    assert rows["training"]["status"] == rows["blocked attention"]["status"] == "passed"
     assert "data=2,fsdp=2,tensor=2" in rows["training"]["reason"]
-    for name in ("accelerator", "Triton", "collectives between hosts"):
+    for name in ("accelerator", "Triton", "collectives between hosts", "fused attention"):
         assert rows[name]["status"] == "skipped"
     assert not list(tmp_path.iterdir())
 
