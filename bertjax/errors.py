@@ -20,6 +20,10 @@ class DamagedError(UserError):
     """Something that bertjax stored is not as it was written."""
 
 
+class UnreadableError(UserError):
+    """The disk or the network failed to give a file, whose content may well be sound."""
+
+
 class LaterFormatError(UserError):
     """Something was stored by a later bertjax."""
 

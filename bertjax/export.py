@@ -12,11 +12,12 @@ import safetensors.numpy
 from bertjax import files
 from bertjax.checkpoints import hf_export, model_card
 from bertjax.checkpoints.card_usage import by_hand
-from bertjax.checkpoints.export_folder import export_folder, exported_files
+from bertjax.checkpoints.export_folder import CARD, export_folder, exported_files
 from bertjax.checkpoints.hf_classes import Architecture, architecture_for
 from bertjax.checkpoints.hf_files import SAFETENSORS
 from bertjax.checkpoints.hf_weights import HfWeights
 from bertjax.checkpoints.locate import Location, find_tokenizer, locate
+from bertjax.checkpoints.model_files import model_files
 from bertjax.checkpoints.pretrained import Pretrained, open_pretrained
 from bertjax.checkpoints.upload import check_upload, upload
 from bertjax.config import ExportConfig, ModelConfig, TaskSpec, TokenizerConfig
@@ -53,8 +54,9 @@ def run(config: ExportConfig) -> dict[str, Any]:
     folder = files.output_path(config.out)
     _check(config)
     location = locate(config.model)
-    if folder.resolve() == files.absolute(location.path):
+    if files.absolute(folder) == files.absolute(location.path):
         raise UserError(f"{folder} is the model itself. Give another --out.")
+    files.check_inputs_survive([folder], model_files(config.model))
     tokenizer = find_tokenizer(str(location.path), TokenizerConfig())
     if location.is_run:
         source = _from_run(location, tokenizer)
@@ -67,7 +69,7 @@ def run(config: ExportConfig) -> dict[str, Any]:
         architecture, model, spec, tokenizer, parameters, source.origin, config.push
     )
 
-    with export_folder(folder) as draft:
+    with export_folder(folder, config.overwrite) as draft:
         frame = frame_for(model, tokenizer, spec.markers if spec else ())
         export_tokenizer(tokenizer, model, draft, spec, frame.before + frame.between + frame.after)
         settings = hf_export.hf_config(architecture, model, tokenizer, spec)
@@ -75,7 +77,7 @@ def run(config: ExportConfig) -> dict[str, Any]:
         if architecture.pipeline == "text-generation":
             ids = hf_export.token_ids(architecture, tokenizer, spec)
             _write_json(draft / "generation_config.json", ids)
-        (draft / "README.md").write_bytes(card.encode())
+        (draft / CARD).write_bytes(card.encode())
         _write_weights(draft, source)
 
     url = upload(exported_files(folder), config.push, config.public) if config.push else None

@@ -7,27 +7,29 @@ import json
 import os
 import secrets
 import shutil
+import stat
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import filelock
 
-from bertjax import limits, remote, upgrades
-from bertjax.errors import DamagedError, LaterFormatError, UserError, disk_fault
+from bertjax import limits, remote, swapping, upgrades
+from bertjax.errors import DamagedError, LaterFormatError, UnreadableError, UserError, disk_fault
 from bertjax.remote import is_remote as is_remote
 
 _claims: dict[Path, str | None] = {}
 """The marker of each bucket folder that this process holds, and what it has written there."""
 _CLAIMS_LOCK = threading.Lock()
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     if "://" in str(path):
         raise UserError(f"{path} is a remote address. Here, give a local or a mounted path.")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # Unlike pathlib, it takes ~name for a name.
 
 
 def any_path(path: str | os.PathLike[str]) -> Path:
@@ -46,13 +48,18 @@ def output_path(out: str, bucket: bool = False) -> Path:
 
 
 def absolute(path: Path) -> Path:
-    return path if is_remote(path) else path.resolve()
+    return path if is_remote(path) else Path(os.path.realpath(path))
 
 
 def reason(error: OSError) -> str:
     """A bucket's errors carry no text of the system's."""
     missing = isinstance(error, FileNotFoundError)
     return error.strerror or ("No such file or directory" if missing else str(error))
+
+
+def is_missing(error: OSError) -> bool:
+    """Whether the error says that there is no such file, and not that reading one failed."""
+    return isinstance(error, FileNotFoundError) or error.errno in _NO_SUCH_FILE
 
 
 def digest(value: Any) -> str:
@@ -71,21 +78,24 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 @contextlib.contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Yields a draft that takes the place of `path` only once it is whole."""
-    draft = path.with_name(f".{path.name}.partial")
+def atomic_file(path: Path, wait: bool = True) -> Iterator[BinaryIO]:
+    """Yields a draft that takes the place and the permissions of `path` only once it is whole.
+
+    Writers of one path take turns. Without `wait`, the second gets a BlockingIOError.
+    """
     try:
-        with draft.open("wb") as file:
+        with swapping.exclusive_file(swapping.sibling(path, "partial"), wait) as file:
+            draft = Path(file.name)
+            swapping.copy_permissions(path, draft, also=stat.S_IWUSR)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+            swapping.copy_permissions(path, draft)
+            draft.replace(path)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # These name no file.
             error.filename = str(path)
         raise
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -96,9 +106,57 @@ def write_atomically(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+def check_output_file(path: Path, overwrite: bool, inputs: Iterable[str | Path] = ()) -> None:
+    """Raises unless a command may write its result to this file."""
+    check_inputs_survive([path, swapping.sibling(absolute(path), "partial")], inputs)
+    if os.path.exists(path) and not path.is_file():
+        raise UserError(f"{path} is a folder, a pipe or a device. Give a file's name.")
+    if os.path.exists(path) and not overwrite:
+        raise UserError(f"{path} exists. Give another name, or --overwrite.")
+
+
+@contextlib.contextmanager
+def output_file(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
+    """Yields the draft of a command's result, and refuses a second writer. Links are followed."""
+    target = absolute(path)
+    with contextlib.ExitStack() as stack:
+        with writing(path):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                target.stat()  # A name that the system refuses shows before the work.
+            file = stack.enter_context(atomic_file(target, wait=False))
+        check_output_file(path, overwrite)
+        yield file
+        check_output_file(path, overwrite)  # Another program may have made it since.
+
+
+def check_inputs_survive(written: Iterable[Path], inputs: Iterable[str | Path]) -> None:
+    """Raises if a file or folder that a command replaces or removes is one of its inputs, holds
+    one, or lies in a folder that is one. Links and other spellings of a path count."""
+    present = [path for path in written if is_remote(path) or os.path.exists(path)]
+    places = [(path, str(absolute(path)).rstrip("/") + "/") for path in present]
+    for source in inputs if places else ():
+        names = [os.fspath(source)]
+        if not is_remote(source):
+            if not os.path.exists(local := Path(os.path.expanduser(source))):
+                continue
+            names = [str(absolute(local)), str(absolute(local.parent) / local.name)]
+        names = [os.path.normpath(name).replace("gs:/", "gs://") + "/" for name in names]
+        for path, place in places:
+            linked = not (is_remote(path) or is_remote(source)) and path.samefile(local)
+            if linked or place == names[0]:
+                raise UserError(f"{path} is the input {source}. Give another --out.")
+            if place.startswith(names[0]) or any(name.startswith(place) for name in names):
+                raise UserError(
+                    f"Writing {path} would replace or remove the input {source}. Move the input, "
+                    "or give another --out."
+                )
+
+
 @contextlib.contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yields a local draft that takes the place of `folder` only once it is whole.
+    """Yields a local draft that takes the place and the permissions of `folder` only once it is
+    whole. Writers of one folder take turns.
 
     In a bucket the folder is whole once its record is there.
     """
@@ -109,19 +167,34 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
             remote.remove_folder(folder)
             remote.upload_folder(Path(scratch), folder)
         return
-    draft = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for path in draft.rglob("*"):
-            if path.is_file():
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
-        remove_folder(folder)
-        draft.rename(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    draft = swapping.sibling(folder, "partial")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with swapping.exclusive_file(swapping.sibling(folder, "lock"), wait=True):
+        swapping.recover_folder(folder)
+        swapping.delete(draft)
+        draft.mkdir()
+        try:
+            swapping.copy_tree_permissions(folder, draft)
+            yield draft
+            for path in draft.rglob("*"):
+                if path.is_file():
+                    with path.open("rb") as file:
+                        os.fsync(file.fileno())
+            swapping.copy_tree_permissions(folder, draft)
+            swapping.replace_folder(draft, folder)
+        finally:
+            swapping.delete(draft)
+
+
+def check_replaceable(folder: Path) -> None:
+    """Raises for an output folder that `atomic_folder` could not swap."""
+    if is_remote(folder):
+        raise UserError(f"A bucket cannot swap {folder} in one step. Give another --out.")
+    if (real := absolute(folder)) == Path.cwd() or os.path.ismount(real):
+        raise UserError(
+            f"{folder} would be replaced whole, so --out cannot be the working directory or a "
+            "mount point. Give a folder inside it."
+        )
 
 
 def remove_folder(folder: Path) -> None:
@@ -130,11 +203,26 @@ def remove_folder(folder: Path) -> None:
         confirm_claims()
         remote.remove_folder(folder)
         return
-    doomed = folder.with_name(f".{folder.name}.removed")
-    shutil.rmtree(doomed, ignore_errors=True)
+    swapping.delete(doomed := swapping.sibling(folder, "removed"))
     if folder.exists():
         folder.rename(doomed)
-        shutil.rmtree(doomed)
+        swapping.delete(doomed)
+
+
+def copy_folder(folder: Path, target: Path) -> None:
+    """Copies a folder whose files never change in place, by hard links where there are any."""
+    if is_remote(folder):
+        confirm_claims()
+        remote.copy_folder(folder, target)
+    else:
+        shutil.copytree(folder, target, copy_function=swapping.link_or_copy)
+
+
+def names_in(folder: Path) -> list[str]:
+    """The names in a folder, or none if it is missing. Unlike a glob, it hides no read error."""
+    with _reading(folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return sorted(path.name for path in folder.iterdir() if path.name)
+    return []
 
 
 def move_folder(folder: Path, target: Path) -> None:
@@ -206,6 +294,8 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
 def is_record(path: Path, kind: str) -> bool:
     try:
         return read_json(path).get("format") == f"bertjax-{kind}"
+    except UnreadableError:
+        raise  # A caller would take the folder for unused.
     except UserError:
         return False
 
@@ -220,6 +310,9 @@ def mark_folder(folder: Path, kind: str, record: str) -> None:
     `record` names the file that marks a finished folder; a hidden file marks an unfinished one.
     """
     marker = marker_of(folder, kind)
+    if not is_remote(folder):
+        with writing(folder):
+            swapping.recover_folder(absolute(folder))
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give a new or empty folder.")
     # In this order, since another worker may be marking it at this moment.
@@ -229,7 +322,7 @@ def mark_folder(folder: Path, kind: str, record: str) -> None:
             f"{folder} holds files, and is not a bertjax {kind}. Give a new or empty folder."
         )
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        absolute(folder).mkdir(parents=True, exist_ok=True)  # A link may lead to a new folder.
         if not marker.exists():
             marker.write_bytes(b"")
 
@@ -258,8 +351,8 @@ def confirm_claims() -> None:
     with _CLAIMS_LOCK:
         for marker, token in list(_claims.items()):
             if token is None:
-                _claims[marker] = token = secrets.token_hex(8)
-                marker.write_text(token)
+                marker.write_text(token := secrets.token_hex(8))
+                _claims[marker] = token
             elif not marker.exists() or marker.read_text() != token:
                 raise UserError(
                     f"Another bertjax process has taken over {marker.parent}, so this one stops."
@@ -276,14 +369,15 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {reason(error)}.") from None
+        kind = UserError if is_missing(error) else UnreadableError
+        raise kind(f"Cannot read {path}: {reason(error)}.") from None
 
 
 @contextlib.contextmanager
 def writing(folder: Path | str) -> Iterator[None]:
     try:
         yield
-    except filelock.Timeout:
+    except (filelock.Timeout, BlockingIOError):
         raise UserError(f"Another bertjax process is writing to {folder}.") from None
     except OSError as error:
         cause = disk_fault(error) or f"{reason(error)}."

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,10 @@ from bertjax import __version__, files
 from bertjax.checkpoints import finetune_record, fingerprints
 from bertjax.checkpoints.finetune_record import FinetuneRecord
 from bertjax.checkpoints.locate import RUN_KIND, RUN_RECORD, find_tokenizer, locate
+from bertjax.checkpoints.model_files import RUN_OUTPUTS, model_files
 from bertjax.checkpoints.pretrained import Pretrained, check_vocabulary, open_pretrained
-from bertjax.checkpoints.steps import saved_steps
+from bertjax.checkpoints.saving import check_never_saved
+from bertjax.checkpoints.steps import check_path, saved_steps
 from bertjax.config import FinetuneConfig, TokenizerConfig
 from bertjax.config.fields import checked, flatten, given_settings
 from bertjax.errors import UserError
@@ -45,7 +49,7 @@ def run(config: FinetuneConfig, task: TaskClass | None = None) -> dict[str, Any]
     show_log()
     config = checked(config)
     keep_freed_memory()
-    files.output_path(config.out, bucket=True)
+    check_path(files.output_path(config.out, bucket=True))
     if not config.model:
         raise UserError("No model was named. Give --model, with a folder or a Hub id.")
     cluster.join(config.hosts)
@@ -93,6 +97,9 @@ def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[
 def _begin(
     config: FinetuneConfig, splits: Splits, own: TaskClass | None, folder: Path
 ) -> tuple[FinetuneRecord, Pretrained | None]:
+    if hosts.is_leader():
+        check_never_saved(folder)
+        _check_inputs_survive(config, folder)
     location, given = locate(config.model), given_settings(config).as_record()
     pretrained = open_pretrained(location)
     tokenizer = find_tokenizer(str(location.path), TokenizerConfig())
@@ -129,6 +136,15 @@ def _begin(
         with files.atomic_folder(folder / "tokenizer") as draft:
             tokenizer.save(draft)
     return FinetuneRecord(config, model, spec, splits.record, models, given), initial
+
+
+def _check_inputs_survive(config: FinetuneConfig, folder: Path) -> None:
+    # A folder of data may hold the run, so only files are listed.
+    named = [path for path in (config.data, config.train, config.dev) if path]
+    data = [path for path in named if not os.path.isdir(os.path.expanduser(path))]
+    models = (model_files(name) for name in (config.model, config.head.partner) if name)
+    written = [folder / name for name in (*RUN_OUTPUTS, "tokenizer")]
+    files.check_inputs_survive(written, itertools.chain(data, *models))
 
 
 def _resume(

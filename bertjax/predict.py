@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from bertjax import files
+from bertjax.checkpoints.model_files import model_files
 from bertjax.config import PredictConfig, Predicting, Reading
 from bertjax.config.fields import checked, fields_of
 from bertjax.config.reading import InputReading
@@ -48,6 +50,8 @@ def predictions(
     if config.input is None and config.out is not None:
         raise UserError("--out is for the rows of an --input file. For one text, use --json.")
     model = load(config.model, **config.placement, task=task)
+    if config.out is not None:
+        files.check_inputs_survive([files.local_path(config.out)], model_files(config.model))
     settings = fields_of(Predicting, config)
     if config.input is None:
         if os.path.isfile(config.text or ""):

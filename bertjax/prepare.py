@@ -1,18 +1,24 @@
 """Builds a vocabulary or a token store by itself. `pretrain` does both when it must."""
 
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from bertjax import files
+from bertjax import files, remote
 from bertjax.checkpoints.locate import find_tokenizer
+from bertjax.checkpoints.model_files import check_source_survives
 from bertjax.config import PrepareConfig, VocabularyConfig
 from bertjax.config.fields import checked
-from bertjax.data import parts, store
-from bertjax.data.prepare import describe, prepare
-from bertjax.data.sources import find_sources
+from bertjax.data import parts, replacing, store
+from bertjax.data.prepare import check_inputs_survive, describe, is_same_work, prepare
+from bertjax.data.sources import Source, find_sources
 from bertjax.data.vocabulary import ensure_tokenizer, learn_vocabulary
-from bertjax.errors import UserError
+from bertjax.errors import UnreadableError, UserError, some_of
 from bertjax.terminal import show_log
 from bertjax.text import tokenizer as saved
+from bertjax.text.loading import load_tokenizer
 from bertjax.text.tokenizer import Tokenizer
 
 __all__ = ["run", "train_tokenizer"]
@@ -28,7 +34,9 @@ def run(config: PrepareConfig) -> dict[str, Any]:
     sources, folder = find_sources(config.data), files.output_path(config.out, bucket=True)
     source = config.tokenizer.source
     tokenizer = find_tokenizer(source, config.tokenizer) if source else None
-    parts.check_same_parts(folder, config.parts)
+    check_inputs_survive(sources, folder, config.corpus)
+    if source and tokenizer:
+        check_source_survives(source, tokenizer, folder / "tokenizer")
     if config.parts > 1:
         if tokenizer is None:
             raise UserError(
@@ -38,11 +46,52 @@ def run(config: PrepareConfig) -> dict[str, Any]:
         built, waiting = parts.prepare_part(sources, folder, tokenizer, config)
         return _result(built, tokenizer, config, waiting)
     with files.claim_folder(folder, store.KIND, store.MANIFEST):
-        tokenizer = tokenizer or ensure_tokenizer(
-            folder / "tokenizer", sources, config.tokenizer, config.corpus
-        )
-        built = prepare(sources, folder, tokenizer, config.corpus)
+        replacing.finish_swap(folder)
+        if not replacing.holds_work(folder):
+            built, tokenizer = _build(sources, folder, tokenizer, config)
+        elif same := _tokenizer_of_same_work(sources, folder, tokenizer, config):
+            built, tokenizer = _build(sources, folder, same, config)
+        elif config.overwrite:
+            with replacing.staging(folder) as staged:
+                if parts.other_count(staged, 1):
+                    files.remove_folder(staged)
+                _, tokenizer = _build(sources, staged, tokenizer, config)
+            built = replacing.swap(folder)
+        else:
+            parts.check_same_parts(folder, 1)
+            raise replacing.other_work_error(folder)
     return _result(built, tokenizer, config, 0)
+
+
+def _build(
+    sources: Sequence[Source], folder: Path, tokenizer: Tokenizer | None, config: PrepareConfig
+) -> tuple[store.TokenStore, Tokenizer]:
+    tokenizer = tokenizer or ensure_tokenizer(
+        folder / "tokenizer", sources, config.tokenizer, config.corpus
+    )
+    return prepare(sources, folder, tokenizer, config.corpus), tokenizer
+
+
+def _tokenizer_of_same_work(
+    sources: Sequence[Source], folder: Path, given: Tokenizer | None, config: PrepareConfig
+) -> Tokenizer | None:
+    """The command's tokenizer if the store is this command's work, or else None. Writes nothing."""
+    if given:
+        return given if is_same_work(sources, folder, given, config.corpus) else None
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch, "tokenizer")
+        try:
+            stored = load_tokenizer(folder / "tokenizer")
+        except UnreadableError:
+            raise
+        except UserError:
+            pass  # It is lost or damaged, and learning it again may give the same one.
+        else:
+            if not is_same_work(sources, folder, stored, config.corpus):
+                return None
+            shutil.copytree(remote.local_copy(folder / "tokenizer"), copy)
+        learned = ensure_tokenizer(copy, sources, config.tokenizer, config.corpus)
+    return learned if is_same_work(sources, folder, learned, config.corpus) else None
 
 
 def _result(
@@ -62,12 +111,42 @@ def train_tokenizer(config: VocabularyConfig) -> dict[str, Any]:
     if config.tokenizer.source:
         raise UserError("train-tokenizer learns a new vocabulary: leave out --tokenizer.source.")
     sources, folder = find_sources(config.data), files.output_path(config.out, bucket=True)
-    if (folder / saved.RECORD).exists():
-        raise UserError(f"{folder} holds a tokenizer already. Give another --out, or delete it.")
+    files.check_inputs_survive([folder], [source.name for source in sources])
+    _check_tokenizer_folder(folder, config.overwrite)
     with files.claim_folder(folder, saved.KIND, saved.RECORD):
+        _check_tokenizer_folder(folder, config.overwrite)  # Another process may have finished.
         tokenizer = learn_vocabulary(sources, config.tokenizer, config.corpus)
-        tokenizer.save(folder)
+        if (folder / saved.RECORD).exists():
+            with files.atomic_folder(files.absolute(folder)) as draft:
+                tokenizer.save(draft)
+                files.marker_of(draft, saved.KIND).touch()
+        else:
+            tokenizer.save(folder)
     return {"kind": tokenizer.kind, "vocab_size": tokenizer.vocab_size, "out": config.out}
+
+
+def _check_tokenizer_folder(folder: Path, overwrite: bool) -> None:
+    """Only a folder that train-tokenizer wrote may be replaced, and never a model's tokenizer."""
+    if not (folder / saved.RECORD).exists():
+        return
+    if not (marker := files.marker_of(folder, saved.KIND)).exists():
+        raise UserError(
+            f"{folder} holds a tokenizer already, which belongs to a model or a store. Give "
+            "another --out."
+        )
+    if not overwrite:
+        raise UserError(f"{folder} holds a tokenizer already. Give another --out, or --overwrite.")
+    files.check_replaceable(folder)
+    own = {
+        saved.RECORD,
+        *files.read_record(folder / saved.RECORD, saved.KIND, saved.VERSION)["files"],
+    }
+    names = [name for name in files.names_in(folder) if not name.startswith(marker.name)]
+    if added := [name for name in names if name not in own]:
+        raise UserError(
+            f"{folder} holds files that are not the tokenizer's: {some_of(added)}. Move them away, "
+            "or give another --out."
+        )
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ from bertjax.checkpoints.run_record import (
     with_recorded,
     write_run_record,
 )
-from bertjax.checkpoints.steps import saved_steps
+from bertjax.checkpoints.saving import check_never_saved
+from bertjax.checkpoints.steps import check_path, saved_steps
 from bertjax.config import PretrainConfig
 from bertjax.config.fields import checked, flatten, given_settings
 from bertjax.errors import DivergedError
@@ -45,6 +46,7 @@ def run(config: PretrainConfig, task: Task | None = None) -> dict[str, Any]:
     cluster.join(config.hosts)
     hosts.check_alike(flatten(config) | {"bertjax": __version__})
     folder, mesh = files.output_path(config.out, bucket=True), make_mesh(config.mesh)
+    check_path(folder)
     with hosts.claim_shared_folder(folder, RUN_KIND, RUN_RECORD):
         resumes = hosts.on_leader(lambda: bool(saved_steps(folder)))
         hosts.on_leader(lambda: (_resume if resumes else _begin)(config, task, folder))
@@ -77,6 +79,8 @@ def run(config: PretrainConfig, task: Task | None = None) -> dict[str, Any]:
 
 
 def _begin(config: PretrainConfig, task: Task | None, folder: Path) -> None:
+    check_never_saved(folder)
+    run_data.check_inputs_survive(config, folder)
     given = given_settings(config).as_record()
     if config.init:
         config = resolving.with_architecture(config, open_pretrained(config.init).model)

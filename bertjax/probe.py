@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bertjax import files
+from bertjax.checkpoints.model_files import model_files
 from bertjax.config.fields import checked
 from bertjax.config.probing import ProbeConfig
 from bertjax.errors import UserError
@@ -15,6 +16,7 @@ from bertjax.inference.model import Model, load
 from bertjax.probing import measures, record, states, training
 from bertjax.probing.batches import examples_of
 from bertjax.probing.plot import draw
+from bertjax.probing.sources import find_sources
 from bertjax.probing.splits import Task, read_tasks
 from bertjax.terminal import show_log
 
@@ -36,6 +38,11 @@ def run(config: ProbeConfig) -> dict[str, Any]:
         raise UserError("--states and --out are the same folder. Give two.")
     tasks = read_tasks(config)
     model = load(config.model, **config.placement)
+    named = [path for each in find_sources(config.tasks) for path in (each.train, each.dev) if path]
+    files.check_inputs_survive(
+        [folder / record.RECORD, folder / PLOT, *([] if config.states else [store])],
+        [*named, *model_files(config.model)],
+    )
     made_by = states.identity(model, config.normalize)
     with contextlib.ExitStack() as claims:
         claims.enter_context(files.claim_folder(folder, record.KIND, record.RECORD))

@@ -4,10 +4,11 @@ A bucket has no folders, locks or renames. An object appears only when it is who
 """
 
 import functools
+import glob
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
@@ -29,9 +30,27 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
 def bucket_path(address: str) -> Path:
     """An etils path, which has what we use of pathlib's but for stat, resolve and rglob."""
     _check_bucket(address.removeprefix(SCHEME).partition("/")[0])
-    from etils import epath
+    return literal_path(address)
 
-    return cast(Path, epath.Path(address))
+
+def literal_path(path: str | os.PathLike[str]) -> Path:
+    """An etils path, local or not, whose `glob` finds wildcards in the pattern alone.
+
+    etils takes them from the folder's own name too, so Orbax would see no files in `a[1]/`.
+    """
+    return cast(Path, _literal_path_class()(os.fspath(path)))
+
+
+@functools.cache
+def _literal_path_class() -> type:
+    from etils.epath.gpath import PosixGPath
+
+    class LiteralPath(PosixGPath):
+        def glob(self, pattern: str) -> Iterator[Any]:
+            escaped = PosixGPath(glob.escape(os.fspath(self)))
+            return (type(self)(os.fspath(found)) for found in escaped.glob(pattern))
+
+    return LiteralPath
 
 
 @functools.cache

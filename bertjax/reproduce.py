@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bertjax import files
+from bertjax.checkpoints.steps import check_path
 from bertjax.config import HostsConfig, ReproduceConfig
 from bertjax.config.fields import checked, flatten
 from bertjax.errors import DivergedError, UserError
@@ -42,6 +43,7 @@ def run(config: ReproduceConfig) -> dict[str, Any]:
     if not config.data:
         raise UserError("Give --data FOLDER: where the data sets are, or where to download them.")
     root, folder = files.local_path(config.data), files.output_path(config.out, bucket=True)
+    check_path(folder)
     if not (root.is_dir() or config.download):
         raise UserError(f"{root} is not a folder. Check the path, or add --download.")
     cluster.join(config.hosts)

@@ -9,7 +9,8 @@ import pytest
 
 import bertjax
 from bertjax import files, remote
-from bertjax.checkpoints.steps import Saver, holds_checkpoints, saved_steps
+from bertjax.checkpoints.saving import Saver
+from bertjax.checkpoints.steps import holds_checkpoints, saved_steps
 from bertjax.config import EvaluateConfig, ExportConfig, PrepareConfig, TokenizerConfig
 from bertjax.data.caching import cache_shards
 from bertjax.data.corpus import Corpus

@@ -15,7 +15,8 @@ import pytest
 
 import bertjax
 from bertjax import UserError, finetune, pretrain
-from bertjax.checkpoints.steps import Saver, saved_steps
+from bertjax.checkpoints.saving import Saver
+from bertjax.checkpoints.steps import saved_steps
 from bertjax.cli.main import main
 from tests.labelled import tuning_config
 from tests.support import (
@@ -119,6 +120,59 @@ def test_with_no_whole_checkpoint_nothing_is_moved(whole, run, capsys):
     assert contents(run / "checkpoints") == before
 
 
+@pytest.mark.parametrize("removed", ["checkpoints", "checkpoints/*"])
+def test_a_run_whose_checkpoints_were_removed_is_refused(whole, run, capsys, removed):
+    for folder in run.glob(removed):
+        shutil.rmtree(folder)
+    before = {k: v for k, v in contents(run).items() if k.name != ".bertjax-run"}
+    assert command(whole, run) == 2
+    assert "checkpoints are gone" in capsys.readouterr().err
+    assert before.items() <= contents(run).items()
+
+
+def test_a_new_start_writes_over_none_of_its_inputs(whole, run, text):
+    shutil.rmtree(run / "checkpoints")
+    (run / "metrics.jsonl").unlink()
+    for data in ([run / "tokenizer" / "vocab.txt"], [run / "data" / "train-0", text]):
+        with pytest.raises(UserError, match="would replace or remove the input"):
+            pretrain.run(changed(whole[0], out=str(run), data=tuple(map(str, data))))
+
+
+def test_no_result_takes_the_place_of_an_input(run, tmp_path, capsys):
+    (tmp_path / "docs.index.jsonl").write_text('{"text": "Kalo mi."}\n')
+    (tmp_path / "log.npy").symlink_to(run / "metrics.jsonl")
+    (tmp_path / "probe" / "states").mkdir(parents=True)
+    (tags := tmp_path / "probe" / "states" / "tags.conll").write_text("Kalo B-PER\nmi O\n\n" * 9)
+    before = contents(tmp_path)
+    for arguments in (
+        f"embed --input {tmp_path}/docs.index.jsonl --out {tmp_path}/docs.npy --overwrite",
+        f"embed --text Kalo --out {tmp_path}/log.npy --overwrite",
+        f"predict --input {tmp_path}/docs.index.jsonl --out {run}/metrics.jsonl --overwrite",
+        f"export --out {tmp_path} --overwrite",
+        f"probe --tasks entities={tags},{tags} --out {tmp_path}/probe",
+    ):
+        assert main([*arguments.split(), "--model", str(run)]) == 2
+        assert "the input" in capsys.readouterr().err, arguments
+    assert contents(tmp_path) == before
+
+
+def test_an_export_of_another_step_is_replaced_only_if_asked(whole, tmp_path, capsys):
+    def export(step, *flags):
+        return main(["export", "--model", f"{whole[1]}@{step}", "--out", str(out), *flags])
+
+    out = tmp_path / "My [2026] %20#é"
+    assert export(2) == export(2) == 0
+    (out / "model.safetensors").chmod(0o600)
+    before = contents(out)
+    assert export(4) == 2
+    assert "--overwrite" in capsys.readouterr().err
+    assert contents(out) == before
+    assert export(4, "--overwrite") == 0
+    assert (out / "model.safetensors").stat().st_mode & 0o777 == 0o600
+    encoder = state_at(whole[1], 4).params["encoder"]
+    assert_trees_close(bertjax.load(str(out)).params["encoder"], encoder, 0)
+
+
 def test_a_fine_tune_falls_back_and_ends_alike(tiny_model, tmp_path, caplog):
     every = {"evaluation": {"every": 2}, "checkpoint": {"every": 2, "keep": 2}}
     config = tuning_config(tiny_model("bert"), "classify", tmp_path, steps=4, **every)
@@ -126,6 +180,9 @@ def test_a_fine_tune_falls_back_and_ends_alike(tiny_model, tmp_path, caplog):
     cut(largest(tmp_path / "run" / "checkpoints" / "4" / "params"))
     assert finetune.run(config) == result
     assert "Step 2 is used instead" in caplog.text
+    shutil.rmtree(tmp_path / "run" / "checkpoints")
+    with pytest.raises(UserError, match=r"replace its metrics\.jsonl and results\.json"):
+        finetune.run(config)
 
 
 @pytest.mark.parametrize(("damage", "name"), [(flip, "tokens.bin"), (cut, "sentences.bin")])

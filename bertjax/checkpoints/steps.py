@@ -1,9 +1,8 @@
-"""A run's checkpoints/STEP folders, written in the background by Orbax."""
+"""A run's checkpoints/STEP folders: finding, reading and checking them."""
 
-import contextlib
 import itertools
 import logging
-import shutil
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,11 +11,10 @@ import jax
 import orbax.checkpoint as ocp
 
 from bertjax import files, remote
-from bertjax.checkpoints.checksums import checksums
-from bertjax.checkpoints.tree_reading import read_tree
-from bertjax.config import CheckpointConfig
-from bertjax.errors import DamagedError, LaterFormatError, UserError, disk_fault
-from bertjax.sharding.hosts import gather, is_leader
+from bertjax.checkpoints.checksums import checksums, host_checksum
+from bertjax.checkpoints.tree_reading import Failure, read_tree
+from bertjax.errors import DamagedError, LaterFormatError, UnreadableError, UserError, first_line
+from bertjax.sharding.hosts import gather
 from bertjax.sharding.rules import path_name
 
 log = logging.getLogger(__name__)
@@ -25,15 +23,30 @@ T = TypeVar("T")
 
 KIND = "checkpoint"
 VERSION = 1
-TRASH = ".removed"
+BYTES_READ_BACK_AT_ONCE = 2**29
+_BAD_IN_BUCKET = re.compile(r"[#?*\[\t\r\n]")
+# In order: roots that etils takes for buckets, a text that Orbax rewrites, TensorStore's suffix
+# for locks and its separator, and bytes that are not UTF-8.
+_BAD_ON_DISK = re.compile(r"^/(gs|s3|az|hf)/|gs:/|\.__lock/|\\|[\ud800-\udfff]")
+
+
+def check_path(run: Path) -> None:
+    """Raises for a path where Orbax can neither write nor read a checkpoint."""
+    path = f"{files.absolute(run)}/"
+    if found := (_BAD_IN_BUCKET if files.is_remote(run) else _BAD_ON_DISK).search(path):
+        raise UserError(
+            f"Orbax cannot keep checkpoints in {path!r}, because of the {found[0]!a} in that path. "
+            "Give the run a path without it."
+        )
 
 
 def saved_steps(run: Path) -> list[int]:
     """Whole checkpoints only: a save ends by naming its folder or, in a bucket, by marking it."""
-    steps = [path for path in (run / "checkpoints").glob("*") if path.name.isdecimal()]
+    folder = run / "checkpoints"
+    names = [name for name in files.names_in(folder) if name.isdecimal()]
     if files.is_remote(run):
-        steps = [path for path in steps if (path / remote.COMMITTED).exists()]
-    return sorted(int(path.name) for path in steps)
+        names = [name for name in names if (folder / name / remote.COMMITTED).exists()]
+    return sorted(map(int, names))
 
 
 def holds_checkpoints(folder: Path) -> bool:
@@ -83,88 +96,19 @@ def set_aside(run: Path, damaged: Sequence[int]) -> None:
         log.info(f"Moved the damaged step {step:,} to {aside}.")
 
 
-class _KeepBest:
-    """An Orbax preservation policy."""
+def complete_merges(run: Path) -> None:
+    """Writes the array index that Orbax left out where its glob misread the run's path.
 
-    step: int | None = None
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        return [checkpoint.step == self.step for checkpoint in checkpoints]
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """Orbax logs a full disk once for every array, before it raises the error that we explain."""
-    return not disk_fault(f"{record.getMessage()} {record.exc_info}")
-
-
-class Saver:
-    def __init__(self, run: Path, config: CheckpointConfig) -> None:
-        logging.getLogger("absl").setLevel(logging.ERROR)
-        for library in ("absl", "asyncio"):
-            logging.getLogger(library).addFilter(_is_news)
-        self._folder = files.absolute(run / "checkpoints")
-        policies = ocp.checkpoint_managers
-        self._milestone, self._best = config.milestone, _KeepBest()
-        # Those of earlier starts stay too, whatever the setting is now.
-        milestones = [step for step in saved_steps(run) if _is_milestone(run, step)]
-        keep: list[Any] = [
-            policies.LatestN(config.keep),
-            policies.CustomSteps(milestones),
-            self._best,
-        ]
-        if config.milestone:
-            keep.append(policies.EveryNSteps(config.milestone))
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy(keep),
-            cleanup_tmp_directories=True,
-            # Old steps are moved before they are deleted, so none is ever half there.
-            todelete_subdir=TRASH,
-        )
-        self._manager = ocp.CheckpointManager(self._folder, options=options)
-
-    def save(
-        self,
-        step: int,
-        params: Any,
-        moments: Any,
-        best: int | None = None,
-        threshold: float | None = None,
-    ) -> None:
-        """Returns once the arrays are copied from the devices. The `best` step so far stays."""
-        self.wait()
-        self._best.step = best
-        info = {"format": f"bertjax-{KIND}", "version": VERSION, "step": step}
-        info["heads"] = list(params["heads"])
-        info["milestone"] = bool(self._milestone and step % self._milestone == 0)
-        info |= {"best": best, "threshold": threshold}
-        info["checksums"] = {"params": checksums(params), "optimizer": checksums(moments)}
-        items = ocp.args.Composite(
-            info=ocp.args.JsonSave(info | {"digest": files.digest(info)}),
-            params=ocp.args.PyTreeSave(params),
-            optimizer=ocp.args.PyTreeSave(moments),
-        )
-        with self._writing():
-            self._manager.save(step, args=items, force=True)
-
-    def wait(self) -> None:
-        with self._writing():
-            self._manager.wait_until_finished()
-        if is_leader() and not files.is_remote(self._folder):
-            shutil.rmtree(self._folder / TRASH, ignore_errors=True)
-
-    def close(self) -> None:
-        self.wait()
-        self._manager.close()
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not (fault := disk_fault(error)):
-                raise
-            message = f"Cannot save in {self._folder}, where earlier steps are still whole: {fault}"
-            raise UserError(message) from None
+    All the arrays of such a checkpoint are there, in each host's own files.
+    """
+    for step, item in itertools.product(saved_steps(run), ("params", "optimizer")):
+        folder = files.absolute(run / "checkpoints" / str(step) / item)
+        names = files.names_in(folder)
+        if "ocdbt.process_0" in names and not {"manifest.ocdbt", "d"} & {*names}:
+            try:
+                ocp.PyTreeCheckpointHandler().finalize(remote.literal_path(folder))
+            except Exception as error:  # Reading the step then says what is wrong with it.
+                log.warning(f"The index of {folder} is missing: {first_line(error)}")
 
 
 def saved_heads(run: Path, step: int) -> list[str]:
@@ -180,7 +124,12 @@ def saved_threshold(run: Path, step: int) -> float | None:
     return _info(run, step).get("threshold")
 
 
-def _is_milestone(run: Path, step: int) -> bool:
+def saved_log_lines(run: Path, step: int) -> list[str]:
+    """The lines that had not reached the run's metrics.jsonl when this step was saved."""
+    return _info(run, step).get("log", [])
+
+
+def is_milestone(run: Path, step: int) -> bool:
     try:
         return _info(run, step)["milestone"]
     except UserError:
@@ -193,27 +142,65 @@ def _info(run: Path, step: int) -> dict[str, Any]:
         info = files.read_record(path, KIND, VERSION)
     except LaterFormatError:
         raise
-    except UserError as error:
-        raise _damaged(run, step, str(error)) from None
+    except Exception as error:  # A bucket's client has errors of its own.
+        is_damage = isinstance(error, UserError) and not isinstance(error, UnreadableError)
+        raise _error(run, step, Failure(first_line(error), is_damage)) from None
     if info.pop("digest", None) not in (None, files.digest(info)):
-        raise _damaged(run, step, "info/metadata is not as it was saved")
+        raise _error(run, step, Failure("info/metadata is not as it was saved", True))
     return info
 
 
-def _damaged(run: Path, step: int, cause: str) -> DamagedError:
-    return DamagedError(f"Step {step:,} of {run} is damaged ({cause.rstrip('.')}).")
+def _error(run: Path, step: int, failure: Failure) -> UserError:
+    cause = failure.cause.rstrip(".")
+    if failure.is_damage:
+        return DamagedError(f"Step {step:,} of {run} is damaged ({cause}).")
+    return UnreadableError(
+        f"Step {step:,} of {run} cannot be read at present ({cause}). Nothing was moved or "
+        "deleted. Check the disk or the network, and run the same command again."
+    )
 
 
 def restore(run: Path, step: int, item: str, like: Any) -> Any:
     """Reads the part of `params` or `optimizer` that `like` describes, onto its shardings."""
+    check_path(run)
     saved = _info(run, step)["checksums"][item]
     for path, _ in jax.tree.leaves_with_path(like):
         if path_name(path) not in saved:
             raise UserError(f"Step {step} of {run} lacks {item}/{path_name(path)}.")
     tree, failure = read_tree(files.absolute(run / "checkpoints" / str(step) / item), like)
     # A host reads only its own shards, and all must fall back together.
-    if failures := list(filter(None, gather(failure))):
-        raise _damaged(run, step, f"cannot read {item}: {failures[0]}")
-    if changed := [name for name, found in checksums(tree).items() if found != saved[name]]:
-        raise _damaged(run, step, f"{item}/{changed[0]} is not as it was saved")
+    if failures := [Failure(*each) for each in gather(failure) if each]:
+        cause, is_damage = min(failures, key=lambda each: each.is_damage)
+        raise _error(run, step, Failure(f"cannot read {item}: {cause}", is_damage))
+    _compare(run, step, item, checksums(tree), saved)
     return tree
+
+
+def read_back(run: Path, step: int, items: dict[str, Any]) -> None:
+    """Raises unless every array of these items reads as it was saved.
+
+    One host can do it alone and beside training: it uses no device, and holds few arrays at once.
+    """
+    saved = _info(run, step)["checksums"]
+    for item, like in items.items():
+        for part in _parts(like):
+            tree, failure = read_tree(files.absolute(run / "checkpoints" / str(step) / item), part)
+            if failure:
+                raise _error(run, step, failure)
+            found = {path_name(at): host_checksum(x) for at, x in jax.tree.leaves_with_path(tree)}
+            _compare(run, step, item, found, saved[item])
+
+
+def _parts(like: Any) -> Iterator[Any]:
+    """Yields trees of shapes that share out the leaves, with None in place of the others."""
+    leaves, shape = jax.tree.flatten(like)
+    starts = itertools.accumulate((x.size * x.dtype.itemsize for x in leaves[:-1]), initial=0)
+    groups = [start // BYTES_READ_BACK_AT_ONCE for start in starts]
+    for wanted in dict.fromkeys(groups):
+        pairs = zip(leaves, groups, strict=True)
+        yield jax.tree.unflatten(shape, [x if group == wanted else None for x, group in pairs])
+
+
+def _compare(run: Path, step: int, item: str, found: dict[str, int], saved: dict[str, int]) -> None:
+    if changed := [name for name in found if found[name] != saved[name]]:
+        raise _error(run, step, Failure(f"{item}/{changed[0]} is not as it was saved", True))

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from bertjax import files
 from bertjax.cli.flags import Results, parse
 from bertjax.config import (
     ExportConfig,
@@ -171,12 +172,16 @@ def embed(flags: list[str], as_json: bool) -> Results:
     """Write hidden states as features, for each text, word or token."""
     options = parse("embed", EmbedFlags(), flags, embed.__doc__)
 
+    from bertjax.checkpoints.model_files import model_files
     from bertjax.inference.feature_files import feature_paths, write_features
 
-    texts, paths = _texts(options), feature_paths(options.out, options.overwrite)
+    texts = _texts(options)
+    paths = feature_paths(options.out, options.overwrite, [options.input] if options.input else [])
     model, chosen = _load(options), Features(**fields_of(Features, options))
+    files.check_inputs_survive(paths, model_files(options.model))
     embedded = counted(model._embedded(texts, chosen), "inputs")
-    result = write_features(paths, embedded, chosen.width(model.config), chosen.level != "text")
+    width, indexed = chosen.width(model.config), chosen.level != "text"
+    result = write_features(paths, embedded, width, indexed, options.overwrite)
     text = "{out}: {shape[0]:,} x {shape[1]:,} from {inputs:,} inputs".format(**result)
     yield result, text + (f"; {result['index']} gives each one's rows" if result["index"] else "")
 

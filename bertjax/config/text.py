@@ -70,6 +70,8 @@ class VocabularyConfig:
     """Text files, folders, globs, token shards, tfds:NAME or hf:OWNER/NAME."""
     tokenizer: TokenizerConfig = TokenizerConfig()
     corpus: CorpusConfig = CorpusConfig()
+    overwrite: bool = False
+    """Replace other work in that folder, once the new work is whole."""
 
 
 @dataclass(frozen=True, kw_only=True)

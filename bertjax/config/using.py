@@ -108,3 +108,5 @@ class ExportConfig:
     """Also upload it to this Hub repository, such as me/my-bert."""
     public: bool = False
     """Make a new repository public. It is private otherwise."""
+    overwrite: bool = False
+    """Replace an export of another model in that folder."""

@@ -26,6 +26,10 @@ def find_objects(pattern: str) -> dict[str, int]:
     found = remote.listing(files.any_path(root))
     if wild in found:
         return {f"{root}/{wild}".rstrip("/"): int(found[wild]["size"])}
+    # A folder that exists is meant as it is spelt, as in "Project [2026]/*.txt".
+    while wild and any(name.startswith(first := wild.partition("/")[0] + "/") for name in found):
+        found = {k.removeprefix(first): x for k, x in found.items() if k.startswith(first)}
+        root, wild = f"{root}/{first[:-1]}", wild[len(first) :]
     paths = sorted(map(PurePosixPath, found))
     outputs = {path.parent for path in paths if path.name.startswith(".bertjax-")}
     if not wild and PurePosixPath() in outputs:

@@ -21,7 +21,7 @@ from bertjax.data.layouts import Layout
 from bertjax.data.lexicon import Lexicon
 from bertjax.data.progress import show_progress
 from bertjax.data.sources import Source
-from bertjax.errors import LaterFormatError, UserError
+from bertjax.errors import LaterFormatError, UnreadableError, UserError
 from bertjax.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -53,14 +53,18 @@ def shard_folder(folder: Path, index: int) -> Path:
     return folder / "shards" / f"{index:05d}"
 
 
-def finished_shards(folder: Path, key: str) -> list[Place] | None:
-    """Where each finished shard ends, or None if the folder holds no work with this key."""
+def journal_ends(folder: Path, key: str) -> list[Place] | None:
+    """Where the journal says that each shard ends, or None if it is not of work with this key."""
     if not files.is_record(folder / JOURNAL, "journal"):
         return None
     journal = files.read_record(folder / JOURNAL, "journal", 1)
-    if journal["key"] != key:
+    return [Place(*end) for end in journal["ends"]] if journal["key"] == key else None
+
+
+def finished_shards(folder: Path, key: str) -> list[Place] | None:
+    """Where each finished shard ends, or None if the folder holds no work with this key."""
+    if (ends := journal_ends(folder, key)) is None:
         return None
-    ends = [Place(*end) for end in journal["ends"]]
     whole = (_is_whole(shard_folder(folder, index)) for index in range(len(ends)))
     return ends[: sum(itertools.takewhile(bool, whole))]
 
@@ -71,7 +75,7 @@ def _is_whole(shard: Path) -> bool:
         return shard.exists()
     try:
         store.check_shard(shard, store.read_shard(shard))
-    except LaterFormatError:
+    except (LaterFormatError, UnreadableError):
         raise
     except UserError:
         logger.warning("%s is damaged, and is built again with those after it.", shard)

@@ -4,6 +4,7 @@ of the files inside it, and whichever finishes last writes the manifest over the
 import contextlib
 import dataclasses
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,10 +13,10 @@ import numpy as np
 
 from bertjax import files
 from bertjax.config import PrepareConfig
-from bertjax.data import building, store
+from bertjax.data import building, replacing, store
 from bertjax.data.layouts import hashed_reading
 from bertjax.data.lexicon import lexicon_source
-from bertjax.data.prepare import prepare
+from bertjax.data.prepare import is_same_work, prepare
 from bertjax.data.sources import Source, content_hash
 from bertjax.data.vocabulary import save_tokenizer
 from bertjax.errors import UserError
@@ -42,12 +43,20 @@ def share_out(sources: Sequence[Source], count: int) -> list[Sequence[Source]]:
     return [sources[a:b] for a, b in zip(cuts, [*cuts[1:], None], strict=True)]
 
 
+def other_count(folder: Path, count: int) -> int | None:
+    """The number of parts that the store was prepared with, if it is not `count`."""
+    names = files.names_in(folder / "shards")
+    found = {int(match[1]) for name in names if (match := re.fullmatch(r"part-\d+-of-(\d+)", name))}
+    found |= {1} if any(map(str.isdecimal, names)) else set()
+    return min(found - {count}, default=None)
+
+
 def check_same_parts(folder: Path, count: int) -> None:
     """Another count would throw away, or leave behind, all the work that is there."""
-    found = {int(path.name.rpartition("-")[2]) for path in (folder / "shards").glob("part-*-of-*")}
-    if others := (found | ({1} if (folder / building.JOURNAL).exists() else set())) - {count}:
+    if other := other_count(folder, count):
         raise UserError(
-            f"{folder} was prepared with --parts {min(others)}. Give that again, or another --out."
+            f"{folder} was prepared with --parts {other}. Give that again, another --out, or "
+            "--overwrite."
         )
 
 
@@ -56,28 +65,62 @@ def prepare_part(
 ) -> tuple[store.TokenStore, int]:
     """The whole store and 0, or this part's store and how many others are unfinished."""
     index, shares = _index(config), share_out(sources, config.parts)
-    places = [folder / "shards" / f"part-{n:05d}-of-{config.parts:05d}" for n in range(len(shares))]
     # Machines may keep the files under other paths.
     reading = hashed_reading(config.corpus)
     for name in ("phrase_lexicon", "entity_lexicon"):
         reading[name] = reading[name] and content_hash(lexicon_source(reading[name]))
     names = [(os.path.basename(source.name), source.size) for source in sources]
-    job, mine = files.digest([tokenizer.fingerprint, reading, names]), places[index]
+    job = files.digest([tokenizer.fingerprint, reading, names])
 
     files.mark_folder(folder, store.KIND, store.MANIFEST)
+    with _alone(folder):
+        home = _home(folder, config)
+    places = [home / "shards" / f"part-{n:05d}-of-{config.parts:05d}" for n in range(len(shares))]
+    mine, share = places[index], shares[index]
+    if not (config.overwrite or is_same_work(share, mine, tokenizer, config.corpus)):
+        # A finished store takes a part that it has lost, but none of another job.
+        finished = (folder / store.MANIFEST).exists()
+        if replacing.holds_work(mine) or (finished and not any(_is_done(p, job) for p in places)):
+            raise replacing.other_work_error(folder)
     with files.claim_folder(mine, store.KIND, store.MANIFEST):
         with _alone(folder):
             (mine / DONE).unlink(missing_ok=True)
-            (folder / store.MANIFEST).unlink(missing_ok=True)
+        replacing.finish_swap(mine)
+        if replacing.holds_work(mine) and not is_same_work(share, mine, tokenizer, config.corpus):
+            with replacing.staging(mine) as staged:
+                prepare(share, staged, tokenizer, config.corpus)
+            built = replacing.swap(mine)
+        else:
+            built = prepare(share, mine, tokenizer, config.corpus)
         if index == 0:
-            save_tokenizer(tokenizer, folder / "tokenizer")
-        built = prepare(shares[index], mine, tokenizer, config.corpus)
+            save_tokenizer(tokenizer, home / "tokenizer")
         files.write_record(mine / DONE, "part", 1, {"job": job})
     with _alone(folder):
+        if not mine.exists():  # Another part has finished just now, and swapped the store.
+            return store.open_store(folder), 0
         if waiting := sum(not _is_done(place, job) for place in places):
             return built, waiting
-        _join(folder, [store.open_store(place) for place in places])
-        return store.open_store(folder), 0
+        _join(home, [store.open_store(place) for place in places])
+        return store.open_store(folder) if home == folder else replacing.swap(folder), 0
+
+
+def _home(folder: Path, config: PrepareConfig) -> Path:
+    """Where the parts are built: in the store itself or, to replace it, in its staging folder."""
+    if not files.is_remote(folder):
+        replacing.finish_swap(folder)
+    is_used = (folder / store.MANIFEST).exists() or other_count(folder, config.parts)
+    if not (config.overwrite and is_used):
+        check_same_parts(folder, config.parts)
+        (folder / building.JOURNAL).unlink(missing_ok=True)  # Of a start that built nothing.
+        return folder
+    if files.is_remote(folder):
+        raise UserError(
+            f"A bucket has no lock under which several parts could replace {folder}. Give another "
+            "--out, or leave out --overwrite to complete the same store."
+        )
+    if other_count(staged := replacing.staging_folder(folder), config.parts):
+        files.remove_folder(staged)
+    return staged
 
 
 def _index(config: PrepareConfig) -> int:

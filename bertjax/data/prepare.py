@@ -9,7 +9,7 @@ from bertjax import files
 from bertjax.config import CorpusConfig
 from bertjax.data import building, readers, store, workers
 from bertjax.data.layouts import Layout, contents_of, with_layouts
-from bertjax.data.lexicon import read_lexicon
+from bertjax.data.lexicon import Lexicon, read_lexicon
 from bertjax.data.sources import Source, content_hash, name_some
 from bertjax.data.vocabulary import save_tokenizer
 from bertjax.errors import UserError
@@ -44,14 +44,8 @@ def prepare(
     bare = [source for source, layout in corpus if not layout.span_fields]
     if bare and (config.phrase_field or config.entity_field):
         logger.warning("Only records can list spans, so none are read from %s.", name_some(bare))
-    sizes = [readers.STRETCH, building.BATCH_SIZE, building.SHARD_SIZE]
-    contents = contents_of(corpus)
-    named = {"phrase": config.phrase_lexicon, "entity": config.entity_lexicon}
-    lexicons = {
-        kind: read_lexicon(path, config.encoding, tokenizer) for kind, path in named.items() if path
-    }
-    listed = {kind: lexicon.fingerprint for kind, lexicon in lexicons.items()}
-    key = files.digest([READING_RULES, sizes, tokenizer.fingerprint, contents, listed])
+    contents, lexicons = contents_of(corpus), _read_lexicons(config, tokenizer)
+    key = _key(contents, tokenizer, lexicons)
     ends = building.finished_shards(folder, key)
     if ends and ends[-1].source == len(corpus):
         logger.info("The token store %s is up to date.", folder)
@@ -76,6 +70,7 @@ def prepare(
     shards = [store.read_shard(building.shard_folder(folder, i)) for i in range(len(ends))]
     documents = sum(shard.documents for shard in shards)
     if not documents:
+        building.start_afresh(folder, key)
         raise UserError(f"There is no text in {name_some(sources)}. Check --data.")
     if empty := ends[-1].documents - documents:
         logger.info("Empty documents skipped: %d.", empty)
@@ -96,8 +91,8 @@ def prepare(
         sources=entries,
     )
     result = store.open_store(folder)
-    for kind, path in named.items():
-        if path and not result.total_spans(kind):
+    for kind, path in lexicon_paths(config).items():
+        if not result.total_spans(kind):
             logger.warning(
                 "No entry of %s is in the text. Each line must be one %s, spelt as in the text: "
                 "with spaces, and with no quotes or further columns but after a tab.",
@@ -111,6 +106,38 @@ def prepare(
             100 * rate,
         )
     return result
+
+
+def is_same_work(
+    sources: Sequence[Source], folder: Path, tokenizer: Tokenizer, config: CorpusConfig
+) -> bool:
+    """Whether `prepare` would complete or reuse what is in `folder`, and not build it anew."""
+    contents = contents_of(with_layouts(sources, config))
+    key = _key(contents, tokenizer, _read_lexicons(config, tokenizer))
+    return building.journal_ends(folder, key) is not None
+
+
+def check_inputs_survive(sources: Sequence[Source], folder: Path, config: CorpusConfig) -> None:
+    """Raises if building a store in `folder` would replace a file that it reads."""
+    written = (store.MANIFEST, building.JOURNAL, "shards", "tokenizer")
+    inputs = [*(source.name for source in sources), *lexicon_paths(config).values()]
+    files.check_inputs_survive([folder / name for name in written], inputs)
+
+
+def lexicon_paths(config: CorpusConfig) -> dict[str, str]:
+    named = {"phrase": config.phrase_lexicon, "entity": config.entity_lexicon}
+    return {kind: path for kind, path in named.items() if path}
+
+
+def _read_lexicons(config: CorpusConfig, tokenizer: Tokenizer) -> dict[str, Lexicon]:
+    paths = lexicon_paths(config)
+    return {kind: read_lexicon(path, config.encoding, tokenizer) for kind, path in paths.items()}
+
+
+def _key(contents: Any, tokenizer: Tokenizer, lexicons: dict[str, Lexicon]) -> str:
+    sizes = [readers.STRETCH, building.BATCH_SIZE, building.SHARD_SIZE]
+    listed = {kind: lexicon.fingerprint for kind, lexicon in lexicons.items()}
+    return files.digest([READING_RULES, sizes, tokenizer.fingerprint, contents, listed])
 
 
 def describe(token_store: store.TokenStore) -> dict[str, Any]:

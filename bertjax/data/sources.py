@@ -142,7 +142,16 @@ def _glob(pattern: str) -> Iterator[Path]:
     is_output = functools.cache(_is_output)
     # Only folders that a wildcard reached are checked: the others were named on purpose.
     parts = Path(pattern).parts
-    named = next((i for i, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+    # A folder that exists is meant as it is spelt, as in "Project [2026]/*.txt".
+    wild = (
+        i
+        for i, part in enumerate(parts)
+        if glob.has_magic(part) and not Path(*parts[: i + 1]).is_dir()
+    )
+    named = next(wild, len(parts))
+    pattern = os.path.join(
+        *map(glob.escape, parts[:named]), *parts[named:]
+    ) + "/" * pattern.endswith("/")
     for match in sorted(map(Path, glob.glob(pattern, recursive=True))):
         if any(is_output(up) for up in (match, *match.parents) if len(up.parts) > named):
             continue

@@ -97,7 +97,8 @@ def _shard(entry: Any, folder: Path) -> Shard:
 
 def check_shard(folder: Path, shard: Shard, shown_as: Path | None = None) -> None:
     """Reads all of a local shard."""
-    hashes = {path.stem: files.file_hash(path) for path in folder.glob("[!.]*.bin")}
+    paths = [folder / name for name in files.names_in(folder) if not name.startswith(".")]
+    hashes = {path.stem: files.file_hash(path) for path in paths if path.suffix == ".bin"}
     if files.digest(hashes) != shard.sha256:
         raise damaged(shown_as or folder, "its files are not as they were written")
 

@@ -88,7 +88,9 @@ def _bars(report: Report) -> bytes | None:
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
         altered = " ".join(report["departures"])
         figure.suptitle(
-            report["title"] + f"\nNot the paper's run: {altered}" * bool(altered), fontsize=10
+            report["title"] + f"\nNot the paper's run: {altered}" * bool(altered),
+            fontsize=10,
+            parse_math=False,
         )
         figure.savefig(image := io.BytesIO(), format="png", dpi=110)
     return image.getvalue()

@@ -21,7 +21,10 @@ def draw(rows: Sequence[Row], title: str) -> bytes:
     # A task's name or a path is no formula, whatever dollar signs it has.
     with rc_context({"text.parse_math": False, "font.size": 9}):
         figure = Figure(figsize=(8, sum(heights) + 0.3), layout="constrained")
-        figure.suptitle(title, fontweight="bold")
+        # The title is a path, which may hold dollar signs or bytes that are not UTF-8.
+        figure.suptitle(
+            title.encode(errors="replace").decode(), fontweight="bold", parse_math=False
+        )
         grid = figure.add_gridspec(2, 1, height_ratios=heights)
         upper, lower = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
         _summary(upper.subplots(), rows)

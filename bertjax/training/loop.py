@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jax.sharding import Mesh
 
-from bertjax.checkpoints.steps import Saver
+from bertjax.checkpoints.saving import Saver
 from bertjax.config import CheckpointConfig, TrainingConfig
 from bertjax.data.batches import Batches
 from bertjax.errors import Stopped
@@ -102,17 +102,19 @@ def train(
                 exhausted = bool(selection and selection.exhausted(entries))
                 if saving or best == done or exhausted:
                     check_finite(done, {"a_weight": 0.0 if is_finite(state) else math.nan})
-                    monitor.history.flush()
-                    saver.save(done, *state, best, entry.get("threshold"))
+                    uncopied = monitor.history.flush()
+                    saver.save(done, *state, best, entry.get("threshold"), uncopied)
                     monitor.history.refresh_plot()
                     timing.saved()
                 if exhausted and done < config.steps:
                     log.info(f"Stopping early at step {done:,}. The best was step {best:,}.")
                     break
                 if stopping and done < end:
+                    saver.wait()
                     raise Stopped(stopping, f"Saved step {done}. The same command resumes.")
                 monitor.restart_clock()
                 compiled = programs.compile_seconds
+        saver.wait(is_last=True)
     if late := max(gather(max(stops, default=0))):  # Or a sweep would start its next run.
         raise Stopped(late, "The last step is saved. The same command does whatever is left.")
     return entries[-1] if entries else {"step": start}

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bertjax import files
-from bertjax.errors import first_line
+from bertjax.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +20,9 @@ class Mirror:
         self.folder = Path(self._scratch.name)
         self._run, self._thread, self._copied = run, ThreadPoolExecutor(1), time.monotonic()
 
-    def copy(self) -> None:
-        self._thread.submit(self._copy).result()
+    def copy(self) -> bool:
+        """Returns whether the copy succeeded. Raises only if another job has taken the run over."""
+        return self._thread.submit(self._try_to_copy).result()
 
     def copy_if_due(self) -> None:
         """In the background, and never fatal: the next checkpoint waits for a copy of its own."""
@@ -39,8 +40,12 @@ class Mirror:
             target = self._run / path.relative_to(self.folder).as_posix()
             files.write_atomically(target, path.read_bytes())
 
-    def _try_to_copy(self) -> None:
+    def _try_to_copy(self) -> bool:
         try:
             self._copy()
+        except UserError:
+            raise
         except Exception as error:  # The network's errors are of many kinds.
             log.warning(f"The log was not copied to {self._run}: {first_line(error)}")
+            return False
+        return True

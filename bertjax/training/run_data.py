@@ -8,13 +8,15 @@ from typing import Any
 
 from bertjax import files
 from bertjax.checkpoints.locate import find_tokenizer
+from bertjax.checkpoints.model_files import RUN_OUTPUTS, check_source_survives, model_files
 from bertjax.checkpoints.run_record import stored_path
 from bertjax.config import PretrainConfig
 from bertjax.data.caching import cache_shards
-from bertjax.data.prepare import describe, prepare, summary
+from bertjax.data.prepare import describe, lexicon_paths, prepare, summary
+from bertjax.data.replacing import tokenizer_folder
 from bertjax.data.sources import find_sources
-from bertjax.data.store import TokenStore, check_shard, is_store, open_store
-from bertjax.data.vocabulary import ensure_tokenizer
+from bertjax.data.store import MANIFEST, TokenStore, check_shard, is_store, open_store
+from bertjax.data.vocabulary import ensure_tokenizer, save_tokenizer
 from bertjax.errors import UserError
 from bertjax.sharding.hosts import is_leader, on_leader
 from bertjax.text.tokenizer import Tokenizer
@@ -41,20 +43,36 @@ class RunData:
         return {"train": train, "evaluation": [entry(store) for store in self.evaluation]}
 
 
+def check_inputs_survive(config: PretrainConfig, run: Path) -> None:
+    """Raises if a new start in a used folder would write over one of its own inputs."""
+    written = [run / name for name in (*RUN_OUTPUTS, "tokenizer", "data/index")]
+    groups = {f"train-{i}": entries for i, entries in enumerate(_sources(config))}
+    groups["evaluation"] = config.eval_data
+    written += [run / "data" / name for name, group in groups.items() if _stores_and_text(group)[1]]
+    if not any(path.exists() for path in written):
+        return
+    stores, text = _stores_and_text([*config.data, *config.eval_data])
+    inputs: list[str | Path] = [store / MANIFEST for store in stores]
+    inputs += lexicon_paths(config.corpus).values()
+    inputs += [source.name for source in find_sources(text)] if text else []
+    inputs += model_files(config.init) if config.init else []
+    files.check_inputs_survive(written, inputs)
+
+
 def settle_tokenizer(config: PretrainConfig, run: Path) -> Tokenizer:
     """That of --init, of tokenizer.source or of a token store, or else a new one."""
     if not config.data:
         raise UserError("There is no text to train on. Give --data PATH.")
     stores, text = _stores_and_text(config.data)
-    for folder in stores:
-        open_store(folder)  # One that is half built may have no tokenizer yet.
-    source = config.init or config.tokenizer.source or next(map(str, stores), None)
+    # Opening refuses a store that is half built, and may have no tokenizer yet.
+    of_stores = [str(tokenizer_folder(open_store(folder))) for folder in stores]
+    source = config.init or config.tokenizer.source or next(iter(of_stores), None)
     if source is None:
         sources = find_sources(text)
         return ensure_tokenizer(run / "tokenizer", sources, config.tokenizer, config.corpus)
     tokenizer = find_tokenizer(source, config.tokenizer)
-    with files.atomic_folder(run / "tokenizer") as draft:
-        tokenizer.save(draft)
+    check_source_survives(source, tokenizer, run / "tokenizer")
+    save_tokenizer(tokenizer, run / "tokenizer")
     return tokenizer
 
 

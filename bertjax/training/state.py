@@ -96,6 +96,7 @@ def new_state(
 
 def latest_state(run: Path, like: State) -> tuple[int, State]:
     """Later checkpoints that are damaged are moved aside, once an earlier one has been read."""
+    on_leader(lambda: steps.complete_merges(run))
     saved = on_leader(lambda: steps.saved_steps(run))
     step, state = steps.first_whole(saved[::-1], lambda step: restore_state(run, step, like))
     on_leader(lambda: steps.set_aside(run, [later for later in saved if later > step]))

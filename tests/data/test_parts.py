@@ -67,7 +67,25 @@ def test_a_lexicon_counts_by_its_content_and_not_its_path(config, tmp_path):
 
     one, other, *_ = documents(1)[0].split()
     assert [waiting(part, one) for part in range(3)] == [2, 1, 0]
-    assert waiting(2, other) == 2
+    with pytest.raises(UserError, match="other settings"):
+        waiting(2, other)
+
+
+def test_parts_replace_a_finished_store_only_if_asked_and_only_once_all_are_done(config):
+    folder, fewer = files.any_path(config.out), config.data[1:]
+    run(config, 0, data=fewer)
+    with pytest.raises(UserError, match="--overwrite"):
+        run(config, 0)
+    assert run(config, 0, overwrite=True)["waiting"] == 2
+    assert [run(config, part)["waiting"] for part in (1, 2, 1)] == [1, 0, 0]
+    with pytest.raises(UserError, match="--overwrite"):
+        run(config, 0, data=fewer)
+    for part, documents_then in enumerate((60, 48)):
+        run(config, part, data=fewer, parts=2, overwrite=True)
+        assert Corpus([open_store(folder)]).sample(10**6).size
+        assert open_store(folder).total("documents") == documents_then
+    assert files.names_in(folder / "shards") == ["part-00000-of-00002", "part-00001-of-00002"]
+    assert run(config, 0, data=fewer, parts=2)["waiting"] == 0
 
 
 def test_parts_that_cannot_fit_together_are_refused(config):

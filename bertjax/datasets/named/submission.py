@@ -21,9 +21,10 @@ def write_submission(
     else:
         rows = (f"{key}\t{_cell(benchmark, value)}\n" for key, value in pairs)
         text = "index\tprediction\n" + "".join(rows)
-    with files.writing(path):
-        folder.mkdir(parents=True, exist_ok=True)
-        files.write_atomically(path, text.encode())
+    if path.exists():
+        raise UserError(f"{path} exists. Remove it, or give another --submission folder.")
+    with files.writing(path), files.output_file(path, overwrite=False) as file:
+        file.write(text.encode())
     return path
 
 

@@ -65,9 +65,7 @@ def open_outputs(path: str, inputs: Inputs, fields: Fields, overwrite: bool) -> 
         return {**row.values, **dict(zip(names, (*added, row.problem), strict=True))}
 
     with contextlib.ExitStack() as stack:
-        with files.writing(path):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(files.atomic_file(target))
+        file = stack.enter_context(files.output_file(target, overwrite))
         write = stack.enter_context(writers.open_writer(file, form, zipped, types, marked))
         yield Outputs(lambda row, result: write(values(row, result)))
 
@@ -80,14 +78,7 @@ def _target(path: str, inputs: Inputs, overwrite: bool) -> tuple[Path, str, bool
             f"Cannot tell what format to write {path} in. End its name with .csv, .tsv or .jsonl "
             "(each perhaps with .gz), or with .parquet."
         )
-    if target.exists():
-        source = files.any_path(inputs.path)
-        if not files.is_remote(source) and source.exists() and target.samefile(source):
-            raise UserError(f"{path} is the input. Give another name with --out.")
-        if not target.is_file():
-            raise UserError(f"{path} is a folder, a pipe or a device. Give a file's name.")
-        if not overwrite:
-            raise UserError(f"{path} exists. Give another name, or --overwrite.")
+    files.check_output_file(target, overwrite, [inputs.path])
     return target, match[1] or "parquet", bool(match[2])
 
 
