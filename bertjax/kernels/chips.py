@@ -1,17 +1,31 @@
-"""Whether this machine has a TPU, known without loading libtpu or asking the network."""
+"""Which accelerators this machine has, known without loading a driver or asking the network."""
 
 import contextlib
+import functools
+import logging
 import os
+import pkgutil
+from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
 import jax
 from jax.extend.backend import register_backend_factory
 
+log = logging.getLogger(__name__)
+
 PCI = Path("/sys/bus/pci/devices")
-GOOGLE = "0x1ae0"
+GOOGLE, NVIDIA = "0x1ae0", "0x10de"
+# JAX starts its CUDA backend only if one of these exists. The last is WSL's.
+NVIDIA_DEVICES = (Path("/dev/nvidia0"), Path("/dev/nvidiactl"), Path("/dev/dxg"))
+WSL_DRIVER = Path("/usr/lib/wsl/lib/libcuda.so.1")
 # The PCI ids of TPU chips from v3 on. Google's network cards and disks have others.
 TPU_CHIPS = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
+CLASHING_PACKAGES = (
+    ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13"),
+    ("nvidia-nccl-cu12", "nvidia-nccl-cu13"),
+)
 
 
 def has_tpu(pci: Path = PCI) -> bool:
@@ -34,3 +48,94 @@ def leave_libtpu_unloaded(pci: Path = PCI) -> None:
         # JAX refuses if a TPU has started after all, and then there is nothing to prevent.
         with contextlib.suppress(RuntimeError):
             register_backend_factory("tpu", no_tpu, fail_quietly=True)
+
+
+def has_nvidia_gpu() -> bool:
+    """Whether an NVIDIA driver offers this process a device."""
+    return any(path.exists() for path in NVIDIA_DEVICES) and not _gpus_are_hidden()
+
+
+def leave_cuda_unstarted(pci: Path = PCI) -> None:
+    """Names the CPU as JAX's platform if the CUDA plug-in is all that JAX could try besides, and
+    there is no GPU. Otherwise the plug-in prints a traceback. It can still compile for a GPU."""
+    chosen = jax.config.values["jax_platforms"] or any(
+        name in os.environ for name in ("JAX_FORCE_TPU_INIT", "PJRT_NAMES_AND_LIBRARY_PATHS")
+    )
+    if chosen or has_nvidia_gpu() or has_tpu(pci):
+        return
+    if (plugins := _plugins()) and all("xla_cuda" in name for name in plugins):
+        jax.config.update("jax_platforms", "cpu")
+
+
+def gpu_fault(pci: Path = PCI) -> str | None:
+    """Returns why this machine's NVIDIA GPU is unused or unsafe to use, with the remedy. Returns
+    None if it is fine, if there is none, or if the user has asked for another device."""
+    platform = jax.default_backend()
+    if platform == "gpu":
+        return _mixed_cuda()
+    if platform != "cpu" or os.environ.get("JAX_PLATFORMS") or _gpus_are_hidden():
+        return None
+    if not has_nvidia_gpu():
+        if not _has_nvidia_card(pci):
+            return None
+        cause = (
+            "No driver offers it to this process. Install NVIDIA's driver, or give the container "
+            "the GPU (docker run --gpus all)."
+        )
+    elif jax.config.values["jax_platforms"]:
+        return None
+    elif not any(path.exists() for path in (*NVIDIA_DEVICES[:-1], WSL_DRIVER)):
+        return None  # WSL has its device file for any maker's GPU.
+    elif not any("xla_cuda" in name for name in _plugins()):
+        cause = (
+            "JAX's CUDA plug-in is not installed. Use launch/local.sh, or in bertjax's folder run "
+            "pip install '.[cuda13]', or '.[cuda]' for a driver before 580."
+        )
+    else:
+        cause = _mixed_cuda() or (
+            "JAX's CUDA plug-in did not start. Check that nvidia-smi works, and use "
+            "launch/local.sh, which installs the CUDA libraries that the driver can run."
+        )
+    return (
+        f"This machine has an NVIDIA GPU, but bertjax is running on the CPU. {cause} "
+        "To use the CPU on purpose, set JAX_PLATFORMS=cpu."
+    )
+
+
+@functools.cache
+def warn_of_gpu_fault() -> None:
+    """Logs `gpu_fault`, once in a process. This starts JAX."""
+    if fault := gpu_fault():
+        log.warning(fault)
+
+
+def _gpus_are_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1")
+
+
+def _has_nvidia_card(pci: Path) -> bool:
+    # Class 03 is a display or 3D controller. NVIDIA also makes bridges and sound devices.
+    return any(
+        vendor.read_text().strip() == NVIDIA
+        and vendor.with_name("class").read_text().startswith("0x03")
+        for vendor in pci.glob("*/vendor")
+    )
+
+
+def _plugins() -> set[str]:
+    """Returns the modules that JAX will load as plug-ins, which it finds in two ways."""
+    spec = find_spec("jax_plugins")
+    folders = list(spec.submodule_search_locations or []) if spec else []
+    names = {module.name for module in pkgutil.iter_modules(folders, "jax_plugins.")}
+    return names | {point.value for point in metadata.entry_points(group="jax_plugins")}
+
+
+def _mixed_cuda() -> str | None:
+    for both in CLASHING_PACKAGES:
+        if all(any(metadata.distributions(name=name)) for name in both):
+            return (
+                f"{' and '.join(both)} are both installed, and one replaces the other's files. "
+                "PyTorch brings CUDA libraries of its own, so install bertjax in an environment "
+                "without it, and with one of the extras cuda and cuda13. launch/local.sh does that."
+            )
+    return None

@@ -10,6 +10,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from bertjax.errors import UserError, suggestion
+from bertjax.kernels.chips import warn_of_gpu_fault
 
 AXES = ("data", "fsdp", "tensor")
 ROWS = ("data", "fsdp")
@@ -18,6 +19,7 @@ ROWS = ("data", "fsdp")
 
 def make_mesh(spec: str, devices: Sequence[Any] | None = None) -> Mesh:
     """Builds a mesh from text such as "fsdp=2,tensor=2". Unless named, data takes the rest."""
+    warn_of_gpu_fault()
     devices = list(devices or jax.devices())
     sizes = _parse(spec)
     named = math.prod(sizes.values())

@@ -1,8 +1,10 @@
-"""With libtpu installed and no chip. A file that is no library stands in for it here."""
+"""With libtpu or the CUDA plug-in installed, and with or without their devices."""
 
+import functools
 import os
 import subprocess
 import sys
+from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
@@ -22,7 +24,9 @@ def test_libtpu_is_not_opened_on_a_machine_without_a_chip(tmp_path, module, open
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.stdout.strip() in ("cpu", "gpu")
     assert (library.name in done.stderr) == opened
-    assert ("has no TPU chip" in done.stderr) != opened
+    assert opened or "has no TPU chip" in done.stderr or "Unknown backend tpu" in done.stderr
+    # Nor does the CUDA plug-in complain, which tests/run.sh installs.
+    assert opened or "plugin configuration error" not in done.stderr
 
 
 @pytest.fixture
@@ -68,6 +72,91 @@ def test_the_allocator_goes_by_the_chip_and_the_user_but_not_by_libtpu(
     platforms(None)
     allocator.keep_freed_memory()
     assert bool(calls) != (chip or own)
+
+
+CUDA, ROCM = "jax_plugins.xla_cuda13", "jax_plugins.xla_rocm7"
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """Makes up a machine, and returns JAX's settings on it. Its PCI folder is tmp_path."""
+
+    def make(plugins=(), device=None, card=None, backend="cpu", packages=(), **environment):
+        for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES"):
+            monkeypatch.delenv(name, raising=False)
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        if device:
+            (tmp_path / device).touch()
+        if card:
+            (tmp_path / "0").mkdir()
+            for name, value in zip(("vendor", "device", "class"), card.split(), strict=True):
+                (tmp_path / "0" / name).write_text(value + "\n")
+        for name in packages:
+            (folder := tmp_path / f"{name}-1.dist-info").mkdir()
+            (folder / "METADATA").write_text(f"Name: {name}\n")
+        values = {"jax_platforms": environment.get("JAX_PLATFORMS")}
+        config = SimpleNamespace(values=values, update=values.__setitem__)
+        fake = SimpleNamespace(config=config, default_backend=lambda: backend)
+        devices = tuple(tmp_path / path.name for path in chips.NVIDIA_DEVICES)
+        found = functools.partial(metadata.distributions, path=[str(tmp_path)])
+        monkeypatch.setattr(chips, "jax", fake)
+        monkeypatch.setattr(chips, "NVIDIA_DEVICES", devices)
+        monkeypatch.setattr(chips, "WSL_DRIVER", tmp_path / "absent")
+        monkeypatch.setattr(chips, "_plugins", lambda: set(plugins))
+        monkeypatch.setattr(chips, "metadata", SimpleNamespace(distributions=found))
+        chips.leave_cuda_unstarted(tmp_path)
+        return values
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("described", "named"),
+    [
+        ({"plugins": [CUDA]}, "cpu"),
+        ({"plugins": [CUDA], "device": "nvidia0", "CUDA_VISIBLE_DEVICES": ""}, "cpu"),
+        ({"plugins": [CUDA], "device": "nvidia0", "CUDA_VISIBLE_DEVICES": "1"}, None),
+        ({"plugins": [CUDA], "device": "nvidiactl"}, None),
+        ({"plugins": [CUDA], "device": "dxg"}, None),
+        ({"plugins": [CUDA], "card": "0x1ae0 0x0063 0xff0000"}, None),
+        ({"plugins": [CUDA], "JAX_PLATFORMS": "cuda"}, "cuda"),
+        ({"plugins": [CUDA, ROCM]}, None),
+        ({}, None),
+    ],
+)
+def test_the_cpu_is_named_only_where_that_hides_nothing(machine, described, named):
+    assert machine(**described) == {"jax_platforms": named}
+
+
+def test_a_gpu_is_looked_for_wherever_jax_looks():
+    from jax._src.hardware_utils import _NVIDIA_GPU_DEVICES
+
+    assert set(_NVIDIA_GPU_DEVICES) <= set(map(str, chips.NVIDIA_DEVICES))
+
+
+BOTH = ["nvidia_cudnn_cu12", "nvidia_cudnn_cu13"]
+
+
+@pytest.mark.parametrize(
+    ("described", "cause"),
+    [
+        ({"device": "nvidia0"}, "plug-in is not installed"),
+        ({"device": "nvidia0", "plugins": [CUDA]}, "did not start"),
+        ({"card": "0x10de 0x2330 0x030200", "plugins": [CUDA]}, "No driver"),
+        ({"device": "nvidia0", "backend": "gpu", "packages": BOTH}, "both installed"),
+        ({"device": "nvidia0", "backend": "gpu", "packages": BOTH[:1]}, None),
+        ({"device": "nvidia0", "JAX_PLATFORMS": "cpu"}, None),
+        ({"device": "nvidia0", "CUDA_VISIBLE_DEVICES": "-1"}, None),
+        ({"card": "0x10de 0x22a3 0x068000"}, None),
+        ({"device": "dxg"}, None),
+        ({"plugins": [CUDA]}, None),
+    ],
+)
+def test_a_gpu_that_is_unused_or_unsafe_is_named(machine, tmp_path, described, cause):
+    machine(**described)
+    fault = chips.gpu_fault(tmp_path)
+    assert cause in fault if cause else fault is None
 
 
 def test_the_users_own_flags_win(monkeypatch):
