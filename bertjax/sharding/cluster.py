@@ -17,8 +17,10 @@ START_SECONDS = 900
 
 
 def join(config: ClusterConfig) -> None:
-    """Must come before JAX is first used. From then on only host 0 logs and prints."""
-    if not jax.distributed.is_initialized() and (how := find_cluster(config, os.environ)):
+    """Connects to the job's other hosts, if it has any, which must come before JAX is first used.
+    From then on only host 0 logs and prints."""
+    how = None if jax.distributed.is_initialized() else find_cluster(config, os.environ)
+    if how and not _started_alone(how):
         # It would swallow SIGTERM while data is prepared. The loop has its own way to stop.
         jax.config.update("jax_enable_preemption_service", False)
         try:
@@ -35,6 +37,21 @@ def join(config: ClusterConfig) -> None:
             ) from None
     if jax.process_index():
         console.quiet = True
+
+
+def _started_alone(how: Mapping[str, Any]) -> bool:
+    """Whether JAX is already running on a TPU VM that is no part of a pod. Any TPU VM might be in
+    one, but libtpu finds a pod's other hosts by itself, so a running JAX knows their number."""
+    on_tpu_vm = how["cluster_detection_method"] == "gcetpu"
+    one_slice = int(os.environ.get("MEGASCALE_NUM_SLICES") or 1) == 1
+    return on_tpu_vm and one_slice and _jax_has_started() and jax.process_count() == 1
+
+
+def _jax_has_started() -> bool:
+    # Every public way to ask would start it.
+    from jax._src.xla_bridge import backends_are_initialized
+
+    return backends_are_initialized()
 
 
 def find_cluster(

@@ -1,9 +1,12 @@
+import contextlib
 from types import SimpleNamespace
 
+import jax
 import pytest
 
 from bertjax.config import HostsConfig
 from bertjax.errors import UserError
+from bertjax.sharding import cluster
 from bertjax.sharding.cluster import find_cluster
 from bertjax.sharding.mesh import across_slices
 
@@ -32,6 +35,28 @@ def test_a_cluster_is_found_from_the_machine_alone(tmp_path, environment, card, 
     found = find_cluster(HostsConfig(), environment, tmp_path)
     assert found == (method and {"cluster_detection_method": method})
     assert find_cluster(HostsConfig(count=1), environment, tmp_path) is None
+
+
+@pytest.mark.parametrize(
+    ("method", "hosts", "alone"), [("gcetpu", 1, True), ("gcetpu", 4, False), ("slurm", 1, False)]
+)
+def test_once_jax_has_started_only_a_lone_tpu_vm_goes_on(monkeypatch, method, hosts, alone):
+    """JAX refuses to connect by then, before it asks the network anything."""
+    jax.devices()
+    monkeypatch.setattr(cluster, "find_cluster", lambda *_: {"cluster_detection_method": method})
+    monkeypatch.setattr(jax, "process_count", lambda: hosts)
+    refusal = pytest.raises(UserError, match="before anything else uses JAX")
+    with contextlib.nullcontext() if alone else refusal:
+        cluster.join(HostsConfig())
+
+
+def test_before_jax_has_started_a_tpu_vm_looks_for_its_pod(monkeypatch):
+    calls = []
+    monkeypatch.setattr(cluster, "find_cluster", lambda *_: {"cluster_detection_method": "gcetpu"})
+    monkeypatch.setattr(cluster, "_jax_has_started", lambda: False)
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **how: calls.append(how))
+    cluster.join(HostsConfig())
+    assert [how["cluster_detection_method"] for how in calls] == ["gcetpu"]
 
 
 def test_explicit_flags_must_be_whole():
