@@ -10,7 +10,14 @@ from bertjax import finetune
 from bertjax.bench.speed import WARM_UP_STEPS, run_speed
 from bertjax.checkpoints.finetune_record import read_finetune_record
 from bertjax.checkpoints.locate import locate
-from bertjax.config import BenchConfig, FinetuneConfig, LogConfig, OptimizerChanges, SelectionConfig
+from bertjax.config import (
+    BenchConfig,
+    FinetuneConfig,
+    HostsConfig,
+    LogConfig,
+    OptimizerChanges,
+    SelectionConfig,
+)
 from bertjax.finetuning.examples import training_order
 from bertjax.finetuning.splits import read_splits
 
@@ -29,6 +36,7 @@ def time_finetuning(bench: BenchConfig, workload: str, folder: Path) -> dict[str
         stop_at=steps,
         batch_size=bench.batch_size,
         mesh="data=1",
+        hosts=HostsConfig(count=1),
         optimizer=OptimizerChanges(kind="adamw"),
         evaluation=SelectionConfig(every=steps, examples=8),
         log=LogConfig(every=1),

@@ -15,15 +15,15 @@ from bertjax.presets import load_config
 from bertjax.sharding.mesh import make_mesh
 from bertjax.text.loading import load_tokenizer
 from bertjax.training.phases import build_phases
-from bertjax.training.programs import choose_backend
 from bertjax.training.resolving import default_task
 from bertjax.training.run_data import reopen_data
 
-# The preset, length and dropout of each workload.
+# The preset and length of each workload, and whether it keeps the preset's dropout.
 WORKLOADS = {
-    "gpt2": ("gpt2", 1024, 0.0),
-    "bert-base": ("bert-base", 128, 0.1),
-    "bert-base-512": ("bert-base", 512, 0.1),
+    "gpt2": ("gpt2", 1024, False),
+    "gpt2-dropout": ("gpt2", 1024, True),
+    "bert-base": ("bert-base", 128, True),
+    "bert-base-512": ("bert-base", 512, True),
 }
 
 
@@ -34,8 +34,7 @@ def _workload_config(config: BenchConfig, workload: str, folder: Path) -> Pretra
         "layers": config.layers or preset.model.layers,
         # A small text gives a smaller vocabulary; the work must not shrink with it.
         "vocab_size": preset.tokenizer.vocab_size,
-        "dropout": dropout,
-        "attention_dropout": dropout,
+        **({} if dropout else {"dropout": 0.0, "attention_dropout": 0.0}),
     }
     return load_config(
         name,
@@ -43,6 +42,7 @@ def _workload_config(config: BenchConfig, workload: str, folder: Path) -> Pretra
         data=config.data,
         holdout=0.0,
         mesh="data=1",
+        hosts={"count": 1},
         # One step more than is timed, since the last one has no next step to overlap with.
         stop_at=WARM_UP_STEPS + (config.steps or (5 if cpu else 30)) + 1,
         batch_size=config.batch_size or (1024 if cpu else 32_768) // length,
@@ -61,27 +61,23 @@ def time_pretraining(bench: BenchConfig, workload: str, folder: Path) -> dict[st
     timed = pretrain.run(_workload_config(bench, workload, folder))["step"] - 1
     config = read_run_record(folder / "run").config
     model = config.model
+    _leave_work_for_peers(folder, timed)
     work = (
         f"pretraining, {model.layers} layers, {config.batch_size} x {config.objective.length}, "
-        f"dropout {model.dropout}; {_leave_work_for_peers(folder, timed)}"
+        f"dropout {model.dropout}"
     )
     return {"work": work, "ours": run_speed(folder / "run", timed)}
 
 
-def _leave_work_for_peers(folder: Path, steps: int) -> str:
-    """Writes the run's own examples, one to a row, and returns the kernels that the run used."""
+def _leave_work_for_peers(folder: Path, steps: int) -> None:
+    """Writes the run's own examples, one to a row."""
     run = folder / "run"
     record = read_run_record(run)
     config, mesh = record.config, make_mesh(record.config.mesh)
     data, tokenizer = reopen_data(config, record.stores, run), load_tokenizer(run / "tokenizer")
-
-    def batches(config: PretrainConfig) -> Any:
-        phases = build_phases(config, default_task(config), tokenizer, data, mesh, folder / "index")
-        return phases[0].batches
-
-    unpacked = batches(
-        dataclasses.replace(config, compute=dataclasses.replace(config.compute, pack=False))
-    )
+    config = dataclasses.replace(config, compute=dataclasses.replace(config.compute, pack=False))
+    phases = build_phases(config, default_task(config), tokenizer, data, mesh, folder / "index")
+    unpacked = phases[0].batches
     arrays: dict[str, Any] = {"warm_up": WARM_UP_STEPS}
     for step in range(steps):
         batch = unpacked.load(step).batch
@@ -95,4 +91,3 @@ def _leave_work_for_peers(folder: Path, steps: int) -> str:
             named |= {f"{table}_{name}": values[:, 0] for name, values in columns.items()}
         arrays |= {f"{step}/{name}": values[0] for name, values in named.items()}
     np.savez(folder / "batches.npz", **arrays)
-    return choose_backend(config, default_task(config), mesh, batches(config).layout)[1]

@@ -1,10 +1,8 @@
 """Runs each side of a workload in a process of its own, so that it has the whole device."""
 
-import importlib.util
-import json
 import logging
 import multiprocessing
-import subprocess
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -16,12 +14,12 @@ import jax
 
 from bertjax.bench import finetuning, inference, pretraining
 from bertjax.bench.memory import peak_resident_bytes
-from bertjax.bench.speed import speed
+from bertjax.bench.peers import find_peer, time_peers
 from bertjax.config import BenchConfig
 from bertjax.errors import UserError
 from bertjax.kernels.allocator import keep_freed_memory
 from bertjax.kernels.backend import choose_dtype
-from bertjax.presets import shipped_folder
+from bertjax.kernels.chips import gpu_fault
 
 log = logging.getLogger(__name__)
 
@@ -37,17 +35,17 @@ WORKLOADS = {
 
 
 def run(config: BenchConfig) -> Iterator[dict[str, Any]]:
-    has_peer = all(map(importlib.util.find_spec, ("torch", "transformers")))
-    if config.peers and not has_peer:
-        log.warning("To time transformers too, install the bench extra: pip install '.[bench]'")
+    python = find_peer(config)
     for workload in _feasible(config):
         script = WORKLOADS[workload][1]
         with tempfile.TemporaryDirectory(prefix="bertjax-bench-") as name:
             log.info(f"Timing bertjax on {workload}.")
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 result = pool.submit(_time_ours, config, workload, Path(name)).result()
-            if script and config.peers and has_peer and result["platform"] != "tpu":
-                result["peers"] = _time_peers(config, script, result["platform"], Path(name))
+            if warning := result.pop("warning"):
+                log.warning(warning)
+            if script and python and result["platform"] != "tpu":
+                result["peers"] = time_peers(config, python, script, result["platform"], Path(name))
         ours, peers = result["ours"], result["peers"].values()
         for peer in peers:
             peer["ratio"] = ours["tokens_per_second"] / peer["tokens_per_second"]
@@ -69,28 +67,31 @@ def _feasible(config: BenchConfig) -> list[str]:
     return [name for name in config.workloads if name not in lacking]
 
 
+class _KernelsLog(logging.Handler):
+    """Keeps the kernels that a run names in its log, which are those that it really used."""
+
+    kernels: str | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if found := re.fullmatch(r"Kernels: (.*?)\.(?: MFU is of .*)?", record.getMessage(), re.S):
+            self.kernels = found[1]
+        elif record.levelno >= logging.ERROR:
+            print(self.format(record), file=sys.stderr)
+
+
 def _time_ours(config: BenchConfig, workload: str, folder: Path) -> dict[str, Any]:
-    logging.getLogger("bertjax").setLevel(logging.ERROR)
+    announced = _KernelsLog()
+    logger = logging.getLogger("bertjax")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(announced)
+    logger.propagate = False
     keep_freed_memory()  # The entry points do this first, but here JAX starts before them.
     jax.config.update("jax_enable_compilation_cache", False)
     device = jax.devices()[0]
     result: dict[str, Any] = {"workload": workload, "platform": device.platform}
     result |= {"device": device.device_kind, "dtype": choose_dtype(config.compute, device).name}
     result |= {"peers": {}} | WORKLOADS[workload][0](config, workload, folder)
+    result |= {"kernels": result.get("kernels", announced.kernels), "warning": gpu_fault()}
     on_device = (device.memory_stats() or {}).get("peak_bytes_in_use")
     result["ours"]["peak_bytes"] = peak_resident_bytes() if device.platform == "cpu" else on_device
     return result
-
-
-def _time_peers(config: BenchConfig, script: str, platform: str, folder: Path) -> dict[str, Any]:
-    compiled = platform == "gpu" if config.compile_peer is None else config.compile_peer
-    path, peers = shipped_folder("benchmarks") / f"transformers_{script}.py", {}
-    for variant in ("eager", "tuned and compiled" if compiled else "tuned"):
-        log.info(f"Timing transformers, {variant}.")
-        command = [sys.executable, str(path), str(folder), platform, *variant.split(" and ")]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode:
-            log.warning(f"transformers, {variant}, failed: {done.stderr.strip()[-400:]}")
-        else:
-            peers[f"transformers {variant}"] = speed(**json.loads(done.stdout.splitlines()[-1]))
-    return peers

@@ -44,4 +44,5 @@ def benchmarked(result: dict[str, Any]) -> str:
     columns = [name for name in rows["bertjax"] if any(row[name] for row in rows.values())]
     body = ([name, *(row[column] for column in columns)] for name, row in rows.items())
     title = "{workload} on {device} in {dtype}: {work}".format(**result)
-    return "\n".join([title, *table([["", *columns], *body])])
+    kernels = [f"  Kernels: {result['kernels']}"] if result.get("kernels") else []
+    return "\n".join([title, *kernels, *table([["", *columns], *body])])

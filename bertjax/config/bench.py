@@ -8,6 +8,7 @@ from bertjax.config.training import ComputeConfig
 
 Workload = Literal[
     "gpt2",
+    "gpt2-dropout",
     "bert-base",
     "bert-base-512",
     "mrpc",
@@ -36,6 +37,8 @@ class BenchConfig:
     """Timed steps or rounds. None suits the device."""
     peers: bool = True
     """Time transformers too, if it is installed."""
+    peer_python: str | None = None
+    """A Python with PyTorch and transformers. None takes launch/local.sh's, or else bertjax's."""
     compile_peer: bool | None = None
     """Use torch.compile in the tuned peer. None does on a GPU; on a CPU it takes many minutes."""
     layers: int | None = None
