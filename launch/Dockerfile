@@ -2,9 +2,11 @@
 #   docker build -f launch/Dockerfile --build-arg HARDWARE=cuda -t bertjax .
 FROM python:3.12-slim
 
-# tpu or cuda. JAX's wheels bring libtpu or the CUDA libraries; a GPU's driver is the host's.
+# tpu, cuda or cuda13. JAX's wheels bring libtpu or the CUDA libraries. A GPU's driver is the host's,
+# and must be 580 or later for cuda13.
 ARG HARDWARE=tpu
-RUN case "$HARDWARE" in tpu | cuda) ;; *) echo "HARDWARE must be tpu or cuda." >&2; exit 2 ;; esac
+RUN case "$HARDWARE" in tpu | cuda | cuda13) ;; \
+    *) echo "HARDWARE must be tpu, cuda or cuda13." >&2; exit 2 ;; esac
 
 WORKDIR /opt/bertjax
 COPY . .

@@ -13,6 +13,7 @@
 #   --dry-run           Print the batch script, and install and submit nothing.
 #
 # The log is NAME-JOBID.log. HF_TOKEN and WANDB_API_KEY reach the job in its environment.
+# BERTJAX_HARDWARE=cuda13 installs CUDA 13, which needs driver 580 on the compute nodes.
 set -euo pipefail
 # shellcheck source=launch/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
@@ -75,5 +76,9 @@ if [ -n "$dry_run" ]; then
   echo "# Submitted with: $(quoted sbatch ${options[@]+"${options[@]}"})"
   exit
 fi
-install cuda gcs tfds wandb
+# The login node's driver says nothing of the compute nodes', and CUDA 12 runs on the most drivers.
+cuda=$(installed_cuda)
+hardware=$(choose_hardware "${cuda:-cuda}")
+[[ $hardware == cuda* ]] || fail "BERTJAX_HARDWARE is $hardware. For Slurm, give cuda or cuda13."
+install "$hardware" gcs tfds wandb
 batch_script | sbatch ${options[@]+"${options[@]}"}

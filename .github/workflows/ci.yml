@@ -16,6 +16,12 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12"]
+        include:
+          # The GPU kernels hold JAX back in the other two, but a CPU or a TPU gets the latest.
+          - python: "3.13"
+            latest: "1"
+    env:
+      BERTJAX_LATEST_JAX: ${{ matrix.latest }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
