@@ -39,7 +39,7 @@ def test_every_side_works_on_the_same_tokens(capsys, text, workload, others):
     fastest = max(peer["tokens_per_second"] for peer in sides)
     assert result["ratio"] == result["ours"]["tokens_per_second"] / fastest
     assert 2**27 < result["ours"]["peak_bytes"] < 2**34
-    assert workload not in pretraining.WORKLOADS or "attention" in result["kernels"]
+    assert "attention" in result["kernels"]
 
 
 @pytest.mark.parametrize(("workload", "rate"), [("gpt2", 0), ("gpt2-dropout", 0.1)])

@@ -42,7 +42,7 @@ def time_decoding(config: BenchConfig, workload: str, folder: Path) -> dict[str,
 
     _leave_work(config, folder, model, prompts=prompts, new_tokens=new)
     work = f"GPT-2, {model.config.layers} layers, greedy, {rows} x {new} new tokens after {PROMPT}"
-    return {"work": work, "ours": _timed(generate, _rounds(config))}
+    return _described(model, work) | {"ours": _timed(generate, _rounds(config))}
 
 
 def time_encoding(config: BenchConfig, workload: str, folder: Path) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def time_encoding(config: BenchConfig, workload: str, folder: Path) -> dict[str,
 
     _leave_work(config, folder, model, texts=texts)
     work = f"BERT-base, {model.config.layers} layers, {len(texts):,} texts of mixed length"
-    return {"work": work, "ours": _timed(embed, _rounds(config))}
+    return _described(model, work) | {"ours": _timed(embed, _rounds(config))}
 
 
 def time_cache(config: BenchConfig, workload: str, folder: Path) -> dict[str, Any]:
@@ -74,7 +74,8 @@ def time_cache(config: BenchConfig, workload: str, folder: Path) -> dict[str, An
         return speed([1] * (len(moments) - 1), np.diff(moments), warm_up=2)
 
     work = f"GPT-2, {model.config.layers} layers, a token at a total length of 1,024"
-    return {"work": work, "ours": tokens(True), "peers": {"bertjax with no cache": tokens(False)}}
+    sides = {"ours": tokens(True), "peers": {"bertjax with no cache": tokens(False)}}
+    return _described(model, work) | sides
 
 
 def _rounds(config: BenchConfig) -> int:
@@ -101,7 +102,12 @@ def _random_model(config: BenchConfig, name: str) -> Model:
     tokenizer = learn_vocabulary(find_sources(config.data), preset.tokenizer, CorpusConfig())
     init = jax.jit(lambda key: init_params(model, {}, key), out_shardings=replicated(mesh))
     dtype = choose_dtype(config.compute, jax.devices()[0])
-    return Model(Network(name, model, init(jax.random.key(0)), tokenizer, mesh, dtype), dtype)
+    params, kernels = init(jax.random.key(0)), config.compute.kernels
+    return Model(Network(name, model, params, tokenizer, mesh, dtype, kernels), dtype)
+
+
+def _described(model: Model, work: str) -> dict[str, Any]:
+    return {"work": work, "kernels": model._network.description}
 
 
 def _paragraphs(config: BenchConfig, count: int) -> list[str]:

@@ -46,7 +46,7 @@ class BenchConfig:
     deterministic: bool = False
     """Train as --deterministic does, to see its cost on a GPU."""
     compute: ComputeConfig = ComputeConfig()
-    """For bertjax's side alone. Decoding and encoding take only the dtype."""
+    """For bertjax's side alone. Decoding and encoding take only the dtype and the kernels."""
 
     def __post_init__(self) -> None:
         within(self, "", "batch_size steps layers", 1)

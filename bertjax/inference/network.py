@@ -44,16 +44,26 @@ class Network:
     dtype: Any
     kernels: Kernels = "auto"
 
-    @functools.cached_property
+    @property
     def backend(self) -> Backend:
+        return self._chosen[0]
+
+    @property
+    def description(self) -> str:
+        """The kernels and the dtype, in the log's words."""
+        return self._chosen[1]
+
+    @functools.cached_property
+    def _chosen(self) -> tuple[Backend, str]:
         dtype, length = jnp.dtype(self.dtype).name, min(self.config.max_positions, TRIED_LENGTH)
         workload = workload_of(
             self.config, dtype, length, packed=True, training=False, logits=False
         )
         backend, choice = make_backend(ComputeConfig(kernels=self.kernels), workload, self.mesh)
+        description = f"{choice.description}, {dtype}"
         if self.kernels != "auto" or self.mesh.devices.flat[0].platform != "cpu":
-            log.info(f"Kernels: {choice.description}, {dtype}.")
-        return backend
+            log.info(f"Kernels: {description}.")
+        return backend, description
 
     def transform(self, params: Params, *rows: Any, **options: Any) -> Any:
         module = Transformer(self.config, self.backend)
