@@ -6,9 +6,7 @@ import json
 import numpy as np
 import pytest
 
-import bertjax
 from bertjax.cli.main import main
-from bertjax.config import PrepareConfig, TokenizerConfig
 from tests.conftest import require
 from tests.support import (
     as_flags,
@@ -21,40 +19,32 @@ from tests.support import (
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-TRITON, PALLAS = "--compute.kernels fused", "--compute.attention pallas --compute.scan True"
+TRITON, PALLAS = {"kernels": "fused"}, {"attention": "pallas", "scan": True}
 MESH = "data=1,fsdp=2,tensor=2"
 
 
 @pytest.fixture(scope="module")
 def train(data_path, tmp_path_factory):
-    @functools.cache
-    def store(kind):
-        folder, tokenizer = (
-            tmp_path_factory.mktemp("store"),
-            TokenizerConfig(kind=kind, vocab_size=400),
-        )
-        text = min(data_path("corpus/books").iterdir(), key=lambda path: path.stat().st_size)
-        bertjax.prepare.run(PrepareConfig(out=str(folder), data=(str(text),), tokenizer=tokenizer))
-        return folder
+    book = data_path("corpus/books/11_alices_adventures_in_wonderland.txt.gz")
 
     @functools.cache
-    def run(preset, mesh, flags):
+    def run(preset, mesh, **compute):
         folder = tmp_path_factory.mktemp("run")
-        kind = "wordpiece" if preset == "bert-tiny" else "byte-bpe"
         config = small_config(
             preset,
-            data=store(kind),
+            data=book,
             out=folder,
             mesh=mesh,
+            compute=compute,
             steps=3,
             batch_size=6,
             holdout=0,
             model={"hidden": 64, "heads": 2, "init_std": 0.1},
             tokenizer={"vocab_size": 400},
-            objective={"length": 46} | ({"short_share": 0.7} if kind == "wordpiece" else {}),
+            objective={"length": 46} | ({"short_share": 0.7} if preset == "bert-tiny" else {}),
             optimizer={"warmup_steps": 0},
         )
-        assert main(["pretrain", *as_flags(config), *flags.split()]) == 0
+        assert main(["pretrain", *as_flags(config)]) == 0
         used = json.loads((folder / "kernels.json").read_text())["lengths"]["46"]["kernels"]
         losses = [entry["loss"] for entry in read_metrics(folder)]
         return set(used.values()), losses, state_at(folder, 3).moments["mu"]
@@ -63,26 +53,27 @@ def train(data_path, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("preset", "mesh", "flags"),
+    ("preset", "mesh", "compute"),
     [
         ("bert-tiny", MESH, TRITON),
         ("gpt2-tiny", "data=1", TRITON),
         ("bert-tiny", MESH, PALLAS),
         exhaustive("bert-tiny", "data=1", TRITON),
         exhaustive("gpt2-tiny", MESH, TRITON),
-        exhaustive("gpt2-tiny", "data=2", f"{TRITON} --compute.scan True --compute.accumulation 2"),
-        exhaustive("bert-tiny", "data=1", f"{TRITON} --compute.remat"),
+        exhaustive("gpt2-tiny", "data=2", TRITON | {"scan": True, "accumulation": 2}),
+        exhaustive("bert-tiny", "data=1", TRITON | {"remat": True}),
         exhaustive("bert-tiny", "data=1", PALLAS),
         exhaustive("gpt2-tiny", "data=1", PALLAS),
         exhaustive("gpt2-tiny", MESH, PALLAS),
     ],
+    ids=str,
 )
-def test_the_kernels_give_the_references_losses_and_gradients(train, preset, mesh, flags):
-    if TRITON in flags:
+def test_the_kernels_give_the_references_losses_and_gradients(train, preset, mesh, compute):
+    if "kernels" in compute:
         require("triton")
-    plain, expected, wanted = train(preset, "data=1", "--compute.kernels reference")
-    used, losses, moments = train(preset, mesh, flags)
-    assert plain == {"xla"} and used == ({"fused"} if TRITON in flags else {"pallas", "xla"})
+    plain, expected, wanted = train(preset, "data=1", kernels="reference")
+    used, losses, moments = train(preset, mesh, **compute)
+    assert plain == {"xla"} and used == ({"fused"} if "kernels" in compute else {"pallas", "xla"})
     assert len(losses) == 3
     np.testing.assert_allclose(losses, expected, rtol=2e-6)
     assert_trees_close(moments, wanted, 2e-5)
