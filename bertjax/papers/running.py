@@ -95,12 +95,14 @@ class Runner:
         if job.command == "prepare":
             return from_dict(PrepareConfig, settings)
         settings |= {"mesh": config.mesh} if config.mesh else {}
+        usual = flatten(ComputeConfig())
+        compute = {key: x for key, x in flatten(config.compute).items() if x != usual[key]}
+        if "kernels" in compute:
+            settings = merge(settings, nested("compute.kernels", compute["kernels"]))
         if job.command == "probe":
             settings["tasks"] = [f"{name}={path}" for name, path in settings["tasks"].items()]
             return from_dict(ProbeConfig, settings)
         settings["hosts"] = dataclasses.asdict(config.hosts)
-        usual = flatten(ComputeConfig())
-        compute = {key: x for key, x in flatten(config.compute).items() if x != usual[key]}
         if job.command == "evaluate":
             del settings["hosts"]["stall_minutes"]
             settings |= {"dtype": compute["dtype"]} if "dtype" in compute else {}

@@ -11,7 +11,6 @@ from jax import Array
 from bertjax.data.marked import Marked
 from bertjax.data.windows import windows
 from bertjax.datasets.items import Item
-from bertjax.kernels.cross_entropy import cross_entropy
 from bertjax.tasks.labelled import Encoded, Example, Prediction, Setting
 from bertjax.tasks.task import Forward
 
@@ -63,7 +62,8 @@ class LanguageModel:
         return [[one] for one in self._windows(stream, given, self.setting.spec.length)]
 
     def losses(self, scores: Array, forward: Forward) -> Array:
-        return cross_entropy(scores, forward.batch.tables["marks"]["label"])
+        # The fused loss makes its own logits, and the compiler drops the unread `scores`.
+        return forward.cross_entropy(forward.read("marks"), forward.batch.tables["marks"]["label"])
 
     def predict(self, item: Item, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
         logprobs = np.concatenate([np.zeros(0), *outputs])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax.config import ReproduceConfig
+from bertjax.config import ComputeConfig, ReproduceConfig
 from bertjax.data.order import Order
 from bertjax.errors import UserError
 from bertjax.kernels.attention import visible
@@ -18,9 +18,9 @@ from bertjax.training.resolving import check_lengths, default_task
 from tests.support import batches_of
 
 
-def configs_of(name, tmp_path, scale="paper"):
+def configs_of(name, tmp_path, scale="paper", **settings):
     """For each row, the distinct configs of its jobs by command."""
-    table, config = load_table(name, scale == "small"), ReproduceConfig(scale=scale)
+    table, config = load_table(name, scale == "small"), ReproduceConfig(scale=scale, **settings)
     sets = read_sets(table.sets)
     runner, found = Runner(config, sets, tmp_path), {}
     for cell in table.cells:
@@ -34,8 +34,10 @@ def configs_of(name, tmp_path, scale="paper"):
 @pytest.mark.parametrize("scale", ["paper", "small"])
 def test_every_job_of_every_table_has_a_valid_config(scale, tmp_path):
     for name in table_names():
-        rows = configs_of(name, tmp_path, scale)
+        rows = configs_of(name, tmp_path, scale, compute=ComputeConfig(kernels="reference"))
         assert rows
+        for command, configs in (each for row in rows.values() for each in row.items()):
+            assert command == "prepare" or {c.compute.kernels for c in configs} == {"reference"}
         for config in (each for row in rows.values() for each in row.get("pretrain", ())):
             check_lengths(config)
             default_task(config)

@@ -25,14 +25,15 @@ MESH = "data=1,fsdp=2,tensor=2"
 
 @pytest.fixture(scope="module")
 def train(data_path, tmp_path_factory):
-    book = data_path("corpus/books/11_alices_adventures_in_wonderland.txt.gz")
+    names = ("11_alices_adventures_in_wonderland", "215_the_call_of_the_wild")
+    books = tuple(str(data_path(f"corpus/books/{name}.txt.gz")) for name in names)
 
     @functools.cache
     def run(preset, mesh, **compute):
         folder = tmp_path_factory.mktemp("run")
         config = small_config(
             preset,
-            data=book,
+            data=books,
             out=folder,
             mesh=mesh,
             compute=compute,
