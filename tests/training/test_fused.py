@@ -20,7 +20,7 @@ from tests.support import (
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 TRITON, PALLAS = {"kernels": "fused"}, {"attention": "pallas", "scan": True}
-MESH = "data=1,fsdp=2,tensor=2"
+MESH = "data=2,fsdp=2,tensor=2"
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,7 @@ _LOCK = threading.Lock()
 def interpret(
     kernel: Any, settings: Any, programs: int, shapes: Sequence[Any], in_place: bool, *given: Any
 ) -> list[np.ndarray]:
-    inputs = [np.array(x, order="C") for x in given]
+    inputs = [np.asarray(x).copy() for x in given]
     # An element that no program writes shows as NaN.
     outputs = [np.full(shape.shape, np.nan, shape.dtype) for shape in shapes]
     if in_place:

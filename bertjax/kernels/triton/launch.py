@@ -1,12 +1,13 @@
 """Launches a Triton kernel from JAX: compiled for a GPU, or interpreted on a CPU."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import triton.language as tl
 from jax import Array
+from jax.experimental.buffer_callback import buffer_callback
 
 
 def launch(
@@ -31,8 +32,13 @@ def launch(
     if capability is None:
         from bertjax.kernels.triton.interpreter import interpret
 
-        run = functools.partial(interpret, kernel, settings, programs, shapes, in_place)
-        return jax.pure_callback(run, shapes, *inputs)
+        def run(context: Any, buffers: list[Any], *given: Any) -> None:
+            results = interpret(kernel, settings, programs, shapes, in_place, *given)
+            for buffer, result in zip(buffers, results, strict=True):
+                np.asarray(buffer)[...] = result
+
+        # pure_callback copies its arguments on the devices' own threads, so a mesh would deadlock.
+        return buffer_callback(run, shapes)(*inputs)
 
     from jax_triton import triton_call
 
