@@ -14,6 +14,7 @@ Record = dict[str, Any]
 
 ADDED: dict[str, dict[str, Any]] = {
     "KernelsConfig": {"kernels": "auto"},
+    "UseConfig": {"compute": {}},
 }
 """The fields that each dataclass has gained, with the value that a record without them means.
 That value never changes, even if the field's default does."""

@@ -16,7 +16,7 @@ KIND = "probe"
 VERSION = upgrades.version_of(KIND)
 RECORD = "results.json"
 # The model and the files may move, since their content is compared. Tasks may be added.
-_MAY_CHANGE = ("model", "tasks", "unscored", "out", "states", "mesh", "encoding")
+_MAY_CHANGE = ("model", "tasks", "unscored", "out", "states", "mesh", "compute", "encoding")
 
 Record = dict[str, Any]
 

@@ -279,8 +279,8 @@ def test_what_is_left_to_the_user_is_warned_of(tuned, tmp_path, caplog):
         ("GPT2ForQuestionAnswering", "may give no answer"),
     ):
         caplog.clear()
-        run_export(tuned(architecture)[0], tmp_path / "out")
-        assert note in caplog.text and note in (tmp_path / "out" / "README.md").read_text()
+        run_export(tuned(architecture)[0], tmp_path / architecture)
+        assert note in caplog.text and note in (tmp_path / architecture / "README.md").read_text()
 
 
 def test_the_card_tells_of_the_fine_tuning(tuned):

@@ -48,6 +48,7 @@ def store_of(folder, data, **corpus):
         data=(str(data),),
         tokenizer=tokenizer,
         corpus=CorpusConfig(**corpus),
+        overwrite=True,
     )
     bertjax.prepare.run(config)
     return open_store(folder / "store")
