@@ -11,16 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from bertjax.checkpoints.run_record import read_run_record
-from bertjax.data.batches import Batches
-from bertjax.data.corpus import Corpus, join
+from bertjax.batching.batches import Batches
+from bertjax.batching.corpus import Corpus, join
+from bertjax.checkpoints.records import read_run_record
+from bertjax.pretrain.data import reopen_data
+from bertjax.pretrain.phases import HeldOut, build_phases, split_corpora
+from bertjax.pretrain.resolving import default_task
 from bertjax.sharding.mesh import make_mesh
-from bertjax.text.loading import load_tokenizer
-from bertjax.training.evaluation import HeldOut
-from bertjax.training.history import read_entries
-from bertjax.training.phases import build_phases, split_corpora
-from bertjax.training.resolving import default_task
-from bertjax.training.run_data import reopen_data
+from bertjax.tokenizer.loading import load_tokenizer
+from bertjax.training.log import read_entries
 
 
 def bigram_loss(train: Corpus, held_out: Batches, size: int) -> float:

@@ -19,11 +19,12 @@ import transformers
 from scipy.stats import spearmanr
 from transformers_finetune import Features, padded, training_steps
 
-from bertjax import files, finetune
+from bertjax import finetune
 from bertjax.config import FinetuneConfig, OptimizerChanges, SelectionConfig
-from bertjax.datasets.items import Dataset, Item
-from bertjax.finetuning.splits import read_splits
-from bertjax.metrics.answers import answer_scores
+from bertjax.finetune.data import read_splits
+from bertjax.io import files
+from bertjax.labelled.items import Dataset, Item
+from bertjax.metrics import answer_scores
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 SEEDS = (0, 1, 2)

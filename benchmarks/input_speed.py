@@ -9,16 +9,16 @@ import tempfile
 import time
 from pathlib import Path
 
+from bertjax.batching.batches import Batches
+from bertjax.batching.corpus import Corpus
+from bertjax.batching.masked import MaskedExamples
+from bertjax.batching.order import Order
 from bertjax.config import ObjectiveConfig
-from bertjax.data.batches import Batches
-from bertjax.data.corpus import Corpus
-from bertjax.data.masked_examples import MaskedExamples
-from bertjax.data.order import Order
-from bertjax.data.store import open_store
+from bertjax.prepare.store import open_store
 from bertjax.presets import load_config
 from bertjax.sharding.mesh import make_mesh
-from bertjax.text.loading import load_tokenizer
-from bertjax.training.layout import layout_for
+from bertjax.tokenizer.loading import load_tokenizer
+from bertjax.training.programs import layout_for
 
 STEPS = range(900_000, 900_300)
 

@@ -23,8 +23,8 @@ SHARD, DOCUMENT, SENTENCE = 2**23, 1024, 32
 
 def sparse_store(folder: Path, tokens: int, shard: int = SHARD, document: int = DOCUMENT) -> None:
     """Every shard is links to the first one's files."""
-    from bertjax.data import store
-    from bertjax.text.loading import load_tokenizer
+    from bertjax.prepare import store
+    from bertjax.tokenizer.loading import load_tokenizer
 
     first = folder / "shards" / "0"
     first.mkdir(parents=True)
@@ -50,11 +50,11 @@ def sparse_store(folder: Path, tokens: int, shard: int = SHARD, document: int = 
 def host_rows(folder: Path, preset: str, host: int) -> Any:
     """What pretrain does between opening its stores and its first batch, on a made-up mesh."""
     from bertjax import load_config
-    from bertjax.data.store import open_store
-    from bertjax.text.loading import load_tokenizer
-    from bertjax.training.phases import build_phases
-    from bertjax.training.resolving import default_task
-    from bertjax.training.run_data import RunData
+    from bertjax.prepare.store import open_store
+    from bertjax.pretrain.data import RunData
+    from bertjax.pretrain.phases import build_phases
+    from bertjax.pretrain.resolving import default_task
+    from bertjax.tokenizer.loading import load_tokenizer
 
     config = load_config(preset, steps=2 * STEP, batch_size=BATCH, objective={"final_length": None})
     # JAX takes this process for host 0, so that is the number which its devices must have.
@@ -67,7 +67,7 @@ def host_rows(folder: Path, preset: str, host: int) -> Any:
 
 
 def measure(folder: Path, preset: str, host: int, traced: bool) -> dict[str, float]:
-    import bertjax.training.phases  # noqa: F401
+    import bertjax.pretrain.phases  # noqa: F401
 
     if traced:
         tracemalloc.start()

@@ -16,11 +16,10 @@ from pathlib import Path
 import psutil
 
 from bertjax.config import CorpusConfig, TokenizerConfig
-from bertjax.data.layouts import find_layout
-from bertjax.data.prepare import prepare
-from bertjax.data.readers import read_text
-from bertjax.data.sources import find_sources
-from bertjax.data.vocabulary import ensure_tokenizer
+from bertjax.io.sources import find_sources
+from bertjax.prepare.building import ensure_tokenizer, prepare
+from bertjax.prepare.documents import read_text
+from bertjax.prepare.formats import find_layout
 
 NEW_WORD_SHARE = 0.03
 

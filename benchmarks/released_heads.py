@@ -18,11 +18,10 @@ import torch
 import transformers
 
 import bertjax
-from bertjax.datasets.conll import read_conll
-from bertjax.datasets.items import Item
-from bertjax.datasets.squad import read_squad
-from bertjax.metrics.answers import answer_scores
-from bertjax.metrics.entities import tag_scores
+from bertjax.labelled.conll import read_conll
+from bertjax.labelled.items import Item
+from bertjax.labelled.squad import read_squad
+from bertjax.metrics import answer_scores, tag_scores
 from bertjax.tasks.span import gold_answers
 
 TAGGER = "dslim/bert-base-NER"

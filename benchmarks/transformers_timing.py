@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bertjax.bench.memory import peak_resident_bytes
+from bertjax.bench.measuring import peak_resident_bytes
 
 
 def step_seconds(steps: Iterable[None], device: str) -> list[float]:

@@ -1,10 +1,9 @@
 """The parts that a task of your own is made of. docs/own-task.md shows how."""
 
-from bertjax.data.marked import Marked
-from bertjax.datasets.items import Item
-from bertjax.tasks.causal_lm import CausalLM
+from bertjax.batching.examples import Marked
+from bertjax.labelled.items import Item
 from bertjax.tasks.labelled import Encoded, Head, LabelledTask, Setting
-from bertjax.tasks.masked_lm import MaskedLM
+from bertjax.tasks.pretraining import CausalLM, MaskedLM
 from bertjax.tasks.task import Forward
 
 __all__ = [

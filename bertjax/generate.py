@@ -8,11 +8,12 @@ import jax
 
 from bertjax.config import GenerateConfig, Sampling
 from bertjax.config.fields import checked, fields_of, flatten
-from bertjax.data.lines import read_inputs
 from bertjax.errors import UserError
-from bertjax.inference.continuation import Generation
+from bertjax.inference.generation import Generation
 from bertjax.inference.model import load
-from bertjax.sharding import cluster, hosts
+from bertjax.io.text import read_inputs
+from bertjax.sharding import hosts
+from bertjax.sharding.hosts import join
 
 __all__ = ["run"]
 
@@ -22,7 +23,7 @@ def run(config: GenerateConfig) -> Iterator[Generation]:
     config = checked(config)
     if (config.prompt is None) == (config.input is None):
         raise UserError("Give either --prompt TEXT or --input FILE.")
-    cluster.join(config.hosts)
+    join(config.hosts)
     hosts.check_alike(flatten(config))
     prompts: Iterable[str] = [config.prompt or ""]
     if config.input is not None:
@@ -34,11 +35,3 @@ def run(config: GenerateConfig) -> Iterator[Generation]:
             hosts.check_alike({"the input's hash": content.hexdigest()})
     model = load(config.model, **config.placement)
     return model.generate(iter(prompts), **fields_of(Sampling, config))
-
-
-if __name__ == "__main__":
-    import sys
-
-    from bertjax.cli.main import main
-
-    sys.exit(main(["generate", *sys.argv[1:]]))

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bertjax import files, limits
 from bertjax.config import PretrainConfig
 from bertjax.config.fields import from_dict, with_given
 from bertjax.errors import UserError, suggestion
+from bertjax.io import files, limits
 from bertjax.upgrades import dotted
 
 

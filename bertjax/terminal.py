@@ -1,10 +1,13 @@
 """The one console for progress, so that log lines and progress bars do not tear each other."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, TypeVar
 
+from rich import progress
 from rich.cells import cell_len
 from rich.console import Console
 
@@ -61,3 +64,34 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
         return "  ".join(["", row[0] + gaps[0], *rest]).rstrip()
 
     return [line(row) for row in rows]
+
+
+# MERGED: Progress on stderr: a bar on a terminal, and occasional log lines elsewhere.
+
+logger = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 10.0
+
+
+@contextlib.contextmanager
+def show_progress(
+    label: str, total: int, unit: str | None = None
+) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with how much is done: bytes, unless a unit is named."""
+    if not console.is_terminal:
+        whole = f"{total:,} {unit}" if unit else f"{total / 1e6:.1f} MB"
+        last = time.monotonic()
+
+        def log(done: int) -> None:
+            nonlocal last
+            if time.monotonic() - last >= SECONDS_BETWEEN_LINES:
+                last = time.monotonic()
+                logger.info("%s: %.0f%% of %s.", label, 100 * done / (total or 1), whole)
+
+        yield log
+        return
+    speed = [] if unit else [progress.TransferSpeedColumn()]
+    columns = (*progress.Progress.get_default_columns(), *speed)
+    with progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda done: bar.update(task, completed=done)

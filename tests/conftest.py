@@ -105,10 +105,10 @@ def text(tmp_path_factory):
 def prepared(text, tmp_path_factory):
     """That text as a corpus, and its WordPiece tokenizer."""
     import bertjax
+    from bertjax.batching.corpus import Corpus
     from bertjax.config import PrepareConfig, TokenizerConfig
-    from bertjax.data.corpus import Corpus
-    from bertjax.data.store import open_store
-    from bertjax.text.loading import load_tokenizer
+    from bertjax.prepare.store import open_store
+    from bertjax.tokenizer.loading import load_tokenizer
 
     folder, tokenizer = tmp_path_factory.mktemp("store"), TokenizerConfig(vocab_size=150)
     bertjax.prepare.run(PrepareConfig(out=str(folder), data=(str(text),), tokenizer=tokenizer))
@@ -118,7 +118,7 @@ def prepared(text, tmp_path_factory):
 @pytest.fixture(scope="session")
 def released_tokenizer(released):
     """released_tokenizer("google-bert/bert-base-cased")"""
-    from bertjax.text.loading import load_tokenizer
+    from bertjax.tokenizer.loading import load_tokenizer
 
     return functools.cache(lambda name: load_tokenizer(released(name)))
 
@@ -126,7 +126,7 @@ def released_tokenizer(released):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """tiny_model("bert") and tiny_model("gpt2") are folders with untrained models."""
-    from tests.labelled import write_model
+    from tests.tiny_models import write_model
 
     return functools.cache(
         lambda family: write_model(tmp_path_factory.mktemp("tiny") / family, family)
@@ -144,7 +144,7 @@ def emulator():
 @pytest.fixture
 def bucket(emulator, tmp_path, monkeypatch):
     """The gs:// address of a new bucket on the local emulator. Copies are cached apart."""
-    monkeypatch.setattr("bertjax.remote.cache_folder", lambda name: tmp_path / "cache" / name)
+    monkeypatch.setattr("bertjax.io.buckets.cache_folder", lambda name: tmp_path / "cache" / name)
     return emulator.new_bucket()
 
 

@@ -8,8 +8,7 @@ import transformers
 from bertjax.checkpoints.pretrained import open_pretrained
 from bertjax.config import ObjectiveConfig
 from bertjax.sharding.mesh import make_mesh
-from bertjax.tasks.causal_lm import CausalLM
-from bertjax.tasks.masked_lm import MaskedLM
+from bertjax.tasks.pretraining import CausalLM, MaskedLM
 from bertjax.training.state import abstract_state
 
 

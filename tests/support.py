@@ -11,15 +11,15 @@ import numpy as np
 import pytest
 
 from bertjax import load_config
-from bertjax.checkpoints.run_record import read_run_record
+from bertjax.batching.batches import Batches
+from bertjax.batching.order import Order
+from bertjax.batching.packing import Layout
+from bertjax.checkpoints.records import read_run_record
 from bertjax.cli.main import main
 from bertjax.config.fields import flatten
-from bertjax.data import store
-from bertjax.data.batches import Batches
-from bertjax.data.order import Order
-from bertjax.data.packing import Layout
+from bertjax.prepare import store
+from bertjax.pretrain.resolving import default_task
 from bertjax.sharding.mesh import make_mesh
-from bertjax.training.resolving import default_task
 from bertjax.training.state import abstract_state, restore_state
 
 SYLLABLES = ["ka", "lo", "mi", "nu", "pe", "ra", "si", "to", "vu", "we", "zo", "da"]

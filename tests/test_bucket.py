@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax import files, remote
+from bertjax.batching.corpus import Corpus
 from bertjax.checkpoints.saving import Saver
 from bertjax.checkpoints.steps import holds_checkpoints, saved_steps
 from bertjax.config import EvaluateConfig, ExportConfig, PrepareConfig, TokenizerConfig
-from bertjax.data.caching import cache_shards
-from bertjax.data.corpus import Corpus
-from bertjax.data.store import open_store
 from bertjax.errors import UserError
-from tests.labelled import tuning_config
+from bertjax.io import buckets, files
+from bertjax.prepare.store import open_store
+from bertjax.pretrain.data import cache_shards
 from tests.support import changed, read_metrics, small_config, state_at
+from tests.tiny_models import tuning_config
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -53,7 +53,7 @@ def test_a_run_in_a_bucket_resumes_rolls_back_and_ends_as_a_local_one(
     bertjax.pretrain.run(changed(config, skip=("3",)))
 
     assert saved_steps(run) == [5, 6]
-    assert (run / "rolled-back/0/3" / remote.COMMITTED).exists()
+    assert (run / "rolled-back/0/3" / buckets.COMMITTED).exists()
     losses = [[(entry["step"], entry["loss"]) for entry in read_metrics(r)] for r in (run, local)]
     assert losses[0] == losses[1] and [step for step, _ in losses[0]] == [1, 2, 4, 5, 6]
     np.testing.assert_equal(*(jax.device_get(tuple(state_at(r, 6))) for r in (run, local)))
@@ -68,10 +68,10 @@ def test_a_run_in_a_bucket_resumes_rolls_back_and_ends_as_a_local_one(
 def test_fine_tuning_reads_a_model_from_a_bucket_and_writes_its_run_there(
     bucket, tiny_model, tmp_path
 ):
-    remote.upload_folder(tiny_model("bert"), files.any_path(f"{bucket}/bert"))
+    buckets.upload_folder(tiny_model("bert"), files.any_path(f"{bucket}/bert"))
     config = tuning_config(f"{bucket}/bert", "classify", tmp_path, steps=2)
     for name in ("train", "dev"):
-        remote.upload(Path(getattr(config, name)), files.any_path(f"{bucket}/{name}.jsonl"))
+        buckets.upload(Path(getattr(config, name)), files.any_path(f"{bucket}/{name}.jsonl"))
     config = changed(
         config, out=f"{bucket}/run", train=f"{bucket}/train.jsonl", dev=f"{bucket}/dev.jsonl"
     )
@@ -140,7 +140,7 @@ def test_a_sweep_in_a_bucket_holds_a_checkpoint_once_it_is_committed(bucket):
     for name in (
         "sweep.json",
         "seed-1/checkpoints/2/a",
-        f"seed-1/checkpoints/2/{remote.COMMITTED}",
+        f"seed-1/checkpoints/2/{buckets.COMMITTED}",
     ):
         (sweep / name).write_text("x")
         found.append(holds_checkpoints(sweep))
@@ -151,5 +151,5 @@ def test_a_copy_follows_its_object(bucket):
     path = files.any_path(f"{bucket}/a/b.txt")
     for content in ("one", "two"):
         path.write_text(content)
-        assert remote.local_copy(path).read_text() == content
-        assert (remote.local_copy(path.parent) / "b.txt").read_text() == content
+        assert buckets.local_copy(path).read_text() == content
+        assert (buckets.local_copy(path.parent) / "b.txt").read_text() == content

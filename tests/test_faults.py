@@ -18,7 +18,6 @@ from bertjax import UserError, finetune, pretrain
 from bertjax.checkpoints.saving import Saver
 from bertjax.checkpoints.steps import saved_steps
 from bertjax.cli.main import main
-from tests.labelled import tuning_config
 from tests.support import (
     as_flags,
     assert_trees_close,
@@ -28,6 +27,7 @@ from tests.support import (
     small_config,
     state_at,
 )
+from tests.tiny_models import tuning_config
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -269,9 +269,9 @@ def test_a_read_only_folder_is_named_before_any_work(whole, tmp_path, capsys, mo
 @pytest.mark.parametrize(
     "phase",
     [
-        exhaustive("bertjax.data.vocabulary.train_tokenizer"),
-        "bertjax.data.store._ShardWriter.finish",
-        exhaustive("bertjax.data.chunks._cut"),
+        exhaustive("bertjax.prepare.building.train_tokenizer"),
+        "bertjax.prepare.store._ShardWriter.finish",
+        exhaustive("bertjax.batching.masked._cut"),
         exhaustive("bertjax.pretrain.new_state"),
         "bertjax.training.programs.compile_with",
     ],

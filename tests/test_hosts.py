@@ -8,7 +8,6 @@ import pytest
 import bertjax
 from bertjax.checkpoints.steps import saved_steps
 from bertjax.config import EvaluateConfig, GenerateConfig
-from tests.labelled import tuning_config
 from tests.several_hosts import Job, command_of
 from tests.support import (
     assert_trees_close,
@@ -19,6 +18,7 @@ from tests.support import (
     state_at,
     write_jsonl,
 )
+from tests.tiny_models import tuning_config
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -14,16 +14,16 @@ import pyarrow.parquet
 import pytest
 
 import bertjax
-from bertjax import UserError, limits, load_config
+from bertjax import UserError, load_config
 from bertjax.cli.main import main
 from bertjax.config import Reading
-from bertjax.data import decoding
-from bertjax.datasets.named.official import read_split
-from bertjax.datasets.named.table import BENCHMARKS
-from bertjax.datasets.own.reading import read_own
-from bertjax.datasets.squad import read_squad
-from bertjax.zero_shot.opening import read_bytes
-from tests.data.test_readers import read_path
+from bertjax.evaluate.protocol import read_bytes
+from bertjax.io import limits
+from bertjax.io.text import split_lines
+from bertjax.labelled.benchmarks import BENCHMARKS, read_split
+from bertjax.labelled.squad import read_squad
+from bertjax.labelled.user_files import read_own
+from tests.prepare.test_readers import read_path
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on memory")
@@ -57,9 +57,9 @@ def test_the_real_limits_hold_under_a_cap_on_memory(tiny_model, tmp_path, name):
 def test_a_line_or_an_article_may_be_just_as_long_as_the_limit(monkeypatch, tmp_path):
     monkeypatch.setattr(limits, "LONGEST_LINE", 20)
     blocks = ["a\nb\n" + "c" * 9, "c" * 11, "\nd"]
-    assert list(decoding.split_lines(blocks, "x")) == ["a", "b", "c" * 20, "d"]
+    assert list(split_lines(blocks, "x")) == ["a", "b", "c" * 20, "d"]
     with pytest.raises(UserError, match="x, line 3, is longer"):
-        list(decoding.split_lines([*blocks[:2], "c\n"], "x"))
+        list(split_lines([*blocks[:2], "c\n"], "x"))
     (tmp_path / "wiki").write_text("<doc>\n" + "Some words.\n" * 2 + "</doc>\n")
     with pytest.raises(UserError, match=r"<doc> at .*line 1, is longer"):
         read_path(tmp_path / "wiki", format="wiki")

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import bertjax
-from bertjax.checkpoints import locate
 from bertjax.cli.main import main
-from tests.labelled import COLOURS, rows_for, write_rows
+from bertjax.io import models
 from tests.support import changed, read_metrics
+from tests.tiny_models import COLOURS, rows_for, write_rows
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -30,7 +30,7 @@ def home(tmp_path, monkeypatch, tiny_model):
     """Tiny models stand in for the Hub's."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        locate, "_download", lambda name, _: tiny_model("gpt2" if "gpt" in name else "bert")
+        models, "_download", lambda name, _: tiny_model("gpt2" if "gpt" in name else "bert")
     )
     (tmp_path / "texts").mkdir()
     for number in range(12):

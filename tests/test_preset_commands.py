@@ -9,8 +9,8 @@ import pytest
 from bertjax import load_config
 from bertjax.config import TokenizerConfig
 from bertjax.presets import preset_names, shipped_folder
-from bertjax.text.loading import load_tokenizer
-from bertjax.text.vocabulary import train_tokenizer
+from bertjax.tokenizer.loading import load_tokenizer
+from bertjax.tokenizer.training import train_tokenizer
 from tests import catalogues
 from tests.catalogues import card, parquet
 from tests.checkpoints.hub import publish

@@ -16,9 +16,9 @@ from bertjax.config import (
 )
 from bertjax.config.fields import checked, from_dict
 from bertjax.presets import preset_names
+from bertjax.pretrain.phases import lengths_by_step
+from bertjax.pretrain.resolving import check_lengths, default_task
 from bertjax.sharding.mesh import make_mesh
-from bertjax.training.phases import lengths_by_step
-from bertjax.training.resolving import check_lengths, default_task
 from bertjax.training.state import abstract_state
 from tests.support import changed
 

@@ -9,22 +9,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from bertjax.bench.speed import speed
+from bertjax.bench.measuring import speed
 from bertjax.config import BenchConfig, CorpusConfig, Sampling
-from bertjax.data.layouts import find_layout
-from bertjax.data.readers import read_text
-from bertjax.data.sources import find_sources
-from bertjax.data.vocabulary import learn_vocabulary
 from bertjax.errors import UserError
 from bertjax.inference import generation
 from bertjax.inference.model import Model
 from bertjax.inference.network import Network
+from bertjax.io.sources import find_sources
 from bertjax.kernels.backend import choose_dtype
+from bertjax.prepare.building import learn_vocabulary
+from bertjax.prepare.documents import read_text
+from bertjax.prepare.formats import find_layout
 from bertjax.presets import load_config
 from bertjax.sharding.mesh import make_mesh
 from bertjax.sharding.rules import replicated
 from bertjax.tasks.task import init_params
-from bertjax.text.exporting import export_tokenizer
+from bertjax.tokenizer.exporting import export_tokenizer
 
 PROMPT = 16
 LONGEST_TEXT = 500

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import bertjax
-from bertjax.bench.speed import speed
+from bertjax.bench.measuring import speed
 from bertjax.config import BenchConfig
 from bertjax.errors import UserError
-from bertjax.kernels.chips import has_nvidia_gpu
+from bertjax.kernels.hardware import has_nvidia_gpu
 from bertjax.presets import shipped_folder
 
 log = logging.getLogger(__name__)

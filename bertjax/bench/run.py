@@ -12,21 +12,20 @@ from typing import Any
 
 import jax
 
-from bertjax.bench import finetuning, inference, pretraining
-from bertjax.bench.memory import peak_resident_bytes
+from bertjax.bench import inference, training
+from bertjax.bench.measuring import peak_resident_bytes
 from bertjax.bench.peers import find_peer, time_peers
 from bertjax.config import BenchConfig
 from bertjax.errors import UserError
-from bertjax.kernels.allocator import keep_freed_memory
 from bertjax.kernels.backend import choose_dtype
-from bertjax.kernels.chips import gpu_fault
+from bertjax.kernels.hardware import gpu_fault, keep_freed_memory
 
 log = logging.getLogger(__name__)
 
 # Each workload's function, and the script in benchmarks/ that does the same work in transformers.
 WORKLOADS = {
-    **dict.fromkeys(pretraining.WORKLOADS, (pretraining.time_pretraining, "pretrain")),
-    **dict.fromkeys(finetuning.WORKLOADS, (finetuning.time_finetuning, "finetune")),
+    **dict.fromkeys(training.PRETRAINING, (training.time_pretraining, "pretrain")),
+    **dict.fromkeys(training.FINETUNING, (training.time_finetuning, "finetune")),
     "decode": (inference.time_decoding, "inference"),
     "decode-batch": (inference.time_decoding, "inference"),
     "encode": (inference.time_encoding, "inference"),
@@ -56,9 +55,7 @@ def run(config: BenchConfig) -> Iterator[dict[str, Any]]:
 
 def _feasible(config: BenchConfig) -> list[str]:
     """Without GLUE's files, the default leaves fine-tuning out. Asked for by name, it fails."""
-    lacking = [
-        name for name in config.workloads if name in finetuning.WORKLOADS and not config.glue
-    ]
+    lacking = [name for name in config.workloads if name in training.FINETUNING and not config.glue]
     if lacking:
         message = f"To time {' and '.join(lacking)}, give --glue, the folder with MRPC and SST-2."
         if config.workloads != BenchConfig().workloads:

@@ -13,16 +13,24 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from bertjax import files
-from bertjax.check import collectives, decoding, devices, kernels, training
-from bertjax.check.outcomes import REINSTALL, Outcome, worst_of
-from bertjax.check.samples import TEXT, write_samples
-from bertjax.check.worker import CallError, Worker
+from bertjax.check import devices, training
+from bertjax.check.devices import (
+    REMEDY_FOR_DEVICES,
+    REMEDY_FOR_HOSTS,
+    REMEDY_FOR_KERNELS,
+    check_between_devices,
+    check_between_hosts,
+    check_kernel,
+)
+from bertjax.check.training import REMEDY_FOR_DECODING, TEXT, check_decoding, write_samples
+from bertjax.check.worker import REINSTALL, CallError, Outcome, Worker, worst_of
 from bertjax.config import CheckConfig, ClusterConfig
 from bertjax.config.fields import checked, flatten
+from bertjax.io import files
 from bertjax.kernels import candidates
-from bertjax.kernels.allocator import keep_freed_memory
-from bertjax.sharding import cluster, hosts
+from bertjax.kernels.hardware import keep_freed_memory
+from bertjax.sharding import hosts
+from bertjax.sharding.hosts import START_SECONDS, find_cluster, join
 from bertjax.terminal import console
 
 T = TypeVar("T")
@@ -52,14 +60,14 @@ class Machine:
         """A local folder with the samples."""
         self.folder = folder
         """A folder with the samples, for the trial runs. Only host 0's is used."""
-        self.several_hosts = cluster.find_cluster(config.hosts, os.environ) is not None
+        self.several_hosts = find_cluster(config.hosts, os.environ) is not None
         self._worker: Worker | None = None
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a function in the worker that holds the devices."""
         if not (self._worker and self._worker.alive):
             self._worker = self.new_worker()
-            seconds = self.seconds + cluster.START_SECONDS * self.several_hosts
+            seconds = self.seconds + START_SECONDS * self.several_hosts
             settings = flatten(self.config)
             try:
                 host, count = self._worker.call(seconds, _start, self.config.hosts, settings)
@@ -107,7 +115,7 @@ class Machine:
 def _start(config: ClusterConfig, settings: dict[str, Any]) -> tuple[int, int]:
     """Starts JAX in a worker, and returns this host's index and the number of hosts."""
     keep_freed_memory()
-    cluster.join(config)
+    join(config)
     if jax.process_count() > 1:
         # Only host 0 would fill its cache, and GPU hosts wait for each other as they compile.
         jax.config.update("jax_enable_compilation_cache", False)
@@ -154,20 +162,20 @@ def checks(config: CheckConfig) -> list[Check]:
         "collectives": [
             in_worker(
                 "collectives between devices",
-                collectives.check_between_devices,
-                collectives.REMEDY_FOR_DEVICES,
+                check_between_devices,
+                REMEDY_FOR_DEVICES,
             ),
             in_worker(
                 "collectives between hosts",
-                collectives.check_between_hosts,
-                collectives.REMEDY_FOR_HOSTS,
+                check_between_hosts,
+                REMEDY_FOR_HOSTS,
             ),
         ],
         "kernels": [
-            in_worker(each.label, kernels.check_kernel, kernels.REMEDY, each)
+            in_worker(each.label, check_kernel, REMEDY_FOR_KERNELS, each)
             for each in candidates.CANDIDATES
         ],
-        "decoding": [Check("decoding", _decoding, decoding.REMEDY)],
+        "decoding": [Check("decoding", _decoding, REMEDY_FOR_DECODING)],
         "training": [Check("training", _training, training.REMEDY_FOR_TRAINING)],
         "resume": [Check("resume", _resume, training.REMEDY_FOR_RESUME)],
     }
@@ -210,7 +218,7 @@ def _failure(error: CallError, remedy: str) -> Outcome:
 
 
 def _decoding(machine: Machine) -> Outcome:
-    return machine.call(decoding.check_decoding, machine.scratch, machine.config.compute)
+    return machine.call(check_decoding, machine.scratch, machine.config.compute)
 
 
 def _shared_folder(own: Path) -> Path | None:

@@ -6,14 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from bertjax.checkpoints.hf_classes import Architecture
-from bertjax.checkpoints.hf_heads import task_config
+from bertjax.checkpoints.hf_heads import Architecture, task_config
 from bertjax.checkpoints.hf_layout import OUTSIDE_BODY, tensor_for
 from bertjax.config import ModelConfig, TaskSpec
 from bertjax.sharding.rules import path_name
 from bertjax.tasks.task import Params
-from bertjax.text.exporting import pad_id
-from bertjax.text.tokenizer import Tokenizer
+from bertjax.tokenizer.exporting import pad_id
+from bertjax.tokenizer.tokenizer import Tokenizer
 
 _ACTIVATIONS = {"gelu": "gelu", "gelu-tanh": "gelu_new", "relu": "relu"}
 

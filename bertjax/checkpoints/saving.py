@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
-from bertjax import files, remote, swapping
 from bertjax.checkpoints import steps
-from bertjax.checkpoints.checksums import checksums
+from bertjax.checkpoints.steps import checksums
 from bertjax.config import CheckpointConfig
 from bertjax.errors import DamagedError, UnreadableError, UserError, disk_fault, first_line
+from bertjax.io import buckets, files
 from bertjax.sharding.hosts import is_leader, on_leader
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Saver:
         self._checked: Future[None] | None = None
         # With these options Orbax deletes no finished step.
         options = ocp.CheckpointManagerOptions(cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(remote.literal_path(self._folder), options=options)
+        self._manager = ocp.CheckpointManager(buckets.literal_path(self._folder), options=options)
 
     def save(
         self,
@@ -153,7 +153,7 @@ class Saver:
                 files.remove_folder(self._folder / str(step))
         if not files.is_remote(self._folder):
             for half_deleted in self._folder.glob("*.removed"):
-                swapping.delete(half_deleted)
+                files.delete(half_deleted)
 
     def _is_milestone(self, step: int) -> bool:
         return bool(self._config.milestone and step % self._config.milestone == 0)

@@ -5,9 +5,10 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
-from bertjax import __version__, files
-from bertjax.cli import checking, papers, planning, probing, tasks, training, using
+from bertjax import __version__
+from bertjax.cli import inference, tools, training
 from bertjax.cli.flags import Results, bind_text
+from bertjax.cli.training import evaluate, finetune, predict
 from bertjax.errors import (
     HOST_LOST,
     DivergedError,
@@ -17,26 +18,27 @@ from bertjax.errors import (
     disk_fault,
     suggestion,
 )
+from bertjax.io import files
 from bertjax.terminal import console, discard, show_log
 
 # Each parses its flags before it imports its work, so that --help is quick.
 COMMANDS: dict[str, Callable[[list[str], bool], Results]] = {
-    "check": checking.check,
+    "check": tools.check,
     "pretrain": training.pretrain,
-    "finetune": tasks.finetune,
-    "evaluate": tasks.evaluate,
-    "predict": tasks.predict,
-    "generate": using.generate,
-    "fill-mask": using.fill_mask,
-    "score": using.score,
-    "embed": using.embed,
-    "tokenize": using.tokenize,
-    "export": using.export,
+    "finetune": finetune,
+    "evaluate": evaluate,
+    "predict": predict,
+    "generate": inference.generate,
+    "fill-mask": inference.fill_mask,
+    "score": inference.score,
+    "embed": inference.embed,
+    "tokenize": inference.tokenize,
+    "export": inference.export,
     "prepare": training.prepare,
     "train-tokenizer": training.train_tokenizer,
-    "reproduce": papers.reproduce,
-    "probe": probing.probe,
-    "plan": planning.plan,
+    "reproduce": tools.reproduce,
+    "probe": tools.probe,
+    "plan": tools.plan,
     "bench": training.bench,
 }
 

@@ -1,5 +1,6 @@
 """Results, as text for a person."""
 
+import json
 from typing import Any
 
 from bertjax.config import PretrainConfig
@@ -46,3 +47,120 @@ def benchmarked(result: dict[str, Any]) -> str:
     title = "{workload} on {device} in {dtype}: {work}".format(**result)
     kernels = [f"  Kernels: {result['kernels']}"] if result.get("kernels") else []
     return "\n".join([title, *kernels, *table([["", *columns], *body])])
+
+
+# MERGED: Scores and predictions, as text for a person.
+
+Result = dict[str, Any]
+
+LARGEST_MATRIX = 12
+LONGEST_TABLE = 40
+# Each is printed if its key has a value.
+_ZERO_SHOT_NOTES = {
+    "denominator": "perplexity is per {denominator}; {tokens:,} tokens and {words:,} words count",
+    "bytes": "bits are over {bytes:,} bytes or {characters:,} characters",
+    "unscored_tokens": "{unscored_tokens:,} more tokens have nothing before them, and no score",
+    "variant": "variant: {variant}",
+    "detokenizer": "detokenizer: {detokenizer}",
+    "length": "context length: {length:,} tokens",
+    "stride": "stride: {stride:,} tokens",
+    "examples": "example pairs in each prompt: {examples}",
+    "confident": "most confident answers: {confident:,}",
+    "cut": "cut to fit the context: {cut:,}",
+    "unfinished": "stopped at {max_new_tokens:,} new tokens: {unfinished:,}",
+    "signature": "sacreBLEU: {signature}",
+}
+
+
+def finetuned(result: Result) -> str:
+    lines = _sweep(result) if "sweep" in result else []
+    lines.append(
+        "{out}: step {step:,} is the best by {metric}, of {last_step:,} trained".format(**result)
+    )
+    return "\n".join([*lines, *map(report, [result, *result.get("others", ())])])
+
+
+def report(result: Result) -> str:
+    if "official_n" in result:
+        return _zero_shot(result)
+    lines = [f"{result['data']}: {result['n']:,} examples"]
+    lines += table([[name, f"{value:.4f}"] for name, value in _floats(result).items()])
+    if "tokens" in result:
+        reading = "in windows of {length} that start {stride} apart".format(**result)
+        lines.append(f"  for each of {result['tokens']:,} tokens, {reading}")
+    if "document_context" in result:
+        lines.append(f"  document context was {'on' if result['document_context'] else 'off'}")
+    if majority := result.get("majority"):
+        always = json.dumps(majority["label"], ensure_ascii=False)
+        lines.append(f"  always predicting {always} has an accuracy of {majority['accuracy']:.4f}")
+    parts = {name: result[name] for name in ("has_answer", "no_answer") if name in result}
+    for rows in (parts | result.get("parts", {}), result.get("per_class", {})):
+        if len(rows) > LONGEST_TABLE:
+            lines.append(f"  --json has the scores of each of the {len(rows):,} labels")
+        elif rows:
+            body = [[name, *map(_cell, row.values())] for name, row in rows.items()]
+            lines += ["", *table([["", *next(iter(rows.values()))], *body])]
+    if (matrix := result.get("confusion")) and len(matrix["labels"]) <= LARGEST_MATRIX:
+        pairs = zip(matrix["labels"], matrix["counts"], strict=True)
+        body = [[label, *map(_cell, counts)] for label, counts in pairs]
+        lines += ["", *table([["true \\ predicted", *matrix["labels"]], *body])]
+    if "submission" in result:
+        lines.append(f"  wrote {result['submission']}")
+    return "\n".join(lines)
+
+
+def _zero_shot(result: Result) -> str:
+    head = "{task} {split}, {data}: {n:,} {unit}".format(**result)
+    if not result["complete"]:
+        head += ", not the whole official set of {official_n:,}".format(**result)
+    lines = [head, *table([[name, f"{value:.4f}"] for name, value in _floats(result).items()])]
+    for key, note in _ZERO_SHOT_NOTES.items():
+        if result.get(key):
+            lines.append("  " + note.format(**result))
+    if "prompt" in result:
+        lines += [f"\n[{n}] {result['prompt']}{text}" for n, text in enumerate(result["texts"], 1)]
+    elif "texts" in result:
+        lines.append("  --json has the texts")
+    return "\n".join(lines)
+
+
+def prediction(result: Result) -> str:
+    """One line, so that line N belongs to input N."""
+    sure = f"  {result['probability']:.1%}" if "probability" in result else ""
+    if "error" in result:
+        text = f"error: {result['error']}"
+    elif "answer" in result:
+        text = (result["answer"] or "(no answer)") + sure
+    elif "entities" in result:
+        text = "  ".join(f"{each['text']} [{each['label']}]" for each in result["entities"])
+    elif "labels" in result:
+        text = "  ".join(f"{x} {result['probabilities'][x]:.1%}" for x in result["labels"])
+    elif "choice" in result:
+        text = f"{result['label']}: {result['choice']}{sure}"
+    else:
+        text = _cell(result["label"]) + sure
+    return " ".join(text.splitlines()) or "(none)"
+
+
+def _sweep(result: Result) -> list[str]:
+    metric, settings = result["metric"], result["sweep"]
+    axes = [key for key in ("learning_rate", "batch_size", "epochs") if key in settings[0]]
+
+    def row(setting: Result) -> list[str]:
+        mean, spread = (setting.get(key, {}).get(metric) for key in ("mean", "spread"))
+        figures = [
+            "diverged" if mean is None else _cell(mean),
+            "" if spread is None else _cell(spread),
+        ]
+        return [*(f"{setting[key]:g}" for key in axes), str(len(setting["runs"])), *figures]
+
+    head = [*axes, "seeds", f"mean {metric}", "standard deviation"]
+    return [*table([head, *map(row, settings)]), ""]
+
+
+def _floats(result: Result) -> Result:
+    return {name: value for name, value in result.items() if isinstance(value, float)}
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.4f}" if isinstance(value, float) else str(value)

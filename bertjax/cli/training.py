@@ -6,10 +6,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from bertjax.cli import reports
+from bertjax.cli import reports as scores
 from bertjax.cli.flags import Results, field_name, parse, take
+from bertjax.cli.inference import printable
 from bertjax.config import (
     ARCHITECTURE,
     BenchConfig,
+    EvaluateConfig,
+    FinetuneConfig,
+    PredictConfig,
     PrepareConfig,
     PretrainConfig,
     VocabularyConfig,
@@ -72,7 +77,7 @@ def with_preset(
 
 
 def _first_store(data: tuple[str, ...]) -> str | None:
-    from bertjax.data.store import is_store
+    from bertjax.prepare.store import is_store
 
     return next((x for x in data if os.path.isdir(x) and is_store(Path(x))), None)
 
@@ -99,7 +104,7 @@ def prepare(flags: list[str], as_json: bool) -> Results:
     _check_tokenizer_flags(config.tokenizer.source, {field_name(flag) for flag in flags})
 
     from bertjax import prepare as entry_point
-    from bertjax.data.prepare import summary
+    from bertjax.prepare.building import summary
 
     result = entry_point.run(config)
     share = f", in this part. {result['waiting']:,} more must finish." if result["waiting"] else ""
@@ -124,3 +129,46 @@ def bench(flags: list[str], as_json: bool) -> Results:
 
     for result in entry_point.run(config):
         yield result, reports.benchmarked(result)
+
+
+# MERGED: The commands that fine-tune a model, score it and predict with it.
+
+
+def finetune(flags: list[str], as_json: bool) -> Results:
+    """Fine-tune on a benchmark or on your own labelled file, and keep the best checkpoint."""
+    config = parse("finetune", FinetuneConfig(), flags)
+
+    from bertjax import finetune as entry_point
+    from bertjax.terminal import console
+
+    result = entry_point.run(config)
+    yield result, printable(scores.finetuned(result))
+    if not result["finished"]:
+        console.print("Next: run the same command without --stop-at, to go on.")
+    elif result["task"] == "lm":
+        console.print(next_command("generate", config.out, "--prompt TEXT"))
+    else:
+        console.print(next_command("predict", config.out, "--input FILE --out predictions.csv"))
+
+
+def evaluate(flags: list[str], as_json: bool) -> Results:
+    """Score a model on a benchmark, a zero-shot task or your own labelled file."""
+    config = parse("evaluate", EvaluateConfig(), flags)
+
+    from bertjax import evaluate as entry_point
+
+    for report in entry_point.run(config):
+        yield report, printable(scores.report(report))
+
+
+def predict(flags: list[str], as_json: bool) -> Results:
+    """Label a text, or every row of a file, with a fine-tuned model."""
+    config = parse("predict", PredictConfig(), flags)
+
+    from bertjax import predict as entry_point
+
+    for result, prediction in entry_point.predictions(config):
+        if config.out is None:
+            yield result, printable(scores.prediction(prediction))
+        else:
+            yield result, "{out}: {rows:,} rows, {errors:,} with an error".format(**result)

@@ -4,12 +4,103 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
-from bertjax.config.hosts import HostsConfig
-from bertjax.config.ranges import within
-from bertjax.config.reading import Reading
-from bertjax.config.task_spec import HeadConfig, Windowing
-from bertjax.config.training import CheckpointConfig, ComputeConfig, LogConfig, OptimizerConfig
+from bertjax.config.fields import within
+from bertjax.config.inference import UseConfig
+from bertjax.config.reading import InputReading, Kind, Reading
+from bertjax.config.training import (
+    CheckpointConfig,
+    ClusterConfig,
+    ComputeConfig,
+    HostsConfig,
+    LogConfig,
+    OptimizerConfig,
+)
 from bertjax.errors import UserError
+
+# MERGED: What a fine-tuned model carries with it: its kind of task, its labels and how it reads.
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadConfig:
+    """What turns hidden states into scores."""
+
+    kind: Literal["linear", "bilstm"] = "linear"
+    layers: tuple[int, ...] = (-1,)
+    """The states to read. 0 is the embeddings, and -1 the last layer."""
+    combine: Literal["concat", "sum", "mix"] = "concat"
+    """How several layers become one. mix learns a weight for each."""
+    dropout: float = 0.1
+    lstm_layers: int = 2
+    lstm_hidden: int | None = None
+    """The BiLSTM's width in each direction. None is half the model's."""
+    partner: str | None = None
+    """A model of the same shape that reads the other way. As in ELMo, the head reads both."""
+
+    def __post_init__(self) -> None:
+        within(self, "head.", "dropout", 0, 1)
+        within(self, "head.", "lstm_layers lstm_hidden", 1)
+        if self.kind != "bilstm" and (
+            self.lstm_hidden or self.lstm_layers != HeadConfig.lstm_layers
+        ):
+            raise UserError("head.lstm_layers and head.lstm_hidden need head.kind bilstm.")
+        if not self.layers:
+            raise UserError("head.layers is empty. Give -1 for the last layer.")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one linear layer on the last states, as in the papers' fine-tuning."""
+        last_alone = self.layers == (-1,) and self.combine != "mix" and not self.partner
+        return self.kind == "linear" and last_alone
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windowing:
+    """How texts become sequences. None leaves each to the recipe, or to the trained model."""
+
+    length: int | None = None
+    """Tokens in a sequence, at most. A longer text is cut, or read in windows."""
+    stride: int | None = None
+    """Tokens from the start of one window to the start of the next."""
+    document_context: bool | None = None
+    """For tag: fill each sequence with the words around the sentence."""
+    answer_length: int | None = None
+    """For span: pieces in an answer, at most."""
+
+    def __post_init__(self) -> None:
+        within(self, "", "length", 8, 2**16)
+        within(self, "", "stride answer_length", 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSpec:
+    kind: Kind
+    labels: tuple[str, ...] = ()
+    """The name of each of the head's outputs."""
+    head: HeadConfig = HeadConfig()
+    benchmark: str | None = None
+    own_task: str | None = None
+    """The class of the user's own task, if there is one."""
+    texts: int = 0
+    """How many texts an example has, or 0 if that is not known."""
+    read_as: Reading = Reading()
+    """How the training file was read. Another file with those columns is read alike."""
+    length: int = 512
+    stride: int | None = None
+    """None is half of what a window holds."""
+    document_context: bool = False
+    answer_length: int | None = None
+    """None goes by the script of each context."""
+    markers: tuple[int, ...] = ()
+    """The ids of GPT's start, delimiter and extract tokens."""
+    both_orders: bool = False
+    threshold: float | None = None
+    """For span: there is no answer if its score leads the best span's by more. None always
+    answers."""
+    shift: float = 0.0
+    scale: float = 1.0
+    """For regress: a label is shift + scale x the head's output."""
+    class_weights: tuple[float, ...] = ()
+    lm_weight: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,3 +251,84 @@ class FinetuneConfig(Windowing, Reading, _Subject):
             raise UserError("Give --steps or --epochs, not both.")
         if self.freeze is not None and self.freeze_encoder:
             raise UserError("Give --freeze N or --freeze-encoder, not both.")
+
+
+# MERGED: The settings of evaluate and predict.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predicting(Windowing):
+    """How a fine-tuned model is run."""
+
+    labels: tuple[str, ...] = ()
+    """Names for the model's outputs, in order, in place of its own."""
+    threshold: float | None = None
+    """For span: give no answer if its score leads the best span's by more than this."""
+    batch_size: int | None = None
+    """Rows in a batch. None suits the device. It changes no result."""
+    pack: bool = True
+    """Let short sequences share a row. It changes no result."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        within(self, "", "batch_size", 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZeroShot:
+    """For GPT-2's zero-shot tasks. None leaves each to the task."""
+
+    variant: str | None = None
+    """For WikiText: whole, articles or joined-rows. For cnn-dailymail: tldr, no-hint, random-3 or
+    lead-3."""
+    detokenize: bool | None = None
+    """Undo the data set's spacing before the model reads it."""
+    max_new_tokens: int | None = None
+    """For a task that generates: tokens in each text, at most."""
+    seed: int = 0
+    """For summaries and stories."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(ZeroShot, Predicting, Reading, UseConfig):
+    """Score a model on labelled data, or on a zero-shot task such as lambada or wikitext2."""
+
+    task: str | None = None
+    """A benchmark, or the kind of your own file. None is what the model was fine-tuned on."""
+    data: str = ""
+    """A file, or a folder that holds the split."""
+    split: Literal["train", "dev", "test"] | None = None
+    """None is dev or, for a zero-shot task, the paper's."""
+    language: str | None = None
+    """For a benchmark in several languages: only this one."""
+    limit: int | None = None
+    """Score a sample of this many examples, or this many first lines of a running text."""
+    answer_rule: Literal["squad", "squad2", "mixed"] | None = None
+    """How answers are compared. mixed suits Chinese. None is the data set's official rule."""
+    submission: str | None = None
+    """For GLUE and SQuAD: a folder for the files that their servers take."""
+    hosts: ClusterConfig = ClusterConfig()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        within(self, "", "limit max_new_tokens", 1)
+        within(self, "", "seed", 0, 2**32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(Predicting, InputReading, UseConfig):
+    """Label texts with a fine-tuned model: one result for each input, in order."""
+
+    text: str | None = None
+    """One input."""
+    pair: str | None = None
+    """Its second text."""
+    question: str | None = None
+    """A question about the text."""
+    choices: tuple[str, ...] = ()
+    input: str | None = None
+    """CSV, TSV, JSON, JSONL, Parquet, CoNLL, or plain text with one input a line."""
+    out: str | None = None
+    """A .csv, .tsv, .jsonl or .parquet file for the input's columns and the results."""
+    overwrite: bool = False
+    """Replace that file if it exists."""

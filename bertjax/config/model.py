@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from bertjax.config.ranges import within
+from bertjax.config.fields import within
 from bertjax.errors import UserError
 
 Direction = Literal["both", "left", "right"]

@@ -1,19 +1,93 @@
 """The host's side of generation: batches of prompts, stop strings and the sliding window."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
+from bertjax.batching.order import fold
 from bertjax.config import Sampling
-from bertjax.data.hashing import fold
 from bertjax.errors import UserError
-from bertjax.inference.continuation import Continuation, Generation
-from bertjax.inference.decoding import MOST_STEPS, Decoder
+from bertjax.inference.decoding import MOST_STEPS, Controls, Decoder
 from bertjax.inference.inputs import Input, common_start, tokenized
-from bertjax.inference.sampling import Controls
 from bertjax.sharding.hosts import fetch
 from bertjax.sharding.mesh import row_shards
+from bertjax.tokenizer.tokenizer import Tokenizer
+
+# MERGED: Turns a row's new tokens into text as they come, and knows when the row has ended.
+
+Finish = Literal["end", "stop", "length"]
+
+
+@dataclass(frozen=True)
+class Generation:
+    prompt: str
+    text: str
+    """What follows the prompt, without the end-of-text token or a stop string."""
+    ids: list[int]
+    """The new tokens, with those that ended the text."""
+    finish: Finish
+    """Whether end-of-text, a stop string or max_new_tokens ended it."""
+
+
+class Continuation:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: str, ids: Sequence[int], stops: Sequence[str], most: int
+    ) -> None:
+        self.ids = list(ids)
+        """The prompt's tokens and the new ones."""
+        self.finish: Finish | None = None if most else "length"
+        self._tokenizer, self._prompt, self._stops = tokenizer, prompt, stops
+        self._first, self._limit = len(ids), len(ids) + most
+        self._text, self._shown = "", 0
+        # Tokens are decoded after those before them, which decide their spacing.
+        self._context, self._decoded = len(ids) - 1, len(ids)
+
+    @property
+    def remaining(self) -> int:
+        return 0 if self.finish else self._limit - len(self.ids)
+
+    def add(self, token: int) -> None:
+        if self.finish:
+            return
+        if token == self._tokenizer.separator:
+            self._decode(flush=True)
+            self.ids.append(token)
+            self.finish = self.finish or "end"
+            return
+        self.ids.append(token)
+        full = len(self.ids) == self._limit
+        self._decode(flush=full)
+        self.finish = self.finish or ("length" if full else None)
+
+    def take(self) -> str:
+        """The text that has become certain since the last call."""
+        end = len(self._text)
+        if not self.finish:
+            # An ending that may grow into a stop string waits.
+            starts = (stop[:size] for stop in self._stops for size in range(1, len(stop)))
+            end -= max((len(start) for start in starts if self._text.endswith(start)), default=0)
+        new, self._shown = self._text[self._shown : end], max(end, self._shown)
+        return new
+
+    def result(self) -> Generation:
+        assert self.finish
+        return Generation(self._prompt, self._text, self.ids[self._first :], self.finish)
+
+    def _decode(self, flush: bool) -> None:
+        before = self._tokenizer.decode(self.ids[self._context : self._decoded])
+        after = self._tokenizer.decode(self.ids[self._context :])
+        if after.endswith("\ufffd") and not flush:
+            return  # The rest of the character may be in the next token.
+        searched = len(self._text)
+        self._text += after[len(before) :]
+        self._context, self._decoded = self._decoded, len(self.ids)
+        found = [self._text.find(stop, max(0, searched - len(stop))) for stop in self._stops]
+        if cuts := [at for at in found if at >= 0]:
+            self._text, self.finish = self._text[: min(cuts)], "stop"
+
 
 USUAL_NEW_TOKENS = 64
 WORTH_SHARING = 64

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from bertjax.checkpoints.locate import find_tokenizer, locate
 from bertjax.checkpoints.pretrained import check_vocabulary, open_pretrained
 from bertjax.config import (
     ComputeConfig,
@@ -25,18 +24,19 @@ from bertjax.config.training import Kernels
 from bertjax.errors import UserError
 from bertjax.inference import features, generation, scoring
 from bertjax.inference.attention_maps import AttentionMaps, attention_maps, attention_program
-from bertjax.inference.compilation_cache import keep_compiled_programs
 from bertjax.inference.decoding import Decoder
-from bertjax.inference.given_items import as_item
-from bertjax.inference.inputs import Input
+from bertjax.inference.inputs import Input, as_item
 from bertjax.inference.network import Network
 from bertjax.inference.predicting import Predictor, with_settings
-from bertjax.kernels.allocator import keep_freed_memory
+from bertjax.io.models import locate
 from bertjax.kernels.backend import choose_dtype
+from bertjax.kernels.compiler import keep_compiled_programs
+from bertjax.kernels.hardware import keep_freed_memory
 from bertjax.models.transformer import Transformer
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.kinds import make_task
 from bertjax.tasks.labelled import LabelledTask, Setting, TaskClass
+from bertjax.tokenizer.loading import find_tokenizer
 
 Inputs = Input | Iterable[Input]
 

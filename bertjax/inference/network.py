@@ -19,7 +19,7 @@ from bertjax.sharding import rules
 from bertjax.sharding.backend import make_backend, workload_of
 from bertjax.sharding.mesh import row_shards
 from bertjax.tasks.task import Params
-from bertjax.text.tokenizer import Tokenizer
+from bertjax.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

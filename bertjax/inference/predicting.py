@@ -5,20 +5,22 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
 from bertjax.config import ModelConfig, Predicting, TaskSpec, Windowing
-from bertjax.datasets.items import Item
-from bertjax.datasets.labels import label_key
 from bertjax.errors import DivergedError, UserError
+from bertjax.inference.forward import Reader
 from bertjax.inference.network import Network
-from bertjax.inference.reading import Reader
 from bertjax.inference.scoring import score_reader
-from bertjax.tasks.labelled import Encoded, LabelledTask, Prediction
+from bertjax.labelled.benchmark import Benchmark
+from bertjax.labelled.items import Dataset, Item, label_key, model_name
+from bertjax.metrics import best_threshold
+from bertjax.tasks.labelled import Encoded, LabelledTask, Prediction, Setting
+from bertjax.tasks.span import Span, gold_answers
 from bertjax.tasks.task import Params
 from bertjax.tasks.tuning import Tuning
 
@@ -126,3 +128,60 @@ def with_settings(spec: TaskSpec, settings: Predicting, model: ModelConfig) -> T
     threshold = spec.threshold if settings.threshold is None else settings.threshold
     spec = dataclasses.replace(spec, labels=settings.labels or spec.labels, threshold=threshold)
     return with_windowing(spec, settings, model)
+
+
+# MERGED: A data set's scores, from every one of its predictions.
+
+
+class Evaluation(NamedTuple):
+    report: dict[str, Any]
+    predictions: list[Prediction]
+
+
+def scored_as(setting: Setting, benchmark: Benchmark | None, dataset: Dataset) -> Setting:
+    """With the benchmark's rules for scoring, in the model's names for the labels."""
+    if benchmark is None:
+        return setting
+    positive = benchmark.positive and model_name(benchmark.positive, dataset, setting.spec.labels)
+    return dataclasses.replace(
+        setting, positive=positive, ranked=benchmark.ranked, answer_rule=benchmark.answer_rule
+    )
+
+
+def evaluate(
+    task: LabelledTask, dataset: Dataset, reads: Iterable[Read], tune: bool = False
+) -> Evaluation:
+    """With `tune`, a no-answer threshold is first fitted to this very set, as in the paper."""
+    items = dataset.items
+    if tune and isinstance(task, Span) and task.setting.spec.threshold is not None:
+        reads = list(reads)
+        task = _tuned(task, reads)
+    counts: collections.Counter[str] = collections.Counter()
+    predictions = []
+    for read in reads:
+        count(counts, read.encoded)
+        predictions.append(task.predict(*read))
+    report = {"data": dataset.name, **task.scores(items, predictions), **counts}
+    if task.setting.spec.threshold is not None:
+        report["threshold"] = task.setting.spec.threshold
+    for part in sorted({item.part for item in items} - {""}):
+        chosen = [at for at, item in enumerate(items) if item.part == part]
+        scores = task.scores([items[at] for at in chosen], [predictions[at] for at in chosen])
+        report.setdefault("parts", {})[part] = metrics_of(scores) | {"n": len(chosen)}
+    return Evaluation(report, predictions)
+
+
+def metrics_of(report: dict[str, Any]) -> dict[str, float]:
+    return {k: v for k, v in report.items() if isinstance(v, float) and k != "threshold"}
+
+
+def _tuned(task: Span, reads: Sequence[Read]) -> Span:
+    def with_threshold(threshold: float | None) -> Span:
+        spec = dataclasses.replace(task.setting.spec, threshold=threshold)
+        return dataclasses.replace(task, setting=dataclasses.replace(task.setting, spec=spec))
+
+    answering = with_threshold(None)
+    best = [answering.predict(*read) for read in reads]
+    gold = gold_answers([read.item for read in reads])
+    answers, margins = ([each[key] for each in best] for key in ("answer", "margin"))
+    return with_threshold(best_threshold(gold, answers, margins, task.setting.answer_rule))

@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bertjax.data.marked import Marked
-from bertjax.data.windows import Window, windows
+from bertjax.batching.examples import Marked, Window, windows
 from bertjax.errors import UserError
 from bertjax.inference import inputs
+from bertjax.inference.forward import Reader
 from bertjax.inference.inputs import Input, Tokenized
 from bertjax.inference.network import Network
-from bertjax.inference.reading import Reader
 from bertjax.kernels.cross_entropy import cross_entropy, output_table
-from bertjax.tasks.masked_lm import MaskedHead
+from bertjax.tasks.pretraining import MaskedHead
 from bertjax.tasks.task import Params
 
 Job = tuple[list[int], int, Iterable[Marked]]

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import jax
 from jax import Array
 
-from bertjax.kernels import attention, blocked_attention
-from bertjax.kernels.attention import AttentionSpec
+from bertjax.kernels import attention
+from bertjax.kernels.attention import AttentionSpec, blocked
 from bertjax.kernels.backend import Kernel, Spread, cuda_capability
 from bertjax.kernels.dropout import Hashes
 
@@ -81,7 +81,7 @@ def on_each_device(attend: Kernel, spread: Spread) -> Kernel:
 
 
 def _blocked(device: Any, workload: Workload, spread: Spread) -> Kernel:
-    return on_each_device(blocked_attention.attend, spread)
+    return on_each_device(blocked, spread)
 
 
 def _cudnn(device: Any, workload: Workload, spread: Spread) -> Kernel:

@@ -13,15 +13,15 @@ from typing import Any, Literal, NamedTuple
 import filelock
 import jax
 
-from bertjax import files
 from bertjax.config import ComputeConfig
 from bertjax.errors import UserError
+from bertjax.io import files
+from bertjax.io.buckets import cache_folder
 from bertjax.kernels import candidates, trial
 from bertjax.kernels.attention import AttentionSpec
 from bertjax.kernels.backend import choose_dtype
 from bertjax.kernels.candidates import OPERATIONS, REFERENCE, Candidate, Workload, installed
 from bertjax.kernels.trial import Verdict
-from bertjax.remote import cache_folder
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,10 @@ import re
 from typing import Any, NamedTuple
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 from jax.stages import Compiled, Lowered
+
+from bertjax.io.buckets import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -83,3 +86,23 @@ def memory_of(program: Compiled) -> Memory:
 def memory_limit(device: Any) -> int | None:
     """A CPU states none."""
     return (device.memory_stats() or {}).get("bytes_limit")
+
+
+# MERGED: Keeps compiled programs on disk, so that a second start is quick.
+
+
+def keep_compiled_programs() -> None:
+    """Leaves JAX as it is if the user has chosen a folder, or turned its cache off."""
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
+        return
+    try:
+        folder = cache_folder("programs")
+        # A cached program is code, so nobody else may write here.
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return
+    if os.access(folder, os.W_OK):
+        compilation_cache.set_cache_dir(str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+        compilation_cache.reset_cache()

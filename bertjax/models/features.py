@@ -1,6 +1,8 @@
 """Between a transformer's layers and a head: a mix of the layers, and a BiLSTM."""
 
+import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -8,7 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from bertjax.config import HeadConfig, ModelConfig
+from bertjax.kernels.backend import Backend
 from bertjax.kernels.dropout import Noise, drop_features
+from bertjax.models.transformer import Transformer
 
 
 class Features(nn.Module):
@@ -78,3 +82,33 @@ class Lstm(nn.Module):
         by_position = (given_RLG.swapaxes(0, 1), goes_on_RL1.swapaxes(0, 1))
         start = jnp.zeros((2, len(x_RLD), self.size))
         return jax.lax.scan(step, start, by_position)[1].swapaxes(0, 1)
+
+
+# MERGED: A right-to-left transformer beside a left-to-right one, with their states joined as in
+# MERGED: ELMo.
+
+
+class Partner(Transformer):
+    @nn.nowrap
+    def sample_inputs(self) -> tuple[Array]:
+        return (jnp.zeros((1, 1), jnp.int32),)
+
+
+def partner_of(model: ModelConfig, backend: Backend) -> Partner:
+    return Partner(dataclasses.replace(model, direction="right"), backend)
+
+
+def joined_states(
+    partner: Partner,
+    params: Any,
+    states: Sequence[Array],
+    rows: Sequence[Array],
+    noise: Noise | None,
+    summed_up: bool,
+) -> list[Array]:
+    """Each layer's states beside the partner's. Only at a sequence's first token has the partner
+    read all of it, so with `summed_up` that state stands at every position."""
+    output: Any = partner.apply({"params": params}, *rows, noise=noise, keep_states=True)
+    first_RL1 = (jnp.arange(rows[1].shape[1]) - rows[1])[..., None]
+    theirs = [jnp.take_along_axis(x, first_RL1, 1) if summed_up else x for x in output.states]
+    return [jnp.concatenate(pair, -1) for pair in zip(states, theirs, strict=True)]

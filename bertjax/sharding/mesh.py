@@ -10,7 +10,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from bertjax.errors import UserError, suggestion
-from bertjax.kernels.chips import warn_of_gpu_fault
+from bertjax.kernels.hardware import warn_of_gpu_fault
 
 AXES = ("data", "fsdp", "tensor")
 ROWS = ("data", "fsdp")

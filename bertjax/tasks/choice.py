@@ -10,12 +10,11 @@ import numpy as np
 from jax import Array
 from scipy.special import softmax
 
-from bertjax.datasets.items import Item
-from bertjax.metrics.classes import class_scores
-from bertjax.tasks.framing import cut_pair
-from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Setting
+from bertjax.labelled.items import Item
+from bertjax.metrics import class_scores
+from bertjax.tasks.classify import same_example
+from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Setting, cut_pair
 from bertjax.tasks.task import Forward
-from bertjax.tasks.whole_texts import same_example
 
 
 @dataclass(frozen=True)

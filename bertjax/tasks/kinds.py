@@ -2,11 +2,9 @@
 
 from bertjax.errors import UserError
 from bertjax.tasks.choice import Choice
-from bertjax.tasks.classify import Classify
+from bertjax.tasks.classify import Classify, Multilabel, Regress
 from bertjax.tasks.labelled import LabelledTask, Setting, TaskClass
 from bertjax.tasks.lm import LanguageModel
-from bertjax.tasks.multilabel import Multilabel
-from bertjax.tasks.regress import Regress
 from bertjax.tasks.span import Span
 from bertjax.tasks.tag import Tag
 

@@ -8,9 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 from jax import Array
 
-from bertjax.data.marked import Marked
-from bertjax.data.windows import windows
-from bertjax.datasets.items import Item
+from bertjax.batching.examples import Marked, windows
+from bertjax.labelled.items import Item
 from bertjax.tasks.labelled import Encoded, Example, Prediction, Setting
 from bertjax.tasks.task import Forward
 

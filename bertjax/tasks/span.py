@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 from scipy.special import logsumexp
 
-from bertjax.data.windows import Window, windows
-from bertjax.datasets.items import Item
-from bertjax.metrics.answers import answer_scores
+from bertjax.batching.examples import Window, windows
+from bertjax.labelled.items import Item
+from bertjax.metrics import answer_scores
 from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Setting
 from bertjax.tasks.task import Forward
-from bertjax.text.encoding import trimmed
+from bertjax.tokenizer.pipeline import trimmed
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array
 from scipy.special import softmax
 
-from bertjax.data.windows import windows
-from bertjax.datasets.items import Item
+from bertjax.batching.examples import windows
 from bertjax.kernels.cross_entropy import cross_entropy
-from bertjax.metrics.entities import entity_spans, is_entity_scheme, tag_scores
+from bertjax.labelled.items import Item
+from bertjax.metrics import entity_spans, is_entity_scheme, tag_scores
 from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Setting
 from bertjax.tasks.task import Forward
-from bertjax.text.encoding import Encoding, trimmed
+from bertjax.tokenizer.pipeline import Encoding, trimmed
 
 
 class _Words(NamedTuple):

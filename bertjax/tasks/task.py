@@ -14,17 +14,17 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from bertjax.batching.batches import Batch
+from bertjax.batching.corpus import Corpus
+from bertjax.batching.examples import Examples
 from bertjax.config import ModelConfig
-from bertjax.data.batches import Batch
-from bertjax.data.corpus import Corpus
-from bertjax.data.examples import Examples
 from bertjax.kernels.backend import Backend
 from bertjax.kernels.cross_entropy import Vocabulary, vocabulary_logits, vocabulary_loss
 from bertjax.kernels.dropout import Noise
 from bertjax.models.layers import at_slots
 from bertjax.models.transformer import Transformer
 from bertjax.sharding.rules import with_shardings
-from bertjax.text.tokenizer import Tokenizer
+from bertjax.tokenizer.tokenizer import Tokenizer
 
 Params = dict[str, Any]
 """{"encoder": the transformer's tree, "heads": {name: that head's tree}}"""

@@ -8,15 +8,14 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from bertjax.batching.batches import Batch
 from bertjax.config import ModelConfig
-from bertjax.data.batches import Batch
 from bertjax.kernels.backend import Backend
 from bertjax.kernels.dropout import Noise, drop_features
-from bertjax.models.features import Features
+from bertjax.models.features import Features, joined_states, partner_of
 from bertjax.models.layers import initializer
 from bertjax.tasks.labelled import LabelledTask
-from bertjax.tasks.masked_lm import Pooler
-from bertjax.tasks.partner import joined_states, partner_of
+from bertjax.tasks.pretraining import Pooler
 from bertjax.tasks.task import Forward, Params
 
 

@@ -11,22 +11,20 @@ from pathlib import Path
 
 from jax.sharding import Mesh
 
+from bertjax.batching.batches import Batches
 from bertjax.checkpoints.saving import Saver
 from bertjax.config import CheckpointConfig, TrainingConfig
-from bertjax.data.batches import Batches
 from bertjax.errors import Stopped
+from bertjax.kernels.peak import peak_flops
 from bertjax.models.transformer import flops_per_token
 from bertjax.sharding.hosts import Votes, gather
 from bertjax.tasks.task import Objective, Params
-from bertjax.training.calls import calls
-from bertjax.training.history import Entry
-from bertjax.training.interruptions import explained_errors, stop_requests, watchdog
+from bertjax.training.log import Entry, Selection
 from bertjax.training.memory import fitted
-from bertjax.training.monitor import Launched, Monitor, check_finite
-from bertjax.training.peak import peak_flops
-from bertjax.training.profiling import Profiler
+from bertjax.training.monitor import Launched, Monitor, calls, check_finite
+from bertjax.training.profile import Profiler
 from bertjax.training.programs import Programs
-from bertjax.training.selection import Selection
+from bertjax.training.signals import explained_errors, stop_requests, watchdog
 from bertjax.training.state import State, is_finite
 
 log = logging.getLogger(__name__)

@@ -12,14 +12,13 @@ import jax
 from jax.sharding import Mesh
 from jax.stages import Compiled
 
-from bertjax.data.batches import Batch, Batches
+from bertjax.batching.batches import Batch, Batches
 from bertjax.errors import UserError
 from bertjax.kernels import compiler
 from bertjax.sharding.hosts import gather
-from bertjax.training.interruptions import OUT_OF_MEMORY
 from bertjax.training.programs import Programs
-from bertjax.training.room import bytes_per_device, least_memory
-from bertjax.training.state import State
+from bertjax.training.signals import OUT_OF_MEMORY
+from bertjax.training.state import State, bytes_per_device, least_memory
 
 log = logging.getLogger(__name__)
 

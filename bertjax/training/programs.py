@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,17 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.stages import Compiled
 
-from bertjax.checkpoints.kernel_record import read_kernels, write_kernels
+from bertjax.batching.batches import Batch
+from bertjax.batching.packing import Layout
+from bertjax.checkpoints.records import read_kernels, write_kernels
 from bertjax.config import TrainingConfig
-from bertjax.data.batches import Batch
-from bertjax.data.packing import Layout
 from bertjax.kernels.backend import Backend, choose_dtype
 from bertjax.kernels.compiler import compile_with, options_for
+from bertjax.models.transformer import flops_per_token
 from bertjax.sharding import rules
 from bertjax.sharding.backend import make_backend, workload_of
 from bertjax.sharding.hosts import on_leader
+from bertjax.sharding.mesh import row_shards
 from bertjax.tasks.task import Objective, Params
 from bertjax.training.state import State, shardings_of
 from bertjax.training.step import Terms, evaluation_step, train_step, train_steps
@@ -122,3 +125,21 @@ class Programs:
 
 def _is_stacked(batch: Batch) -> bool:
     return batch.tokens.ndim == 4
+
+
+# MERGED: How a run's steps are laid out in rows, and how many shapes of them are worth compiling.
+
+# About the arithmetic that a device does while one layer compiles. These are not timed on the spot,
+# since a resumed run must choose the same shapes.
+CPU_FLOPS, ACCELERATOR_FLOPS = 2e11, 1e15
+
+
+def layout_for(config: TrainingConfig, mesh: Mesh, length: int, steps: int, pack: bool) -> Layout:
+    compute, on_cpu = config.compute, mesh.devices.flat[0].platform == "cpu"
+    compiling = (config.model.layers + 2) * (CPU_FLOPS if on_cpu else ACCELERATOR_FLOPS)
+    one_row = (
+        max(1, steps) * compute.accumulation * length * flops_per_token(config.model, length, 0)
+    )
+    # Steps that share a call must share a shape.
+    cost = compiling / one_row if compute.steps_per_call == 1 else math.inf
+    return Layout(length, row_shards(mesh), compute.accumulation, pack, cost)

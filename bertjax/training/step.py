@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from bertjax.batching.batches import Batch
 from bertjax.config import TrainingConfig
-from bertjax.data.batches import Batch
 from bertjax.kernels.backend import Backend
 from bertjax.tasks.task import Objective, Params, run_forward
 from bertjax.training import optimizers

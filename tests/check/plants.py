@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-from bertjax.check.outcomes import Outcome
+from bertjax.check.worker import Outcome
 
 
 def start(*arguments):

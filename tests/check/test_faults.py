@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 from bertjax import pretrain
-from bertjax.check import collectives, decoding, devices, running, samples, training
+from bertjax.check import devices, running, training
+from bertjax.check import devices as collectives
+from bertjax.check.training import check_decoding, mesh_for, write_samples
 from bertjax.check.worker import CallError
 from bertjax.config import CheckConfig, ComputeConfig
 from bertjax.inference.decoding import Decoder
@@ -27,7 +29,7 @@ def assert_failed(outcome, *words):
 
 @pytest.fixture
 def folder(tmp_path):
-    samples.write_samples(tmp_path)
+    write_samples(tmp_path)
     return tmp_path
 
 
@@ -109,7 +111,7 @@ def test_one_value_wrong_in_one_collective(name, monkeypatch):
 )
 def test_only_data_crosses_slices(count, slices, mesh):
     chips = [SimpleNamespace(slice_index=number % slices) for number in range(count)]
-    assert samples.mesh_for(chips) == "data={},fsdp={},tensor={}".format(*mesh)
+    assert mesh_for(chips) == "data={},fsdp={},tensor={}".format(*mesh)
 
 
 def test_a_cache_that_loses_a_token(folder, monkeypatch):
@@ -120,13 +122,13 @@ def test_a_cache_that_loses_a_token(folder, monkeypatch):
     prefill = Decoder.prefill
     monkeypatch.setattr(Decoder, "prefill", forgetful)
     # The looser of the two tolerances.
-    outcome = decoding.check_decoding(folder, ComputeConfig(dtype="bfloat16"))
+    outcome = check_decoding(folder, ComputeConfig(dtype="bfloat16"))
     assert_failed(outcome, "not the likeliest")
 
 
 @pytest.mark.exhaustive
 def test_near_ties_in_bfloat16_pass(folder):
-    assert decoding.check_decoding(folder, ComputeConfig(dtype="bfloat16")).status == "passed"
+    assert check_decoding(folder, ComputeConfig(dtype="bfloat16")).status == "passed"
 
 
 def log_of(losses, norm=2.0):

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 import bertjax
-from bertjax.check import collectives, devices, running
-from bertjax.check.outcomes import Outcome, worst_of
-from bertjax.check.worker import CallError, Worker
+from bertjax.check import devices, running
+from bertjax.check import devices as collectives
+from bertjax.check.worker import CallError, Outcome, Worker, worst_of
 from bertjax.cli.main import main
 from bertjax.config import CheckConfig
 from tests import several_hosts

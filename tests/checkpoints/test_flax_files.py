@@ -10,7 +10,7 @@ import torch
 from flax import serialization, traverse_util
 
 from bertjax import UserError
-from bertjax.checkpoints.locate import locate
+from bertjax.io.models import locate
 from tests import oracle
 from tests.support import assert_trees_close
 

@@ -7,9 +7,9 @@ import sentencepiece
 import transformers
 
 from bertjax.config import ModelConfig, TokenizerConfig
-from bertjax.text.exporting import export_tokenizer
-from bertjax.text.loading import load_tokenizer
-from bertjax.text.vocabulary import train_tokenizer
+from bertjax.tokenizer.exporting import export_tokenizer
+from bertjax.tokenizer.loading import load_tokenizer
+from bertjax.tokenizer.training import train_tokenizer
 from tests.support import documents
 
 KINDS = ["wordpiece", "byte-bpe", "word-bpe", "sentencepiece"]

@@ -8,8 +8,8 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 from bertjax import UserError
+from bertjax.batching.batches import Batch
 from bertjax.checkpoints.hf_layout import model_config
-from bertjax.data.batches import Batch
 from bertjax.kernels.backend import Backend
 from bertjax.tasks.task import run_forward
 from tests import oracle

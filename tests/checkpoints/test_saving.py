@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bertjax import files
-from bertjax.checkpoints import saving, steps, tree_reading
-from bertjax.checkpoints.checksums import checksums
+from bertjax.checkpoints import saving, steps
 from bertjax.checkpoints.saving import Saver, check_never_saved
+from bertjax.checkpoints.steps import _Draining, checksums
 from bertjax.config import CheckpointConfig
 from bertjax.errors import DamagedError, UnreadableError, UserError
-from bertjax.training.history import History
+from bertjax.io import files
+from bertjax.training.log import History
 from bertjax.training.state import State, latest_state
 from tests.support import small_config
 
@@ -111,7 +111,7 @@ def test_no_step_is_deleted_for_one_that_does_not_read_back(run, monkeypatch, fa
 
 
 def failing_reads(patch, error, times=10**6):
-    usual, calls = tree_reading._Draining.deserialize, []
+    usual, calls = _Draining.deserialize, []
 
     async def deserialize(self, *arguments, **options):
         if len(calls) < times:
@@ -119,7 +119,7 @@ def failing_reads(patch, error, times=10**6):
             raise error
         return await usual(self, *arguments, **options)
 
-    patch.setattr(tree_reading._Draining, "deserialize", deserialize)
+    patch.setattr(_Draining, "deserialize", deserialize)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def test_a_checkpoint_holds_the_log_that_could_not_be_copied(bucket, monkeypatch
             raise ConnectionError("Status 503")
         usual(path, content)
 
-    monkeypatch.setattr("bertjax.training.history.plot", lambda entries: b"")
+    monkeypatch.setattr("bertjax.training.log.plot", lambda entries: b"")
     with (
         monkeypatch.context() as patch,
         contextlib.closing(History(run, 0, config)) as history,

@@ -16,8 +16,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 import bertjax
 from bertjax import UserError, load_config
-from bertjax.checkpoints.hf_classes import architecture_for
-from bertjax.checkpoints.hf_heads import OUR_KEY, task_config
+from bertjax.checkpoints.hf_heads import OUR_KEY, architecture_for, task_config
 from bertjax.checkpoints.pretrained import open_pretrained
 from bertjax.config import (
     EvaluateConfig,
@@ -28,10 +27,10 @@ from bertjax.config import (
     TokenizerConfig,
 )
 from bertjax.config.fields import from_dict
-from bertjax.tasks.framing import MARKERS
-from bertjax.text.exporting import export_tokenizer
-from bertjax.text.extending import with_control_tokens
-from bertjax.text.vocabulary import train_tokenizer
+from bertjax.tasks.labelled import MARKERS
+from bertjax.tokenizer.exporting import export_tokenizer
+from bertjax.tokenizer.tokenizer import with_control_tokens
+from bertjax.tokenizer.training import train_tokenizer
 from tests import oracle
 from tests.support import documents, read_metrics
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import bertjax
-from bertjax import files
+from bertjax.batching.order import Salt, fold, permute
 from bertjax.config import (
     CorpusConfig,
     ModelConfig,
@@ -18,20 +18,20 @@ from bertjax.config import (
     ReproduceConfig,
     TokenizerConfig,
 )
-from bertjax.data.hashing import Salt, fold, permute
-from bertjax.data.layouts import contents_of, with_layouts
-from bertjax.data.sources import find_sources
-from bertjax.data.vocabulary import ensure_tokenizer
-from bertjax.datasets.items import Answer, Dataset, Item
-from bertjax.datasets.splitting import fingerprint, hold_out, sample
-from bertjax.papers.jobs import jobs_for
-from bertjax.papers.sets import read_sets
-from bertjax.papers.tables import load_table
-from bertjax.probing.states import identity
-from bertjax.probing.targets import Target, sentence
-from bertjax.text.assembly import Casing
-from bertjax.text.loading import load_tokenizer
-from bertjax.text.spiece import Spiece
+from bertjax.io import files
+from bertjax.io.sources import find_sources
+from bertjax.labelled.items import Answer, Dataset, Item
+from bertjax.labelled.splitting import fingerprint, hold_out, sample
+from bertjax.prepare.building import ensure_tokenizer
+from bertjax.prepare.formats import contents_of, with_layouts
+from bertjax.probe.sentences import Target, sentence
+from bertjax.probe.states import identity
+from bertjax.reproduce.data_sets import read_sets
+from bertjax.reproduce.jobs import jobs_for
+from bertjax.reproduce.paper_tables import load_table
+from bertjax.tokenizer.loading import load_tokenizer
+from bertjax.tokenizer.pipeline import Casing
+from bertjax.tokenizer.spiece import Spiece
 
 TOKENIZER = Path(__file__).with_name("version-1") / "tokenizer"
 TEXT = "Kalo mi nupé ra. Da zo we.\n"

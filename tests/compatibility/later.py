@@ -4,7 +4,7 @@ import dataclasses
 
 from bertjax import presets
 from bertjax.config import FinetuneConfig, ObjectiveConfig, PretrainConfig, ProbeConfig
-from bertjax.finetuning import recipes
+from bertjax.finetune import recipes
 
 
 def change_default(monkeypatch, kind, **values):

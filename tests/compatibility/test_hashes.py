@@ -10,9 +10,9 @@ import pytest
 
 from bertjax import upgrades
 from bertjax.config import CorpusConfig, TokenizerConfig
-from bertjax.data.layouts import Layout, hashed_reading
-from bertjax.data.vocabulary import hashed_settings
-from bertjax.datasets.items import Item
+from bertjax.labelled.items import Item
+from bertjax.prepare.building import hashed_settings
+from bertjax.prepare.formats import Layout, hashed_reading
 from tests.compatibility.hashes import hashes
 
 HERE = Path(__file__).parent

@@ -11,16 +11,16 @@ import tyro
 
 import bertjax
 from bertjax import extend
+from bertjax.batching.batches import Batch
 from bertjax.cli.main import COMMANDS
 from bertjax.config import Features, Predicting, Sampling
 from bertjax.config.fields import flatten
-from bertjax.data.batches import Batch
-from bertjax.datasets.named.table import BENCHMARKS
+from bertjax.evaluate.zero_shot import PROTOCOLS
 from bertjax.inference.model import Model
+from bertjax.labelled.benchmarks import BENCHMARKS
 from bertjax.presets import preset_names, shipped_folder
-from bertjax.tasks.framing import Frame
-from bertjax.text.tokenizer import Tokenizer
-from bertjax.zero_shot.table import PROTOCOLS
+from bertjax.tasks.labelled import Frame
+from bertjax.tokenizer.tokenizer import Tokenizer
 
 # Of these classes, only the members that the manual uses are promised.
 MEMBERS = {

@@ -7,15 +7,16 @@ from pathlib import Path
 import pytest
 
 import bertjax
-from bertjax import files, upgrades
-from bertjax.checkpoints import model_card, run_record
-from bertjax.checkpoints.finetune_record import read_finetune_record
+from bertjax import upgrades
+from bertjax.checkpoints import records
 from bertjax.checkpoints.pretrained import open_pretrained
-from bertjax.checkpoints.run_record import read_run_record
+from bertjax.checkpoints.records import read_finetune_record, read_run_record
 from bertjax.cli.main import main
 from bertjax.config import ComputeConfig, FinetuneConfig, OptimizerChanges, PretrainConfig
 from bertjax.config.fields import flatten
 from bertjax.errors import DamagedError, UserError
+from bertjax.export import card
+from bertjax.io import files
 from tests.compatibility.later import change_default, change_defaults, change_preset
 from tests.compatibility.make import FINETUNE, FINISHED, PRETRAIN, copy_of, read_json
 
@@ -172,8 +173,8 @@ def test_an_upgrade_function_renames_a_setting(folder, monkeypatch):
         upgrades.rename_setting(record, "log.every", "log.interval")
 
     monkeypatch.setitem(upgrades.UPGRADES, "run", (*upgrades.UPGRADES["run"], rename))
-    monkeypatch.setattr(run_record, "VERSION", upgrades.version_of("run"))
-    record = run_record.read_body(Path("tuned"))
+    monkeypatch.setattr(records, "VERSION", upgrades.version_of("run"))
+    record = records.read_body(Path("tuned"))
     assert record["config"]["log"] == {"interval": 1, "wandb": None}
     assert {"log.every", "log.interval"} & {*record["given"][""]} == {"log.interval"}
     assert record["version"] == upgrades.version_of("run")
@@ -190,7 +191,7 @@ def test_no_training_option_shuts_a_model(folder, capsys, run, command):
     edit(f"{run}/config.json", change)
     after = open_pretrained(run)
     assert (after.model, after.spec) == (before.model, before.spec)
-    assert 'optimizer.kind = "muon"' in model_card.run_origin(Path(run), 2, [])
+    assert 'optimizer.kind = "muon"' in card.run_origin(Path(run), 2, [])
     assert "later bertjax, or is damaged. There is no setting examples_a" in refusal(
         capsys, command
     )

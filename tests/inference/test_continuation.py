@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertjax.inference.continuation import Continuation
-from bertjax.text.loading import load_tokenizer
+from bertjax.inference.generation import Continuation
+from bertjax.tokenizer.loading import load_tokenizer
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from scipy import stats
 import bertjax
 from bertjax import UserError
 from bertjax.inference import decoding
-from bertjax.inference.sampling import Controls, choose
+from bertjax.inference.decoding import Controls, choose
 from tests import oracle
 from tests.support import exhaustive
 

@@ -7,7 +7,7 @@ import pytest
 from bertjax.config import Features, TaskSpec
 from bertjax.errors import UserError
 from bertjax.inference import features, inputs
-from bertjax.inference.given_items import as_item
+from bertjax.inference.inputs import as_item
 
 NETWORK = SimpleNamespace(tokenizer=SimpleNamespace(encode_batch=list, decode=str))
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import bertjax
 from bertjax import UserError
-from bertjax.data.windows import windows
+from bertjax.batching.examples import windows
 from tests import oracle
 
 MULTILINGUAL, GPT2 = "google-bert/bert-base-multilingual-cased", "openai-community/gpt2"

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bertjax.inference.forward import together
 from bertjax.inference.network import power_of_two
-from bertjax.inference.row_lengths import together
 
 
 def plan(sizes, worth=2048):

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from bertjax.kernels import allocator, chips, compiler
+from bertjax.kernels import compiler, hardware
 
 ASK = "import {module}, jax; print(jax.default_backend()); jax.devices('tpu')"
 
 
-@pytest.mark.skipif(chips.has_tpu(), reason="needs a machine without a TPU")
+@pytest.mark.skipif(hardware.has_tpu(), reason="needs a machine without a TPU")
 @pytest.mark.parametrize(("module", "opened"), [("bertjax.sharding.rules", False), ("os", True)])
 def test_libtpu_is_not_opened_on_a_machine_without_a_chip(tmp_path, module, opened):
     (library := tmp_path / "not-libtpu.so").touch()
@@ -33,7 +33,7 @@ def test_libtpu_is_not_opened_on_a_machine_without_a_chip(tmp_path, module, open
 def platforms(monkeypatch):
     """Sets what bertjax sees of JAX_PLATFORMS, and leaves JAX's own alone."""
     values = {}
-    for module in (chips, allocator):
+    for module in (hardware, hardware):
         monkeypatch.setattr(module, "jax", SimpleNamespace(config=SimpleNamespace(values=values)))
     return lambda named: values.update(jax_platforms=named)
 
@@ -48,9 +48,11 @@ def test_a_chip_or_a_named_platform_is_left_to_jax(
     (tmp_path / "0" / "vendor").write_text("0x1ae0\n")
     (tmp_path / "0" / "device").write_text(card + "\n")
     calls = []
-    monkeypatch.setattr(chips, "register_backend_factory", lambda *given, **_: calls.append(given))
+    monkeypatch.setattr(
+        hardware, "register_backend_factory", lambda *given, **_: calls.append(given)
+    )
     platforms(named)
-    chips.leave_libtpu_unloaded(tmp_path)
+    hardware.leave_libtpu_unloaded(tmp_path)
     assert len(calls) == replaced
 
 
@@ -59,18 +61,18 @@ def test_the_allocator_goes_by_the_chip_and_the_user_but_not_by_libtpu(
     monkeypatch, platforms, chip, own
 ):
     calls = []
-    for name in allocator.USERS_SETTINGS:
+    for name in hardware.USERS_SETTINGS:
         monkeypatch.delenv(name, raising=False)
     if own:
         monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "1000000")
     library = SimpleNamespace(mallopt=lambda *given: calls.append(given))
-    monkeypatch.setattr(allocator, "ctypes", SimpleNamespace(CDLL=lambda _: library))
-    monkeypatch.setattr(allocator, "_ask_for_huge_pages", lambda: None)
-    monkeypatch.setattr(allocator, "has_tpu", lambda: chip)
-    monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("glibc", "2.36"))
-    monkeypatch.setattr(allocator, "find_spec", lambda name: name == "libtpu")
+    monkeypatch.setattr(hardware, "ctypes", SimpleNamespace(CDLL=lambda _: library))
+    monkeypatch.setattr(hardware, "_ask_for_huge_pages", lambda: None)
+    monkeypatch.setattr(hardware, "has_tpu", lambda: chip)
+    monkeypatch.setattr(hardware.platform, "libc_ver", lambda: ("glibc", "2.36"))
+    monkeypatch.setattr(hardware, "find_spec", lambda name: name == "libtpu")
     platforms(None)
-    allocator.keep_freed_memory()
+    hardware.keep_freed_memory()
     assert bool(calls) != (chip or own)
 
 
@@ -98,14 +100,14 @@ def machine(monkeypatch, tmp_path):
         values = {"jax_platforms": environment.get("JAX_PLATFORMS")}
         config = SimpleNamespace(values=values, update=values.__setitem__)
         fake = SimpleNamespace(config=config, default_backend=lambda: backend)
-        devices = tuple(tmp_path / path.name for path in chips.NVIDIA_DEVICES)
+        devices = tuple(tmp_path / path.name for path in hardware.NVIDIA_DEVICES)
         found = functools.partial(metadata.distributions, path=[str(tmp_path)])
-        monkeypatch.setattr(chips, "jax", fake)
-        monkeypatch.setattr(chips, "NVIDIA_DEVICES", devices)
-        monkeypatch.setattr(chips, "WSL_DRIVER", tmp_path / "absent")
-        monkeypatch.setattr(chips, "_plugins", lambda: set(plugins))
-        monkeypatch.setattr(chips, "metadata", SimpleNamespace(distributions=found))
-        chips.leave_cuda_unstarted(tmp_path)
+        monkeypatch.setattr(hardware, "jax", fake)
+        monkeypatch.setattr(hardware, "NVIDIA_DEVICES", devices)
+        monkeypatch.setattr(hardware, "WSL_DRIVER", tmp_path / "absent")
+        monkeypatch.setattr(hardware, "_plugins", lambda: set(plugins))
+        monkeypatch.setattr(hardware, "metadata", SimpleNamespace(distributions=found))
+        hardware.leave_cuda_unstarted(tmp_path)
         return values
 
     return make
@@ -132,7 +134,7 @@ def test_the_cpu_is_named_only_where_that_hides_nothing(machine, described, name
 def test_a_gpu_is_looked_for_wherever_jax_looks():
     from jax._src.hardware_utils import _NVIDIA_GPU_DEVICES
 
-    assert set(_NVIDIA_GPU_DEVICES) <= set(map(str, chips.NVIDIA_DEVICES))
+    assert set(_NVIDIA_GPU_DEVICES) <= set(map(str, hardware.NVIDIA_DEVICES))
 
 
 BOTH = ["nvidia_cudnn_cu12", "nvidia_cudnn_cu13"]
@@ -155,7 +157,7 @@ BOTH = ["nvidia_cudnn_cu12", "nvidia_cudnn_cu13"]
 )
 def test_a_gpu_that_is_unused_or_unsafe_is_named(machine, tmp_path, described, cause):
     machine(**described)
-    fault = chips.gpu_fault(tmp_path)
+    fault = hardware.gpu_fault(tmp_path)
     assert cause in fault if cause else fault is None
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from bertjax.kernels.products import cpu_dot
+from bertjax.kernels.backend import cpu_dot
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (jnp.bfloat16, 1e-2)])

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from benchmarks import gpu_report
-from bertjax.bench.speed import speed
+from bertjax.bench.measuring import speed
 from tests.launch.sandbox import ROOT, wait_for
 
 MACHINE = {"platform": "gpu", "device": "A card", "versions": {"jax": "1"}, "rehearse": False}

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bertjax.datasets.squad import read_squad
-from bertjax.metrics.answers import answer_scores, best_threshold
+from bertjax.labelled.squad import read_squad
+from bertjax.metrics import answer_scores, best_threshold
 
 
 @pytest.mark.parametrize(

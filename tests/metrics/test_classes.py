@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as oracle
 
-from bertjax.metrics.classes import class_scores, multilabel_scores
+from bertjax.metrics import class_scores, multilabel_scores
 
 
 def test_binary_scores_by_hand():

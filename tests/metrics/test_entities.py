@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from seqeval import metrics as seqeval
 from seqeval.metrics.sequence_labeling import get_entities
 
-from bertjax.datasets.conll import read_conll
-from bertjax.metrics.entities import entity_spans, is_entity_scheme, tag_scores
+from bertjax.labelled.conll import read_conll
+from bertjax.metrics import entity_spans, is_entity_scheme, tag_scores
 
 TAGS = st.sampled_from(["O", *(f"{p}-{kind}" for p in "BIES" for kind in ("PER", "to-city"))])
 pytestmark = pytest.mark.filterwarnings("ignore")

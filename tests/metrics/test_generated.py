@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from bertjax.metrics.generated import bleu_scores, coqa_scores, rouge_scores
+from bertjax.metrics import bleu_scores, coqa_scores, rouge_scores
 
 
 def test_rouge_stems_words_and_matches_sentences_in_any_order():

@@ -1,6 +1,6 @@
 import pytest
 
-from bertjax.metrics.numbers import number_scores
+from bertjax.metrics import number_scores
 
 
 def test_scores_by_hand_with_tied_ranks():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import label_ranking_average_precision_score
 
-from bertjax.metrics.ranking import mean_reciprocal_rank
+from bertjax.metrics import mean_reciprocal_rank
 
 
 def test_with_one_right_answer_it_is_scikit_learns_ranking_precision():

@@ -6,8 +6,8 @@ import pytest
 
 from bertjax.config import HostsConfig
 from bertjax.errors import UserError
-from bertjax.sharding import cluster
-from bertjax.sharding.cluster import find_cluster
+from bertjax.sharding import hosts as cluster
+from bertjax.sharding.hosts import find_cluster
 from bertjax.sharding.mesh import across_slices
 
 SRUN = {"SLURM_STEP_NODELIST": "node[1-2]", "SLURM_NTASKS": "16"}

@@ -3,13 +3,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertjax.config import CorpusConfig, TokenizerConfig
-from bertjax.data.sources import find_sources
-from bertjax.data.vocabulary import ensure_tokenizer
-from bertjax.datasets.items import Item
-from bertjax.tasks.framing import MARKERS, cut_pair
-from bertjax.text.extending import with_control_tokens
-from bertjax.text.loading import load_tokenizer
-from tests.labelled import task_for
+from bertjax.io.sources import find_sources
+from bertjax.labelled.items import Item
+from bertjax.prepare.building import ensure_tokenizer
+from bertjax.tasks.labelled import MARKERS, cut_pair
+from bertjax.tokenizer.loading import load_tokenizer
+from bertjax.tokenizer.tokenizer import with_control_tokens
+from tests.tiny_models import task_for
 
 UNCASED, GPT2 = "google-bert/bert-base-uncased", "openai-community/gpt2"
 

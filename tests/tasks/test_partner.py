@@ -9,7 +9,7 @@ import pytest
 from bertjax.checkpoints.pretrained import Pretrained, open_pretrained
 from bertjax.config import HeadConfig, ModelConfig, TaskSpec
 from bertjax.errors import UserError
-from bertjax.finetuning.transfer import open_partner, with_partner
+from bertjax.finetune.model import open_partner, with_partner
 from bertjax.kernels.backend import Backend
 from bertjax.models.transformer import Transformer
 from bertjax.tasks.kinds import make_task

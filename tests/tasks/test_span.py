@@ -6,13 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertjax.datasets.items import Answer, Dataset, Item
-from bertjax.datasets.squad import read_squad
 from bertjax.errors import UserError
-from bertjax.inference.evaluating import evaluate
-from bertjax.inference.predicting import Read, encoded
-from bertjax.metrics.answers import answer_scores
-from tests.labelled import task_for
+from bertjax.inference.predicting import Read, encoded, evaluate
+from bertjax.labelled.items import Answer, Dataset, Item
+from bertjax.labelled.squad import read_squad
+from bertjax.metrics import answer_scores
+from tests.tiny_models import task_for
 
 UNCASED, GPT2 = "google-bert/bert-base-uncased", "openai-community/gpt2"
 MULTILINGUAL = "google-bert/bert-base-multilingual-cased"

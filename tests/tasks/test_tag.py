@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertjax.datasets.items import Item
-from tests.labelled import task_for
+from bertjax.labelled.items import Item
+from tests.tiny_models import task_for
 
 CASED, GPT2 = "google-bert/bert-base-cased", "openai-community/gpt2"
 TAGS = ("O", "B-PER", "B-LOC", "I-LOC")

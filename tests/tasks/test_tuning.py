@@ -11,15 +11,15 @@ from torch.nn import functional
 
 from bertjax.checkpoints.pretrained import open_pretrained
 from bertjax.config import HeadConfig, ModelConfig, TaskSpec, TrainingConfig
-from bertjax.datasets.items import Answer, Dataset, Item
-from bertjax.finetuning.examples import training_examples
+from bertjax.finetune.data import training_examples
 from bertjax.kernels.backend import Backend
+from bertjax.labelled.items import Answer, Dataset, Item
 from bertjax.models.features import Features
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.kinds import make_task
 from bertjax.tasks.labelled import Setting
 from bertjax.tasks.tuning import Tuning
-from bertjax.text.loading import load_tokenizer
+from bertjax.tokenizer.loading import load_tokenizer
 from bertjax.training.step import evaluation_step, loss_and_gradients
 from tests.support import assert_trees_close, batches_of
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from bertjax.training.calls import calls
-from bertjax.training.resolving import default_task
+from bertjax.pretrain.resolving import default_task
+from bertjax.training.monitor import calls
 from tests.support import batches_of, small_config
 
 

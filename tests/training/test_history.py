@@ -1,7 +1,7 @@
 import json
 import math
 
-from bertjax.training.history import History, read_entries
+from bertjax.training.log import History, read_entries
 from tests.support import small_config
 
 

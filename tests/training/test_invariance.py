@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 
+from bertjax.pretrain.resolving import default_task
 from bertjax.sharding import rules
 from bertjax.sharding.mesh import make_mesh, row_shards
 from bertjax.training.programs import Programs
-from bertjax.training.resolving import default_task
 from bertjax.training.state import abstract_state, new_state
 from bertjax.training.step import loss_and_gradients
 from tests.support import assert_trees_close, batches_of, changed, exhaustive, small_config

@@ -6,11 +6,11 @@ import sys
 import pytest
 
 import bertjax
-from bertjax.checkpoints.run_record import read_run_record
+from bertjax.checkpoints.records import read_run_record
 from bertjax.checkpoints.steps import saved_steps
 from bertjax.config import LogConfig, TrainingConfig
 from bertjax.errors import UserError
-from bertjax.training.tracking import Tracker
+from bertjax.training.log import Tracker
 from tests.support import changed, read_metrics, small_config
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -48,7 +48,7 @@ def test_a_stalled_run_ends_its_process():
     script = """
 import time
 from bertjax.config import HostsConfig
-from bertjax.training.interruptions import watchdog
+from bertjax.training.signals import watchdog
 with watchdog(HostsConfig(stall_minutes=0.03)) as beat:
     for _ in range(30):
         time.sleep(0.1)

@@ -5,13 +5,14 @@ import pytest
 
 from bertjax import UserError, finetune, pretrain
 from bertjax.kernels import compiler
+from bertjax.pretrain.resolving import default_task
 from bertjax.sharding.mesh import make_mesh
-from bertjax.tasks.causal_lm import Windows
-from bertjax.training import memory, room, state
-from bertjax.training.resolving import default_task
+from bertjax.tasks.pretraining import Windows
+from bertjax.training import memory, state
+from bertjax.training import state as room
 from tests import several_hosts
-from tests.labelled import tuning_config
 from tests.support import batches_of, changed, read_metrics, small_config
+from tests.tiny_models import tuning_config
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from bertjax.config import OptimizerConfig
+from bertjax.pretrain.resolving import default_task
 from bertjax.sharding.mesh import make_mesh
 from bertjax.sharding.rules import path_name
 from bertjax.training.optimizers import learning_rate, update, zero_moments
-from bertjax.training.resolving import default_task
 from bertjax.training.state import abstract_state
 from tests.support import small_config
 

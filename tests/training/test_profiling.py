@@ -3,7 +3,7 @@ import re
 import pytest
 
 from bertjax import pretrain
-from bertjax.training import costs
+from bertjax.training import profile
 from tests.support import changed, read_metrics, small_config
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -30,7 +30,7 @@ metadata={op_name="jit(s)/jvp(heads)/dot_general"}
 
 def test_time_is_summed_by_kind_and_part_and_a_loop_is_not_counted_twice():
     seconds = {"fusion.1": 0.04, "call.2": 0.1, "call.3": 0.03, "copy.4": 0.02, "while.5": 9}
-    lines = costs.report(seconds | {"memset": 0.01}, PROGRAM, steps=2).splitlines()
+    lines = profile.report(seconds | {"memset": 0.01}, PROGRAM, steps=2).splitlines()
     rows = [tuple(re.split(r"  +", line.strip())) for line in lines]
     assert rows[2:6] == [
         ("matrix products", "65.00", "65.0%"),
@@ -46,7 +46,7 @@ def test_time_is_summed_by_kind_and_part_and_a_loop_is_not_counted_twice():
 
 
 def test_a_profile_is_written_and_changes_nothing(text, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(costs, "MOST_ROWS", 99)
+    monkeypatch.setattr(profile, "MOST_ROWS", 99)
     plain = small_config("gpt2-tiny", out=tmp_path / "a", data=text, steps=7, model={"layers": 1})
     profiled = changed(plain, out=str(tmp_path / "b"), profile=True)
     pretrain.run(plain)

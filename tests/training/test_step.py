@@ -12,11 +12,10 @@ import pytest
 import torch
 import transformers
 
+from bertjax.batching.batches import Batch
 from bertjax.config import ObjectiveConfig
-from bertjax.data.batches import Batch
 from bertjax.kernels.backend import Backend
-from bertjax.tasks.causal_lm import CausalLM
-from bertjax.tasks.masked_lm import MaskedLM
+from bertjax.tasks.pretraining import CausalLM, MaskedLM
 from bertjax.tasks.task import init_params
 from bertjax.training.optimizers import zero_moments
 from bertjax.training.state import State

@@ -1,0 +1,219 @@
+"""The one batch format, and the batch of any step as a pure function of its number."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from bertjax.batching import packing
+from bertjax.batching.examples import Draft, Examples, Marks, Sequences, positions_within
+from bertjax.batching.order import Order
+from bertjax.batching.packing import Layout, Plan, Shape
+
+SAMPLED_STEPS = 64
+
+
+class Batch(NamedTuple):
+    """Packed rows, [A, R, L]: micro-batches, rows, positions. Inside a step, A is gone."""
+
+    tokens: Any
+    positions: Any
+    types: Any
+    sequence_ids: Any
+    """0 for padding; otherwise a number that is the sequence's own within the step."""
+    columns: dict[str, Any]
+    """Further values for each position, such as targets."""
+    tables: dict[str, dict[str, Any]]
+    """What heads read, [A, S, T]: T marks for each of S shards of the rows. `slot` is
+    row * L + position within the shard, and `weight` is 0 for a mark that is not in use."""
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """What tells one compiled program from another."""
+        return (self.tokens.shape, *(table["slot"].shape for table in self.tables.values()))
+
+
+class Loaded(NamedTuple):
+    batch: Batch
+    tokens: int
+    """Real tokens in the step, on all hosts."""
+
+
+class _Step(NamedTuple):
+    drafts: list[Draft]
+    ids: np.ndarray
+    plan: Plan
+
+
+class Batches:
+    """Step s holds places s * size to (s + 1) * size of the order, up to an optional limit."""
+
+    def __init__(
+        self,
+        sources: Sequence[Examples],
+        order: Order,
+        size: int,
+        layout: Layout,
+        shards: Sequence[int] | None = None,
+        limit: int | None = None,
+    ) -> None:
+        """`shards` are the ones that this host fills: all of them by default."""
+        self.sources, self.size, self.layout, self.limit = sources, size, layout, limit
+        self._order = order
+        self._shards = np.arange(layout.shards) if shards is None else np.asarray(shards)
+
+    def __len__(self) -> int:
+        if self.limit is None:
+            raise TypeError("Training batches have no end.")
+        return -(-self.limit // self.size)
+
+    def __bool__(self) -> bool:
+        return self.limit != 0
+
+    @functools.cached_property
+    def shapes(self) -> list[Shape]:
+        """Sampled from the first steps, wherever a run resumes, so that it rounds the same."""
+        steps = SAMPLED_STEPS if self.limit is None else min(SAMPLED_STEPS, len(self))
+        plans = (self._plan(step).plan for step in range(steps))
+        return packing.usual_shapes(plans, self.layout.shape_cost)
+
+    @property
+    def growth(self) -> float:
+        """How many times the first step's rows the ladder's first shape has."""
+        plan = self._plan(0).plan
+        first = packing.bucket(self.shapes, plan.needs, plan.most_rows)
+        return packing.next_rung(self.shapes[-1], plan.most_rows).rows / first.rows
+
+    def accumulated(self, accumulation: int) -> "Batches":
+        """The same examples for each step, in this many micro-batches."""
+        if accumulation == self.layout.accumulation:
+            return self
+        cost = self.layout.shape_cost * self.layout.accumulation / accumulation
+        layout = dataclasses.replace(self.layout, accumulation=accumulation, shape_cost=cost)
+        shards = self._shards.tolist()
+        return Batches(self.sources, self._order, self.size, layout, shards, self.limit)
+
+    def load(self, step: int) -> Loaded:
+        drafts, ids, plan = self._plan(step)
+        lengths = np.concatenate([draft.lengths for draft in drafts])
+        mine = np.isin(plan.shard, self._shards)
+        parts, first = [], 0
+        for draft in drafts:
+            parts.append(draft.fill(np.flatnonzero(mine[first : first + len(draft.lengths)])))
+            parts[-1] = _renumber(parts[-1], int(mine[:first].sum()))
+            first += len(draft.lengths)
+        local = Plan(
+            plan.micro[mine],
+            np.searchsorted(self._shards, plan.shard[mine]),
+            plan.row[mine],
+            plan.offset[mine],
+            packing.bucket(self.shapes, plan.needs, plan.most_rows),
+            plan.most_rows,
+        )
+        batch = self._lay_out(_join(parts), lengths[mine], ids[mine], local)
+        return Loaded(batch, int(lengths.sum()))
+
+    def _plan(self, step: int) -> _Step:
+        start = step * self.size
+        count = self.size if self.limit is None else min(self.size, self.limit - start)
+        drafts, owners = [], []
+        for source, places, picks in self._order.picks(start, count):
+            drafts.append(self.sources[source].draft(picks))
+            owners.append(places if drafts[-1].owner is None else places[drafts[-1].owner])
+        owner = np.concatenate(owners)
+        lengths = np.concatenate([draft.lengths for draft in drafts])
+        slots = {name: np.concatenate([d.slots[name] for d in drafts]) for name in drafts[0].slots}
+        ids = 1 + np.argsort(np.argsort(owner, kind="stable"))
+        return _Step(drafts, ids, packing.plan(lengths, owner, slots, self.layout))
+
+    def _lay_out(
+        self, sequences: Sequences, lengths: np.ndarray, ids: np.ndarray, plan: Plan
+    ) -> Batch:
+        micros, shards, length = self.layout.accumulation, len(self._shards), self.layout.length
+        group = plan.micro * shards + plan.shard
+        first_slot = plan.row * length + plan.offset
+        positions = positions_within(lengths)
+        where = np.repeat(group * plan.needs.rows * length + first_slot, lengths) + positions
+
+        def rows(values: np.ndarray) -> np.ndarray:
+            return _scatter(values, where, (micros, shards * plan.needs.rows, length))
+
+        def table(marks: Marks, size: int) -> dict[str, np.ndarray]:
+            groups = group[marks.sequence]
+            counts = np.bincount(groups, minlength=1)
+            if counts.max() > size:
+                raise ValueError("A draft's slots promised fewer marks than its sequences have.")
+            rank = np.empty_like(groups)
+            rank[np.argsort(groups, kind="stable")] = positions_within(counts)
+            slot = first_slot[marks.sequence] + marks.position
+            values = {"slot": slot, "weight": np.ones(len(slot)), **marks.values}
+            places, shape = groups * size + rank, (micros, shards, size)
+            return {name: _scatter(column, places, shape) for name, column in values.items()}
+
+        return Batch(
+            tokens=rows(sequences.tokens),
+            positions=rows(positions),
+            types=rows(_types(sequences)),
+            sequence_ids=rows(np.repeat(ids, lengths)),
+            columns={name: rows(values) for name, values in sequences.columns.items()},
+            tables={k: table(marks, plan.needs.slots[k]) for k, marks in sequences.tables.items()},
+        )
+
+
+def _scatter(values: np.ndarray, where: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    each = values.shape[1:]
+    result = np.zeros((*shape, *each), np.float32 if values.dtype.kind == "f" else np.int32)
+    result.reshape(-1, *each)[where] = values
+    return result
+
+
+def _types(sequences: Sequences) -> np.ndarray:
+    return np.zeros_like(sequences.tokens) if sequences.types is None else sequences.types
+
+
+def _renumber(part: Sequences, first: int) -> Sequences:
+    tables = {k: Marks(m.sequence + first, m.position, m.values) for k, m in part.tables.items()}
+    return Sequences(part.tokens, part.types, part.columns, tables)
+
+
+def _join(parts: list[Sequences]) -> Sequences:
+    """The sequences that several sources gave, as one lot."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def marks(each: list[Marks]) -> Marks:
+        return Marks(
+            np.concatenate([m.sequence for m in each]),
+            np.concatenate([m.position for m in each]),
+            {name: np.concatenate([m.values[name] for m in each]) for name in each[0].values},
+        )
+
+    return Sequences(
+        np.concatenate([part.tokens for part in parts]),
+        np.concatenate([_types(part) for part in parts]),
+        {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns},
+        {name: marks([part.tables[name] for part in parts]) for name in parts[0].tables},
+    )
+
+
+# MERGED: Prepares the next few steps on a thread while the device works.
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+DEPTH = 2
+
+
+def prefetch(load: Callable[[S], T], steps: Iterable[S]) -> Generator[T, None, None]:
+    with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as pool:
+        pending: collections.deque[Future[T]] = collections.deque()
+        for step in steps:
+            pending.append(pool.submit(load, step))
+            if len(pending) > DEPTH:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

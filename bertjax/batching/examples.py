@@ -1,0 +1,174 @@
+"""What a task hands to the input pipeline: examples, as lengths first and as tokens later."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Some examples of one source, with the hashes that decide all that is random about them."""
+
+    index: np.ndarray
+    key: np.ndarray
+    """A hash of the seed, the epoch and the index."""
+    epoch_key: np.ndarray
+    """A hash of the seed and the epoch."""
+    stage: int | None = None
+    """Which of the objective's stages the step is in. None in evaluation, or if it has none."""
+
+
+@dataclass(frozen=True)
+class Marks:
+    """Positions that a head reads, ordered by sequence, with values such as labels for each."""
+
+    sequence: np.ndarray
+    position: np.ndarray
+    values: Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Sequences laid end to end, with one value for each token in every array."""
+
+    tokens: np.ndarray
+    types: np.ndarray | None = None
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    tables: Mapping[str, Marks] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Draft:
+    """What is known of each sequence before a token is read. It is enough to plan the rows."""
+
+    lengths: np.ndarray
+    fill: Callable[[np.ndarray], Sequences]
+    """Reads the sequences at these indices. A host asks only for its own."""
+    slots: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """For each table, the most marks that each sequence will have."""
+    owner: np.ndarray | None = None
+    """Which pick each sequence belongs to. None is one sequence for each."""
+
+
+class Examples(Protocol):
+    def __len__(self) -> int: ...
+
+    def draft(self, picks: Picks) -> Draft:
+        """Must depend on `picks` alone: that is what makes resuming exact."""
+
+
+def positions_within(lengths: np.ndarray) -> np.ndarray:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+# MERGED: Sequences with marked positions, and a training set of them that is held in memory.
+
+
+class Marked(NamedTuple):
+    tokens: np.ndarray
+    marks: np.ndarray
+    """The positions to read."""
+    labels: np.ndarray | None = None
+    """A value, or a row of values, for each mark."""
+    weights: np.ndarray | None = None
+    """Each mark's weight in the loss. None is 1."""
+    second: int | None = None
+    """Where token type 1 begins."""
+
+
+class MarkedExamples:
+    """Each example is one or more sequences, which fill the table "marks". With `predicts`, the
+    table "lm" holds every token's neighbour: 1 for the next, and -1 for the one before."""
+
+    def __init__(self, examples: Iterable[Sequence[Marked]], predicts: int = 0) -> None:
+        groups = list(examples)
+        every = [sequence for group in groups for sequence in group]
+        self._predicts = predicts
+        self._groups = _Ranges([len(group) for group in groups])
+        self._tokens = _Ranges([len(s.tokens) for s in every])
+        self._marks = _Ranges([len(s.marks) for s in every])
+        self._second = np.array([len(s.tokens) if s.second is None else s.second for s in every])
+        self._ids = np.concatenate([s.tokens for s in every])
+        self._positions = np.concatenate([s.marks for s in every])
+        self._labels = np.concatenate([np.asarray(s.labels) for s in every])
+        self._weights = np.concatenate(
+            [np.ones(len(s.marks)) if s.weights is None else s.weights for s in every]
+        )
+
+    def __len__(self) -> int:
+        return len(self._groups.sizes)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._tokens.sizes
+
+    def draft(self, picks: Picks) -> Draft:
+        members, owner = self._groups.of(picks.index)
+        lengths = self.lengths[members]
+        slots = {"marks": self._marks.sizes[members]}
+        if self._predicts:
+            slots["lm"] = lengths - 1
+        return Draft(lengths, lambda some: self._fill(members[some], owner[some]), slots, owner)
+
+    def _fill(self, members: np.ndarray, owner: np.ndarray) -> Sequences:
+        tokens, sequence = self._tokens.of(members)
+        lengths, ids = self.lengths[members], self._ids[tokens]
+        positions = positions_within(lengths)
+        marks, marked = self._marks.of(members)
+        values = {
+            "label": self._labels[marks],
+            "weight": self._weights[marks],
+            "example": owner[marked] + 1,
+        }
+        tables = {"marks": Marks(marked, self._positions[marks], values)}
+        if self._predicts:
+            neighbour = positions + self._predicts
+            at = np.flatnonzero((neighbour >= 0) & (neighbour < lengths[sequence]))
+            # GPT averages within each sequence first, so that a long one counts no more.
+            values = {"label": ids[at + self._predicts], "weight": 1 / (lengths[sequence[at]] - 1)}
+            tables["lm"] = Marks(sequence[at], positions[at], values)
+        return Sequences(ids, positions >= self._second[members][sequence], tables=tables)
+
+
+class _Ranges:
+    """Where each of some lists lies once they are laid end to end."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        self.sizes = np.array(sizes, np.int64)
+        self._starts = np.cumsum(self.sizes) - self.sizes
+
+    def of(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The places of the chosen lists' elements, and which of the chosen each belongs to."""
+        sizes = self.sizes[chosen]
+        whose = np.repeat(np.arange(len(chosen)), sizes)
+        return self._starts[chosen][whose] + positions_within(sizes), whose
+
+
+# MERGED: Overlapping windows over a text that is longer than a model reads.
+
+
+class Window(NamedTuple):
+    """Tokens start to end are read, and the outputs of first to last are kept."""
+
+    start: int
+    end: int
+    first: int
+    last: int
+
+
+def windows(count: int, size: int, stride: int, direction: str) -> list[Window]:
+    """Windows that start `stride` apart and keep each token once, where it sees the most.
+
+    A stride above the size would skip tokens, so it is capped.
+    """
+    stride = min(stride, size)
+    starts = list(range(0, max(count - size, 0) + stride, stride))
+    ends = [min(start + size, count) for start in starts]
+    overlaps = zip(starts[1:], ends, strict=False)
+    cuts = [
+        {"left": end, "right": start}.get(direction, (start + end) // 2) for start, end in overlaps
+    ]
+    return list(map(Window, starts, ends, [0, *cuts], [*cuts, count]))

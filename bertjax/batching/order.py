@@ -1,0 +1,123 @@
+"""Randomness without state: hashes of coordinates, vectorised."""
+
+import bisect
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bertjax.batching.examples import Picks
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+
+
+class Salt(enum.IntEnum):
+    """One for each decision. Stored runs resume on these values, so they never change."""
+
+    ORDER = 1
+    EXAMPLE = 2
+    HOLDOUT = 3
+    SHORT = 4
+    SHORT_LENGTH = 5
+    SPLIT = 6
+    IS_RANDOM = 7
+    PARTNER = 8
+    TARGET_COUNT = 9
+    TARGET = 10
+    DISGUISE = 11
+    REPLACEMENT = 12
+    WINDOW = 13
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    x = (x ^ (x >> np.uint64(30))) * _FIRST
+    x = (x ^ (x >> np.uint64(27))) * _SECOND
+    return x ^ (x >> np.uint64(31))
+
+
+def fold(state: ArrayLike, *coordinates: ArrayLike) -> np.ndarray:
+    """64 well-mixed bits for each element of the broadcast arguments."""
+    hashed = np.atleast_1d(state).astype(np.uint64, copy=False)
+    for coordinate in coordinates:
+        step = _mix((np.atleast_1d(coordinate).astype(np.uint64) + np.uint64(1)) * _GOLDEN)
+        hashed = _mix(hashed + step)
+    return hashed
+
+
+def uniform(hashed: np.ndarray) -> np.ndarray:
+    """Floats in [0, 1)."""
+    return (hashed >> np.uint64(11)) * 2.0**-53
+
+
+def below(hashed: np.ndarray, limit: ArrayLike) -> np.ndarray:
+    """Integers in [0, limit)."""
+    return (hashed % np.asarray(limit).astype(np.uint64)).astype(np.int64)
+
+
+def permute(index: np.ndarray, size: int, key: np.ndarray) -> np.ndarray:
+    """Where `index` goes in a shuffle of range(size), at a cost that does not grow with size.
+
+    A Feistel network shuffles the next power of four; values past `size` go round again.
+    """
+    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    low = np.uint64((1 << int(half)) - 1)
+    value = index.astype(np.uint64)
+    round_keys = np.broadcast_to(fold(key, np.arange(6)[:, None]), (6, len(value)))
+    pending = np.arange(len(value))
+    while len(pending):
+        left, right = value[pending] >> half, value[pending] & low
+        for round_key in round_keys[:, pending]:
+            left, right = right, left ^ (_mix(right + round_key) & low)
+        value[pending] = (left << half) | right
+        pending = pending[value[pending] >= size]
+    return value.astype(np.int64)
+
+
+# MERGED: Which example stands at each place of the endless, shuffled stream that a run reads.
+
+MIXTURE_PERIOD = 2**16
+
+
+class Order:
+    """Interleaves sources by weight. Each is shuffled anew for each of its own epochs."""
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        weights: Sequence[float],
+        seed: int,
+        phase: int = 0,
+        stages: Sequence[int] = (),
+    ) -> None:
+        """`stages` has the place at which each stage begins."""
+        self._stages = stages
+        self._sizes, self._key = sizes, fold(seed, Salt.ORDER, phase)
+        shares = np.asarray(weights, float) / sum(weights)
+        self._turns = np.maximum(1, np.round(shares * MIXTURE_PERIOD)).astype(np.int64)
+        # Each source's turns are spaced evenly through one period, so every batch has the mix.
+        source = np.repeat(np.arange(len(sizes)), self._turns)
+        turn = np.concatenate([np.arange(count) for count in self._turns])
+        by_time = np.argsort((turn + 0.5) / self._turns[source], kind="stable")
+        self._source, self._turn = source[by_time], turn[by_time]
+
+    def picks(self, start: int, count: int) -> list[tuple[int, np.ndarray, Picks]]:
+        """For each source in a stretch of the stream: its number, its places there, its picks."""
+        period, within = np.divmod(np.arange(start, start + count), len(self._source))
+        stage = bisect.bisect(self._stages, start) - 1 if self._stages else None
+        found = []
+        for source in np.unique(self._source[within]).tolist():
+            places = np.flatnonzero(self._source[within] == source)
+            drawn = period[places] * self._turns[source] + self._turn[within[places]]
+            epoch, rank = np.divmod(drawn, self._sizes[source])
+            epoch_key = fold(self._key, source, epoch)
+            index = permute(rank, self._sizes[source], epoch_key)
+            found.append(
+                (
+                    source,
+                    places,
+                    Picks(index, fold(epoch_key, Salt.EXAMPLE, index), epoch_key, stage),
+                )
+            )
+        return found

@@ -1,0 +1,62 @@
+"""One way to turn timings into a speed, for both sides."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bertjax.training.log import read_entries
+
+WARM_UP_STEPS = 2
+
+
+def speed(
+    tokens: ArrayLike,
+    seconds: ArrayLike,
+    warm_up: int,
+    compiling: float = 0.0,
+    examples: ArrayLike | None = None,
+    peak_bytes: int | None = None,
+) -> dict[str, Any]:
+    """The median of real tokens a second, over the rounds after the first `warm_up`."""
+    counts, times = np.asarray(tokens)[warm_up:], np.asarray(seconds)[warm_up:]
+    result = {
+        "tokens": int(counts.sum()),
+        "tokens_per_second": float(np.median(counts / times)),
+        "slowest": float((counts / times).min()),
+        "fastest": float((counts / times).max()),
+        "start_seconds": float(compiling + np.asarray(seconds)[:warm_up].sum()),
+        "peak_bytes": peak_bytes,
+    }
+    if examples is not None:
+        result["examples_per_second"] = float(np.median(np.asarray(examples)[warm_up:] / times))
+    return result
+
+
+def run_speed(run: Path, last_step: int, batch_size: int | None = None) -> dict[str, Any]:
+    """From the log of a run that logged every step."""
+    entries = read_entries(run, last_step)
+    tokens = np.array([entry["tokens"] for entry in entries])
+    seconds = tokens / [entry["tokens_per_second"] for entry in entries]
+    compiling = sum(entry.get("compile_seconds", 0) for entry in entries)
+    mfu = np.median([entry["mfu"] for entry in entries[WARM_UP_STEPS:]])
+    examples = None if batch_size is None else np.full(len(entries), batch_size)
+    return speed(tokens, seconds, WARM_UP_STEPS, compiling, examples) | {"mfu": float(mfu)}
+
+
+# MERGED: The most memory that this process has held, for both sides of `bertjax bench`.
+
+
+def peak_resident_bytes() -> int | None:
+    if sys.platform == "win32":
+        return None
+    if sys.platform == "linux":
+        # Unlike getrusage's, this figure does not start from that of the parent process.
+        found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        return int(found[1]) * 1024 if found else None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

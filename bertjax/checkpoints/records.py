@@ -1,0 +1,231 @@
+"""A run's config.json, and the rule for what may change when it resumes."""
+
+import dataclasses
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bertjax import __version__, upgrades
+from bertjax.config import FinetuneConfig, ModelConfig, PretrainConfig, TaskSpec
+from bertjax.config.fields import Given, flatten, from_record, is_among, with_given, with_values
+from bertjax.errors import UserError
+from bertjax.io import files
+from bertjax.io.models import RUN_KIND, RUN_RECORD
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+VERSION = upgrades.version_of(RUN_KIND)
+# But for skip, which leaves out steps on purpose, these change no weight by more than rounding.
+MAY_CHANGE = (
+    "out",
+    "stop_at",
+    "mesh",
+    "deterministic",
+    "profile",
+    "corpus.workers",
+    "compute",
+    "evaluation",
+    "checkpoint",
+    "log",
+    "hosts",
+    "skip",
+)
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    config: PretrainConfig
+    task: str | None
+    """The class of the user's own task, if there is one."""
+    stores: dict[str, Any]
+    """The token stores that the run reads, with their fingerprints."""
+    models: dict[str, str]
+    """The fingerprint of the model that it began from, if any."""
+    given: dict[str, list[str]]
+    """The settings that the latest command gave, under the name of its preset."""
+
+
+def stored_path(run: Path, store: dict[str, str]) -> Path:
+    """The folder of one of a record's stores."""
+    path = store["path"]
+    return files.any_path(path) if files.is_remote(path) or os.path.isabs(path) else run / path
+
+
+def write_body(folder: Path, command: str, body: dict[str, Any]) -> None:
+    body = {"bertjax": __version__, "command": command, **body}
+    files.confirm_claims()
+    files.write_record(folder / RUN_RECORD, RUN_KIND, VERSION, body)
+
+
+def read_body(folder: Path, command: str | None = None) -> dict[str, Any]:
+    body = files.read_record(folder / RUN_RECORD, RUN_KIND, VERSION)
+    if command not in (None, body["command"]):
+        raise UserError(f"{folder} holds a {body['command']} run. Give {command} another --out.")
+    return body
+
+
+def read_model(folder: Path) -> tuple[ModelConfig, TaskSpec | None]:
+    """A run's architecture and any task that it was fine-tuned for. No other setting is parsed."""
+    body, path = read_body(folder), folder / RUN_RECORD
+    if body["command"] == "finetune":
+        model = from_record(ModelConfig, body["model"], path, "model.")
+        return model, from_record(TaskSpec, body["task"], path, "task.")
+    return from_record(ModelConfig, body["config"].get("model"), path, "model."), None
+
+
+def write_run_record(folder: Path, record: RunRecord) -> None:
+    write_body(folder, "pretrain", dataclasses.asdict(record))
+
+
+def read_run_record(folder: Path) -> RunRecord:
+    body = read_body(folder, "pretrain")
+    config = from_record(PretrainConfig, body["config"], folder / RUN_RECORD)
+    return RunRecord(config, body["task"], body["stores"], body["models"], body["given"])
+
+
+def with_recorded(config: T, given: Given, stored: T, given_then: dict[str, list[str]]) -> T:
+    """`config` with the stored value of each setting that neither command gave.
+
+    So a change to a default, a preset or a recipe does not reach a run that has begun. A setting
+    that only the earlier command gave is left as it is: to drop a flag is to ask for a change.
+    """
+    if given.preset not in given_then:
+        return config
+    # A run's skipped steps add up over its commands.
+    chosen, now = {*given.names, *given_then[given.preset], "skip"}, flatten(config)
+    kept = {k: x for k, x in flatten(stored).items() if k not in chosen and x != now[k]}
+    try:
+        resumed = with_values(config, kept)
+    except UserError:  # They clash with a setting that was changed, which is then refused by name.
+        return config
+    for name, value in kept.items():
+        if now[name] is not None:  # None only leaves the value to a recipe.
+            log.info(f"{name} stays {value!r}, as recorded. Its default is now {now[name]!r}.")
+    return with_given(resumed, *given)
+
+
+def check_resumable(stored: RunRecord, config: PretrainConfig, task: str | None) -> None:
+    before = flatten(stored.config) | {"task": stored.task}
+    refuse_changes(config.out, before, flatten(config) | {"task": task}, MAY_CHANGE)
+
+
+def refuse_changes(
+    out: str, before: dict[str, Any], after: dict[str, Any], may_change: tuple[str, ...]
+) -> None:
+    changed = [
+        name
+        for name in before
+        if not is_among(name, may_change) and _plain(before[name]) != _plain(after[name])
+    ]
+    if not changed:
+        return
+    lines = [f"  {name} was {before[name]!r}, and is now {after[name]!r}" for name in changed]
+    remedy = "Give the earlier values to resume, or another --out for a new run."
+    if "steps" in changed:
+        remedy += " To pause early, use --stop-at; to train further, start a new run from this one."
+    raise UserError("\n".join([f"{out} holds a run with other settings:", *lines, remedy]))
+
+
+def _plain(value: Any) -> Any:
+    """So that data/ and ./data are the same path."""
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    return os.path.normpath(value) if isinstance(value, str) else value
+
+
+# MERGED: A fine-tuning run's config.json and results.json.
+
+RESULTS = "results.json"
+# The files may move, since their content is compared. Evaluation picks the result, so it is fixed.
+FINETUNE_MAY_CHANGE = (*(x for x in MAY_CHANGE if x != "evaluation"), "data", "train", "dev")
+
+
+@dataclass(frozen=True)
+class FinetuneRecord:
+    config: FinetuneConfig
+    """With the recipe's values filled in."""
+    model: ModelConfig
+    task: TaskSpec
+    data: dict[str, dict[str, Any]]
+    """The name, size and fingerprint of the train and the dev set."""
+    models: dict[str, str]
+    """The fingerprints of the models that it began from."""
+    given: dict[str, list[str]]
+    """The settings that the latest command gave, under the name "", since it has no preset."""
+
+
+def write_finetune_record(folder: Path, record: FinetuneRecord) -> None:
+    write_body(folder, "finetune", dataclasses.asdict(record))
+
+
+def read_finetune_record(folder: Path) -> FinetuneRecord:
+    body, path = read_body(folder, "finetune"), folder / RUN_RECORD
+    return FinetuneRecord(
+        from_record(FinetuneConfig, body["config"], path),
+        from_record(ModelConfig, body["model"], path, "model."),
+        from_record(TaskSpec, body["task"], path, "task."),
+        body["data"],
+        body["models"],
+        body["given"],
+    )
+
+
+def write_results(folder: Path, results: dict[str, Any]) -> None:
+    files.write_record(folder / RESULTS, "results", 1, results)
+
+
+def is_finished(folder: Path) -> bool:
+    path = folder / RESULTS
+    return path.exists() and files.read_record(path, "results", 1)["finished"]
+
+
+def check_same_settings(
+    before: FinetuneConfig,
+    after: FinetuneConfig,
+    own_before: str | None,
+    own_after: str | None,
+) -> None:
+    then, now = flatten(before) | {"own task": own_before}, flatten(after) | {"own task": own_after}
+    refuse_changes(after.out, then, now, FINETUNE_MAY_CHANGE)
+
+
+def check_same_data(stored: dict[str, Any], data: dict[str, dict[str, Any]], out: str) -> None:
+    for split, now in data.items():
+        if (then := stored[split])["fingerprint"] != now["fingerprint"]:
+            raise UserError(
+                f"{out} holds a run on other {split} data: {then['n']:,} examples from "
+                f"{then['name']}, which differ from the {now['n']:,} in {now['name']} now. Give "
+                "the same files, --limit and --holdout to resume, or another --out for a new run. "
+                f"If those are unchanged, this bertjax reads {now['name']} differently from the "
+                "one that began the run, and only that one can finish it."
+            )
+
+
+# MERGED: A run's kernels.json: the kernels that it uses at each length of row, and on what.
+
+KERNELS_RECORD, KERNELS_KIND, KERNELS_VERSION = "kernels.json", "kernels", 1
+
+
+def read_kernels(run: Path, length: int, conditions: dict[str, Any]) -> dict[str, str] | None:
+    """The kernel for each operation, if the run has chosen them under these conditions."""
+    entry = _entries(run).get(str(length))
+    return entry["kernels"] if entry and entry["conditions"] == conditions else None
+
+
+def write_kernels(
+    run: Path, length: int, conditions: dict[str, Any], kernels: dict[str, str]
+) -> None:
+    entries = _entries(run) | {str(length): {"conditions": conditions, "kernels": kernels}}
+    files.confirm_claims()
+    files.write_record(run / KERNELS_RECORD, KERNELS_KIND, KERNELS_VERSION, {"lengths": entries})
+
+
+def _entries(run: Path) -> dict[str, Any]:
+    return (
+        files.read_record(run / KERNELS_RECORD, KERNELS_KIND, KERNELS_VERSION)["lengths"]
+        if (run / KERNELS_RECORD).exists()
+        else {}
+    )

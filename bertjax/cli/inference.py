@@ -1,0 +1,219 @@
+"""The commands that use a trained model."""
+
+import contextlib
+import dataclasses
+import importlib
+import logging
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from bertjax.cli.flags import Results, parse
+from bertjax.config import (
+    ExportConfig,
+    Features,
+    GenerateConfig,
+    Sampling,
+    TokenizerConfig,
+    UseConfig,
+)
+from bertjax.config.fields import fields_of
+from bertjax.errors import UserError
+from bertjax.io import files
+from bertjax.terminal import counted
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextFlags:
+    text: str | None = None
+    """One input."""
+    input: str | None = None
+    """A text file with one input a line, or JSONL with a text field."""
+    encoding: str | None = None
+    """The file's encoding. None is UTF-8, or what a byte-order mark says."""
+
+
+def _texts(flags: TextFlags) -> Iterator[str]:
+    from bertjax.io.text import read_inputs
+
+    if (flags.text is None) == (flags.input is None):
+        raise UserError("Give either --text TEXT or --input FILE.")
+    return (
+        iter([flags.text or ""])
+        if flags.input is None
+        else read_inputs(flags.input, flags.encoding)
+    )
+
+
+def _load(flags: UseConfig) -> Any:
+    from bertjax.inference.model import load
+
+    return load(flags.model, **flags.placement)
+
+
+def printable(text: str) -> str:
+    """On a terminal, control characters are spelt out instead of obeyed."""
+    if not sys.stdout.isatty():
+        return text
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def generate(flags: list[str], as_json: bool) -> Results:
+    """Continue text with a GPT."""
+    config = parse("generate", GenerateConfig(), flags)
+    if any("\\n" in stop for stop in config.stop):
+        log.warning("--stop has a backslash and an n. For a newline, write $'\\n' in the shell.")
+
+    import jax
+
+    from bertjax.sharding.hosts import join
+
+    join(config.hosts)
+    alone = jax.process_count() == 1
+    streams = alone and not as_json and config.samples == 1 and config.input is None
+    if alone and config.prompt is None and config.input is None:
+        yield from _converse(config, streams)
+    elif streams:
+        _print_stream(config.prompt or "", _load(config), fields_of(Sampling, config))
+    else:
+        from bertjax import generate as entry_point
+
+        yield from _generations(entry_point.run(config))
+
+
+def _generations(generations: Iterable[Any]) -> Results:
+    for number, each in enumerate(generations, 1):
+        yield vars(each), printable(f"--- {number} ---\n{each.prompt}{each.text}")
+
+
+def _print_stream(prompt: str, model: Any, settings: dict[str, Any]) -> None:
+    for piece in model.stream(prompt, **settings):
+        # The prompt waits for the first piece, so that an error leaves nothing on stdout.
+        print(printable(prompt + piece), end="", flush=True)
+        prompt = ""
+    print(printable(prompt), flush=True)
+
+
+def _converse(config: GenerateConfig, streams: bool) -> Results:
+    model, interactive = _load(config), sys.stdin.isatty()
+    if interactive:
+        print("Type a prompt. Ctrl-C stops a text, and Ctrl-D leaves.", file=sys.stderr)
+    for turn, prompt in enumerate(_typed_lines(interactive)):
+        settings = fields_of(Sampling, config) | {"seed": (config.seed + turn) % 2**32}
+        try:
+            if streams:
+                _print_stream(prompt, model, settings)
+            else:
+                yield from _generations(model.generate([prompt], **settings))
+        except (UserError, KeyboardInterrupt) as error:
+            if not interactive:
+                raise
+            print(f"\n{error}", file=sys.stderr)
+
+
+def _typed_lines(interactive: bool) -> Iterator[str]:
+    if not interactive:
+        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        return
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # Gives input() line editing and a history.
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> " if sys.stdout.isatty() else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FillMaskFlags(TextFlags, UseConfig):
+    top_k: int = 5
+    """Candidates for each mask."""
+
+
+def fill_mask(flags: list[str], as_json: bool) -> Results:
+    """Show a BERT's likeliest tokens for each [MASK]."""
+    options = parse("fill-mask", FillMaskFlags(), flags, fill_mask.__doc__)
+    texts = _texts(options)
+    for masks in _load(options).fill_mask(texts, top_k=options.top_k):
+        lines = ("  ".join(f"{c.token} {c.probability:.1%}" for c in mask) for mask in masks)
+        result = {"masks": [[dataclasses.asdict(c) for c in mask] for mask in masks]}
+        yield result, printable(("\n" if options.input is None else "  |  ").join(lines))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreFlags(TextFlags, UseConfig):
+    stride: int | None = None
+    """Tokens between the starts of a long text's windows. None is half the model's context."""
+    window: bool = False
+    """Let a BERT score a text that is longer than its context. A GPT always does."""
+
+
+def score(flags: list[str], as_json: bool) -> Results:
+    """Give a text's log-probability in nats, or its pseudo-log-likelihood under a BERT."""
+    options = parse("score", ScoreFlags(), flags, score.__doc__)
+    texts = _texts(options)
+    scores = _load(options).score(texts, stride=options.stride, window=options.window)
+    for number, each in enumerate(scores, 1):
+        label = "" if options.input is None else f"{number}: "
+        yield vars(each), f"{label}{each.logprob:.4f} nats over {each.tokens:,} tokens"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedFlags(Features, TextFlags, UseConfig):
+    out: str = ""
+    """The .npy file to write."""
+    overwrite: bool = False
+    """Replace that file if it exists."""
+
+
+def embed(flags: list[str], as_json: bool) -> Results:
+    """Write hidden states as features, for each text, word or token."""
+    options = parse("embed", EmbedFlags(), flags, embed.__doc__)
+
+    from bertjax.inference.features import feature_paths, write_features
+    from bertjax.io.models import model_files
+
+    texts = _texts(options)
+    paths = feature_paths(options.out, options.overwrite, [options.input] if options.input else [])
+    model, chosen = _load(options), Features(**fields_of(Features, options))
+    files.check_inputs_survive(paths, model_files(options.model))
+    embedded = counted(model._embedded(texts, chosen), "inputs")
+    width, indexed = chosen.width(model.config), chosen.level != "text"
+    result = write_features(paths, embedded, width, indexed, options.overwrite)
+    text = "{out}: {shape[0]:,} x {shape[1]:,} from {inputs:,} inputs".format(**result)
+    yield result, text + (f"; {result['index']} gives each one's rows" if result["index"] else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizeFlags(TextFlags):
+    model: str = ""
+    """A run folder, token store, tokenizer, Hugging Face folder or Hub id."""
+
+
+def tokenize(flags: list[str], as_json: bool) -> Results:
+    """Show a text's pieces, ids and offsets. No special tokens are added."""
+    options = parse("tokenize", TokenizeFlags(), flags, tokenize.__doc__)
+    if not options.model:
+        raise UserError("No model was named. Give --model, with a folder or a Hub id.")
+
+    from bertjax.tokenizer.loading import find_tokenizer
+
+    texts, tokenizer = _texts(options), find_tokenizer(options.model, TokenizerConfig())
+    for encoding in map(tokenizer.encode, texts):
+        pieces = [tokenizer.piece(index) for index in encoding.ids]
+        result = {"ids": encoding.ids, "pieces": pieces, "offsets": encoding.offsets}
+        pairs = zip(pieces, encoding.ids, strict=True)
+        yield result, printable("  ".join(f"{piece} {index}" for piece, index in pairs))
+
+
+def export(flags: list[str], as_json: bool) -> Results:
+    """Write a Hugging Face folder, and upload it if asked."""
+    config = parse("export", ExportConfig(), flags, export.__doc__)
+
+    from bertjax import export as entry_point
+
+    result = entry_point.run(config)
+    text = "{out}: {architecture}, {parameters:,} parameters".format(**result)
+    yield result, text + (f", uploaded to {result['url']}" if result["url"] else "")

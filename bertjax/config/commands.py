@@ -1,0 +1,175 @@
+"""The settings of the benchmark."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from bertjax.config.fields import as_tuples, within
+from bertjax.config.inference import UseConfig
+from bertjax.config.training import ClusterConfig, ComputeConfig, HostsConfig
+from bertjax.errors import UserError
+
+Workload = Literal[
+    "gpt2",
+    "gpt2-dropout",
+    "bert-base",
+    "bert-base-512",
+    "mrpc",
+    "sst2",
+    "decode",
+    "decode-batch",
+    "encode",
+    "cache",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchConfig:
+    """What `bertjax bench` times."""
+
+    workloads: tuple[Workload, ...] = get_args(Workload)
+    data: tuple[str, ...] = ("builtin:python-docs",)
+    """The text to work on."""
+    glue: str | None = None
+    """The folder with GLUE's MRPC and SST-2, which the fine-tuning workloads need."""
+    model: str = "google-bert/bert-base-uncased"
+    """The BERT to fine-tune: a Hugging Face folder or a Hub id."""
+    batch_size: int | None = None
+    """Examples in a step, rows to decode or texts to encode. None suits the device."""
+    steps: int | None = None
+    """Timed steps or rounds. None suits the device."""
+    peers: bool = True
+    """Time transformers too, if it is installed."""
+    peer_python: str | None = None
+    """A Python with PyTorch and transformers. None takes launch/local.sh's, or else bertjax's."""
+    compile_peer: bool | None = None
+    """Use torch.compile in the tuned peer. None does on a GPU; on a CPU it takes many minutes."""
+    layers: int | None = None
+    """Fewer layers than the real models have, for a quick look. To fine-tune, give model."""
+    deterministic: bool = False
+    """Train as --deterministic does, to see its cost on a GPU."""
+    compute: ComputeConfig = ComputeConfig()
+    """For bertjax's side alone. Decoding and encoding take only the dtype and the kernels."""
+
+    def __post_init__(self) -> None:
+        within(self, "", "batch_size steps layers", 1)
+
+
+# MERGED: The settings of `bertjax check`.
+
+Group = Literal["devices", "collectives", "kernels", "decoding", "training", "resume"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckConfig:
+    """What `bertjax check` tries on this machine."""
+
+    only: tuple[Group, ...] = get_args(Group)
+    """The groups of checks to run."""
+    folder: str | None = None
+    """Where the trial runs are written, and then removed. Several hosts need one that they share:
+    gs:// or a network file system. None is the system's temporary folder."""
+    timeout_minutes: float = 15.0
+    """A check fails if its process gives no answer for this long."""
+    compute: ComputeConfig = ComputeConfig()
+    """For the trial runs. Decoding takes only the dtype and the kernels."""
+    hosts: ClusterConfig = ClusterConfig()
+
+    def __post_init__(self) -> None:
+        as_tuples(self, "only")
+        within(self, "", "timeout_minutes", 0, ends="()")
+        if not self.only:
+            raise UserError(f"--only names no check. Choose from: {', '.join(get_args(Group))}.")
+
+
+# MERGED: The settings of probe.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeConfig(UseConfig):
+    """Find which layers of a frozen model hold tags, entities, syntax or relations."""
+
+    tasks: tuple[str, ...] = ()
+    """Each is NAME=FOLDER, NAME=FILE or NAME=TRAIN,DEV. NAME is pos, xpos, dependencies, entities
+    or constituents, or any name for edge-probing JSONL."""
+    out: str = ""
+    """The folder for the results and the plot. The same command again resumes."""
+    limit: int | None = None
+    """Train on a sample of this many sentences of each task."""
+    dev_limit: int | None = None
+    """Score a sample of this many sentences of each task."""
+    holdout: float = 0.2
+    """The share of the sentences to score, for a task with no dev file."""
+    unscored: tuple[str, ...] = ()
+    """Labels that F1 leaves out, each as NAME=LABEL, such as relations=Other or roles=R-*."""
+    encoding: str | None = None
+    """The files' encoding, such as cp1252."""
+    states: str | None = None
+    """A folder that keeps the model's states for other runs. None removes them at the end."""
+    normalize: bool | None = None
+    """Give each state a mean of 0 and a variance of 1. None does so for GPT-2 and its like."""
+    width: int = 256
+    """The size of a probe's hidden layer."""
+    dropout: float = 0.1
+    """The rate for that layer."""
+    epochs: float = 3.0
+    """Passes over a task's targets, but from 200 to 10,000 steps."""
+    steps: int | None = None
+    """Steps for every task, in place of epochs."""
+    batch_size: int = 256
+    """Targets in a step."""
+    learning_rate: float = 5e-3
+    """Adam's highest rate. It falls to zero by the last step."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        within(self, "", "limit dev_limit steps batch_size", 1)
+        within(self, "", "width", 2)
+        within(self, "", "holdout", 0, 1, "()")
+        within(self, "", "dropout", 0, 1)
+        within(self, "", "epochs learning_rate", 0, ends="()")
+        within(self, "", "seed", 0, 2**31)
+
+
+# MERGED: The settings of reproduce.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReproduceConfig:
+    """Run what a paper's table needs, and set our values beside the paper's."""
+
+    table: str = ""
+    """A table's name or a TOML file. It may also come first, without the flag."""
+    data: str = ""
+    """The folder that holds the data sets."""
+    out: str = ""
+    """The folder for the runs and the reports. Tables may share one, and then share runs."""
+    rows: tuple[str, ...] = ()
+    """Run only these rows. Any others show what has been run before."""
+    columns: tuple[str, ...] = ()
+    """The same for columns."""
+    download: bool = False
+    """Fetch the freely available sets that are missing, into the data folder."""
+    scale: Literal["paper", "small"] = "paper"
+    """small takes small models, short pretraining, samples of the data and one seed."""
+    limit: int | None = None
+    """Train on, and score, at most this many examples of each set."""
+    steps: int | None = None
+    """The length of any pretraining."""
+    seeds: tuple[int, ...] = ()
+    """The seeds of fine-tuning, in place of the table's."""
+    model: str | None = None
+    """A model of your own, in place of the released ones."""
+    mesh: str = ""
+    """Such as data=2,fsdp=2,tensor=2. Unless named, data takes the devices that are left."""
+    compute: ComputeConfig = ComputeConfig()
+    hosts: HostsConfig = HostsConfig()
+
+    def __post_init__(self) -> None:
+        within(self, "", "limit steps", 1)
+
+    @property
+    def departures(self) -> list[str]:
+        """The flags that make this something other than the paper's experiment."""
+        scale = None if self.scale == "paper" else self.scale
+        given = {"scale": scale, "limit": self.limit, "steps": self.steps, "model": self.model}
+        return [f"--{name} {value}" for name, value in given.items() if value]

@@ -1,1 +1,0 @@
-"""From files to examples to packed rows, in NumPy alone."""

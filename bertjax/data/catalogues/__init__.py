@@ -1,1 +1,0 @@
-"""Data sets by name, from TensorFlow Datasets and the Hugging Face Hub."""

@@ -1,1 +1,0 @@
-"""Labelled examples: named benchmarks and users' own files, in and out."""

@@ -1,1 +1,0 @@
-"""The named benchmarks, in their original files."""

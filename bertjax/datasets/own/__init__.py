@@ -1,1 +1,0 @@
-"""Users' own files: examples to learn from, rows to predict, and predictions."""

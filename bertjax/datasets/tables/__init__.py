@@ -1,1 +1,0 @@
-"""CSV, TSV, JSON and Parquet as rows of cells, in and out."""

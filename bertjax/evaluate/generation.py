@@ -1,0 +1,325 @@
+"""What the model writes after prompts, which are cut to leave it room."""
+
+import hashlib
+import html
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bertjax.batching.order import fold
+from bertjax.config import Reading
+from bertjax.errors import UserError
+from bertjax.evaluate.likelihood import Ending, ending_scores
+from bertjax.evaluate.protocol import Report, Trial, having, numbered_lines, rows
+from bertjax.inference.generation import Generation
+from bertjax.io import text
+from bertjax.io.tables import format_of
+from bertjax.io.text import read_text
+from bertjax.labelled import benchmark
+from bertjax.labelled.benchmark import Part, Split
+from bertjax.labelled.items import Item
+from bertjax.metrics import answer_scores, bleu_scores, coqa_scores, rouge_scores
+from bertjax.terminal import counted
+from bertjax.tokenizer.sentences import ends_with_stop, sentence_starts
+
+GREEDY_LINE = {"temperature": 0.0, "stop": ("\n",)}
+
+
+class Prompt(NamedTuple):
+    text: str
+    """If it is too long, its start is cut."""
+    hint: str | None = None
+    """With this, the text's end is cut instead, and this follows."""
+    group: str = ""
+    """Prompts of a group start alike, so they are batched together and that part is read once."""
+
+
+class Written(NamedTuple):
+    prompts: list[list[int]]
+    generations: list[Generation]
+    report: Report
+
+
+def write(trial: Trial, prompts: Sequence[Prompt], most: int, **sampling: Any) -> Written:
+    """`most` is the protocol's number of new tokens, though never over half the context."""
+    config = trial.config
+    most = config.max_new_tokens or min(most, trial.length // 2)
+    if (room := trial.length - most) < 1:
+        raise UserError(f"--max-new-tokens must leave room for a prompt in {trial.length} tokens.")
+    fitted = [_fitted(trial, prompt, room) for prompt in prompts]
+    ids = [tokens for tokens, _ in fitted]
+    # Prompts of like length waste the least on padding.
+    order = sorted(range(len(ids)), key=lambda at: (prompts[at].group, -len(ids[at])))
+    sampling |= {"max_new_tokens": most, "seed": config.seed, "batch_size": config.batch_size}
+
+    def generations() -> Iterator[Generation]:
+        for _, group in itertools.groupby(order, lambda at: prompts[at].group):
+            yield from trial.model.generate((ids[at] for at in group), **sampling)
+
+    made = dict(zip(order, counted(generations(), f"of {len(ids):,} texts"), strict=True))
+    report = {
+        "length": trial.length,
+        "cut": sum(cut for _, cut in fitted),
+        "max_new_tokens": most,
+        "unfinished": sum(each.finish == "length" for each in made.values()),
+    }
+    return Written(ids, [made[at] for at in range(len(ids))], report)
+
+
+def _fitted(trial: Trial, prompt: Prompt, room: int) -> tuple[list[int], bool]:
+    """Its tokens, and whether any were cut."""
+    ids, hint = trial.encode(prompt.text), trial.encode(prompt.hint or "")
+    kept = ids if prompt.hint is None else ids[: max(0, room - len(hint))] + hint
+    return kept[-room:], len(ids) + len(hint) > room
+
+
+def sentences(text: str) -> list[str]:
+    """A line's end also ends a sentence."""
+    starts = [*sentence_starts(text, wrapped=False), len(text)]
+    return [text[start:end].strip() for start, end in itertools.pairwise(starts)]
+
+
+# MERGED: Answering questions: about a passage in CoQA, and from memory in Natural Questions.
+
+CONFIDENT_SHARE = 0.01
+EXAMPLE_ANSWERS = (
+    ("what is the capital city of portugal", "Lisbon"),
+    ("who painted the girl with a pearl earring", "Johannes Vermeer"),
+    ("when did the first modern olympics open", "1896"),
+    ("how many strings does a cello have", "four"),
+    ("which river flows through budapest", "the Danube"),
+)
+
+
+def read_coqa(path: Path, split: Split, encoding: str | None) -> list[Item]:
+    """An item is a turn. Its texts are the story and the dialogue up to its answer."""
+    items = []
+    for place, row in rows(path, encoding, story=str, questions=list, answers=list):
+        more = row.get("additional_answers") or {}
+        lists = [row["questions"], row["answers"], *(more.values() if type(more) is dict else [0])]
+        if any(not isinstance(turns, list) or len(turns) != len(lists[0]) for turns in lists):
+            raise UserError(f"{place} should have an answer to each question. Mend or remove it.")
+        dialogue = ""
+        for turn in zip(*lists, strict=True):
+            question, *answers = (_said(each, place) for each in turn)
+            dialogue += f"\nQ: {question}\nA:"
+            items.append(Item((row["story"].strip(), dialogue), tuple(answers)))
+            dialogue += f" {answers[0]}"
+    return items
+
+
+def _said(turn: Any, place: str) -> str:
+    return having(turn, f"Each turn of {place}", input_text=str)["input_text"].strip()
+
+
+def score_coqa(trial: Trial, items: Sequence[Item]) -> Report:
+    prompts = [Prompt("\n".join(item.texts), group=item.texts[0]) for item in items]
+    written = write(trial, prompts, 32, **GREEDY_LINE)
+    texts = [each.text.strip() for each in written.generations]
+    return {**coqa_scores([item.label for item in items], texts), **written.report, "texts": texts}
+
+
+def read_natural(path: Path, split: Split, encoding: str | None) -> list[Item]:
+    items = []
+    for place, row in rows(path, encoding, question=str, answer=list):
+        if not row["answer"]:
+            raise UserError(f"{place} has no answer. Mend or remove it.")
+        items.append(Item((row["question"].strip(),), tuple(map(str, row["answer"]))))
+    return items
+
+
+def score_natural(trial: Trial, items: Sequence[Item]) -> Report:
+    """The model's confidence is the probability of all that it wrote, with the line's end."""
+    asked = [item.texts[0].removesuffix("?") for item in items]
+    examples = [pair for pair in EXAMPLE_ANSWERS if pair[0] not in map(str.lower, asked)]
+    start = "".join(f"Q: {question}?\nA: {answer}\n" for question, answer in examples)
+    written = write(trial, [Prompt(f"{start}Q: {q}?\nA:") for q in asked], 16, **GREEDY_LINE)
+    pairs = zip(written.prompts, written.generations, strict=True)
+    scores = ending_scores(trial, [Ending(ids + new.ids, len(ids)) for ids, new in pairs])
+    texts = [each.text.strip() for each in written.generations]
+    ranked = sorted(range(len(items)), key=lambda at: -scores[at].sum())
+    confident = ranked[: math.ceil(CONFIDENT_SHARE * len(items))]
+
+    def exact_match(chosen: list[int]) -> float:
+        gold = [items[at].label for at in chosen]
+        return answer_scores(gold, [texts[at] for at in chosen])["exact_match"]
+
+    return {
+        "exact_match": exact_match(ranked),
+        "confident_exact_match": exact_match(confident),
+        "confident": len(confident),
+        "examples": len(examples),
+        **written.report,
+        "texts": texts,
+    }
+
+
+# MERGED: Ten samples of a story, from a prompt like the paper's about unicorns.
+
+SAMPLES = 10
+PROMPT = (
+    "Surveyors mapping a flooded salt mine in northern Chile have come upon a colony of otters "
+    "that keeps a library. Stranger still, the animals insisted on seeing the team's membership "
+    "cards before they would let anyone in."
+)
+OWN_ITEMS = (Item((PROMPT,)),) * SAMPLES
+
+
+def read_story(path: Path, split: Split, encoding: str | None) -> list[Item]:
+    """The whole file is the prompt."""
+    return [Item((text.read_text(str(path), encoding).strip(),))] * SAMPLES
+
+
+def score_story(trial: Trial, items: Sequence[Item]) -> Report:
+    written = write(trial, [Prompt(item.texts[0]) for item in items], 256, top_k=40)
+    texts = [each.text for each in written.generations]
+    return {
+        **written.report,
+        "seed": trial.config.seed,
+        "prompt": items[0].texts[0],
+        "texts": texts,
+    }
+
+
+# MERGED: CNN and Daily Mail: summaries after "TL;DR:", and the paper's three baselines.
+
+HINTS = {"tldr": "\nTL;DR:", "no-hint": ""}
+VARIANTS = (*HINTS, "random-3", "lead-3")
+SENTENCES = 3
+
+
+def read_summaries(path: Path, split: Split, encoding: str | None) -> list[Item]:
+    """A table, or the list of a split's addresses, whose hashes name the .story files."""
+    if format_of(str(path), Reading(encoding=encoding)) != "text":
+        table = rows(path, encoding, article=str, highlights=str)
+        return [Item((row["article"].strip(),), row["highlights"].strip()) for _, row in table]
+    near = (path.parent, path.absolute().parent.parent)
+    homes = [home / site / "stories" for home in near for site in ("cnn", "dailymail")]
+    lines = (pair for pair in numbered_lines(path, encoding) if pair[1].strip())
+    return [_story(homes, place, address.strip(), encoding) for place, address in lines]
+
+
+def _story(homes: list[Path], place: str, address: str, encoding: str | None) -> Item:
+    name = hashlib.sha1(address.encode(), usedforsecurity=False).hexdigest() + ".story"
+    places = (home / f"{name}{end}" for end in ("", ".gz") for home in homes)
+    if (file := next(filter(Path.is_file, places), None)) is None:
+        raise UserError(
+            f"{place} should be the address of a story, but there is no {name} in cnn/stories or "
+            "dailymail/stories beside the list or its folder. Unpack both there, or give a table."
+        )
+    article, *highlights = read_text(str(file), encoding).split("@highlight")
+    if not highlights:
+        raise UserError(f"{file} has no @highlight. Copy or download it again.")
+    return Item((_joined(article),), "\n".join(map(_joined, highlights)))
+
+
+def _joined(text: str) -> str:
+    """Captions and highlights have no full stop. See et al. (2017) add one, and so does this."""
+    lines = filter(None, map(str.strip, text.splitlines()))
+    return " ".join(line if ends_with_stop(line) else f"{line} ." for line in lines)
+
+
+def score_summaries(trial: Trial, items: Sequence[Item]) -> Report:
+    texts, report = [item.texts[0] for item in items], {}
+    if trial.variant in HINTS:
+        written = write(trial, [Prompt(text, HINTS[trial.variant]) for text in texts], 100, top_k=2)
+        texts, report = [each.text for each in written.generations], written.report
+    split = list(map(sentences, texts))
+    if trial.variant == "random-3":
+        split = [_drawn(each, trial.config.seed, number) for number, each in enumerate(split)]
+    texts = ["\n".join(each[:SENTENCES]) for each in split]
+    seed = {} if trial.variant == "lead-3" else {"seed": trial.config.seed}
+    return {**rouge_scores([item.label for item in items], texts), **report, **seed, "texts": texts}
+
+
+def _drawn(every: list[str], seed: int, number: int) -> list[str]:
+    chosen = np.argsort(fold(seed, number, np.arange(len(every))))[:SENTENCES]
+    return [every[at] for at in sorted(chosen)]
+
+
+# MERGED: WMT-14 between English and French, after example pairs written "source = target".
+
+EXAMPLE_TRANSLATIONS = (
+    {
+        "en": "The city council approved the new budget on Tuesday.",
+        "fr": "Le conseil municipal a approuvé le nouveau budget mardi.",
+    },
+    {
+        "en": '"We do not know when the road will reopen," said the mayor.',
+        "fr": '"Nous ne savons pas quand la route rouvrira", a déclaré le maire.',
+    },
+    {
+        "en": "Prices rose by 3% last year, but wages did not change.",
+        "fr": "Les prix ont augmenté de 3 % l'an dernier, mais les salaires n'ont pas changé.",
+    },
+    {
+        "en": "Why are young people leaving the country?",
+        "fr": "Pourquoi les jeunes quittent-ils le pays ?",
+    },
+    {
+        "en": "According to the police, two men were arrested near the station.",
+        "fr": "Selon la police, deux hommes ont été arrêtés près de la gare.",
+    },
+    {
+        "en": "She has worked in this school for ten years.",
+        "fr": "Elle travaille dans cette école depuis dix ans.",
+    },
+)
+_NAME = re.compile(r"(.*?)(-src|-ref)?\.(?:en|fr)(\.sgm)?(?:\.\w+)?")
+_DOCUMENT = re.compile(r'<doc\b[^>]*\bdocid="([^"]*)"', re.IGNORECASE)
+_SEGMENT = re.compile(r'<seg id="?(\d+)"?\s*>(.*)</seg>', re.IGNORECASE)
+
+
+def read_translation(
+    source: str, target: str, path: Path, split: Split, encoding: str | None
+) -> list[Item]:
+    """`path` is the file of either language, and the other lies beside it."""
+    if not (name := _NAME.fullmatch(path.name)):
+        raise UserError(f"{path} should be named like newstest2014.en, or NAME-src.en.sgm.")
+
+    def side(language: str, *roles: str) -> tuple[Path, dict[object, str]]:
+        names = (f"{name[1]}{role if name[2] else ''}.{language}{name[3] or ''}" for role in roles)
+        part = Part(tuple(names))
+        if not (found := benchmark.find_part(path.parent, part)):
+            raise UserError(f"{path} needs {part.files[0]} beside it. Put both in one folder.")
+        file = benchmark.choose(found[""], part, split)
+        return file, _segments(file, bool(name[3]), encoding)
+
+    (first, sources), (second, targets) = side(source, "-src", "-ref"), side(target, "-ref", "-src")
+    if sources.keys() != targets.keys():
+        raise UserError(
+            f"The {len(sources):,} sentences of {first} do not pair off with the "
+            f"{len(targets):,} of {second}. Give the original files."
+        )
+    return [Item((text,), targets[key]) for key, text in sources.items()]
+
+
+def _segments(path: Path, is_sgml: bool, encoding: str | None) -> dict[object, str]:
+    """Each sentence, by its line or by its document and number."""
+    lines = [line.strip() for _, line in numbered_lines(path, encoding)]
+    if not is_sgml:
+        return {number: line for number, line in enumerate(lines) if line}
+    segments: dict[object, str] = {}
+    document = ""
+    for line in lines:
+        if found := _DOCUMENT.search(line):
+            document = found[1]
+        if found := _SEGMENT.search(line):
+            segments[document, found[1]] = html.unescape(found[2].strip())
+    return segments
+
+
+def score_translation(source: str, target: str, trial: Trial, items: Sequence[Item]) -> Report:
+    scored = {text for item in items for text in (item.texts[0], item.label)}
+    examples = [pair for pair in EXAMPLE_TRANSLATIONS if scored.isdisjoint(pair.values())]
+    start = "".join(f"{pair[source]} = {pair[target]}\n" for pair in examples)
+    prompts = [Prompt(f"{start}{item.texts[0]} =") for item in items]
+    written = write(trial, prompts, 128, **GREEDY_LINE)
+    texts = ["".join(sentences(each.text)[:1]) for each in written.generations]
+    scores = bleu_scores([item.label for item in items], texts)
+    return {**scores, "examples": len(examples), **written.report, "texts": texts}

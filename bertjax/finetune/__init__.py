@@ -1,0 +1,176 @@
+"""Fine-tuning: from a model and labelled data to a run folder. The same config again resumes."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from bertjax import __version__
+from bertjax.checkpoints import records
+from bertjax.checkpoints.pretrained import (
+    Pretrained,
+    check_vocabulary,
+    of_models,
+    open_pretrained,
+    warn_if_changed,
+)
+from bertjax.checkpoints.records import FinetuneRecord
+from bertjax.checkpoints.saving import check_never_saved
+from bertjax.checkpoints.steps import check_path, saved_steps
+from bertjax.config import FinetuneConfig, TokenizerConfig
+from bertjax.config.fields import checked, flatten, given_settings
+from bertjax.errors import UserError
+from bertjax.finetune import recipes
+from bertjax.finetune.data import Splits, read_splits, training_batches, training_examples
+from bertjax.finetune.dev_scores import Judge
+from bertjax.finetune.model import (
+    open_partner,
+    plan_task,
+    starting_point,
+    with_class_weights,
+    with_earlier_head,
+    with_partner,
+)
+from bertjax.finetune.recipes import resumed_config
+from bertjax.finetune.sweep import run_sweep
+from bertjax.io import files
+from bertjax.io.models import RUN_KIND, RUN_OUTPUTS, RUN_RECORD, locate, model_files
+from bertjax.kernels.hardware import keep_freed_memory
+from bertjax.sharding import hosts
+from bertjax.sharding.hosts import join
+from bertjax.sharding.mesh import make_mesh
+from bertjax.tasks.kinds import make_task
+from bertjax.tasks.labelled import MARKERS, Setting, TaskClass, reads_like_bert
+from bertjax.tasks.tuning import Tuning
+from bertjax.terminal import show_log
+from bertjax.tokenizer.loading import find_tokenizer, load_tokenizer
+from bertjax.tokenizer.tokenizer import with_control_tokens
+from bertjax.training.loop import Phase, train
+from bertjax.training.state import abstract_state, describe, latest_state, new_state
+
+__all__ = ["run"]
+
+log = logging.getLogger("bertjax.finetune")
+
+
+def run(config: FinetuneConfig, task: TaskClass | None = None) -> dict[str, Any]:
+    """Returns the best checkpoint's scores. `task` is a class of your own, which then stands in
+    for the kind that config.task names and whose files it reads."""
+    show_log()
+    config = checked(config)
+    keep_freed_memory()
+    check_path(files.output_path(config.out, bucket=True))
+    if not config.model:
+        raise UserError("No model was named. Give --model, with a folder or a Hub id.")
+    join(config.hosts)
+    config = resumed_config(config)
+    splits = read_splits(config)
+    hosts.check_alike(flatten(config) | splits.record | {"bertjax": __version__})
+    one = functools.partial(_run, splits, task)
+    return run_sweep(config, _name(task), splits.record, one) if config.sweep.is_on else one(config)
+
+
+def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[str, Any]:
+    folder, mesh = files.output_path(config.out, bucket=True), make_mesh(config.mesh)
+    with hosts.claim_shared_folder(folder, RUN_KIND, RUN_RECORD):
+        resumes = hosts.on_leader(lambda: bool(saved_steps(folder)))
+        settle = functools.partial(_resume if resumes else _begin, config, splits, own, folder)
+        record, initial = hosts.leader_first(settle)
+        hosts.check_alike({"the step of --model": initial and initial.step})
+        hosts.on_leader(lambda: records.write_finetune_record(folder, record))
+        config, model, spec = record.config, record.model, record.task
+
+        task = make_task(Setting(spec, model, load_tokenizer(folder / "tokenizer")), own)
+        tuning, judge = Tuning(task), Judge(config, task, own, splits, mesh)
+        examples = training_examples(task, splits.train)
+        settings = recipes.training_config(config, model, spec, len(examples))
+        batches = training_batches(settings, examples, spec.length, mesh)
+        like = abstract_state(model, tuning, mesh, recipes.frozen_parts(config, model))
+        describe(like, mesh)
+        if resumes:
+            start, state = latest_state(folder, like)
+            log.info(f"{folder} has reached step {start:,} of {settings.steps:,}.")
+        else:
+            start, state = 0, new_state(model, tuning, like, config.seed, initial)
+        if config.evaluation.metric or own:
+            judge.check_metric(state.params)
+        phases = [Phase(range(settings.steps), batches, judge)]
+        last = train(settings, tuning, mesh, phases, state, folder, start, judge.selection)
+
+        paused = config.stop_at is not None and config.stop_at <= last["step"] < settings.steps
+        result = {"out": str(folder), "task": config.task} | judge.final(folder, like.params, start)
+        result |= {"last_step": last["step"], "steps": settings.steps, "finished": not paused}
+        hosts.on_leader(lambda: records.write_results(folder, result))
+        return result
+
+
+def _begin(
+    config: FinetuneConfig, splits: Splits, own: TaskClass | None, folder: Path
+) -> tuple[FinetuneRecord, Pretrained | None]:
+    if hosts.is_leader():
+        check_never_saved(folder)
+        _check_inputs_survive(config, folder)
+    location, given = locate(config.model), given_settings(config).as_record()
+    pretrained = open_pretrained(location)
+    tokenizer = find_tokenizer(str(location.path), TokenizerConfig())
+    check_vocabulary(pretrained.model.vocab_size or 0, tokenizer)
+    known, known_as = tokenizer.vocab_size, tokenizer.fingerprint
+    markers: tuple[int, ...] = ()
+    if splits.subject.kind != "lm" and not reads_like_bert(pretrained.model, tokenizer):
+        tokenizer, markers = with_control_tokens(tokenizer, MARKERS)
+    model = dataclasses.replace(
+        pretrained.model,
+        vocab_size=max(pretrained.model.vocab_size or 0, tokenizer.vocab_size),
+        dropout=0.0 if config.freeze_encoder else config.dropout,
+        attention_dropout=0.0 if config.freeze_encoder else config.attention_dropout,
+    )
+    config = recipes.with_recipe(config, splits, model, markers)
+    spec = plan_task(config, splits, model, markers, _name(own))
+    continued, initial = None, None
+    if config.from_scratch:
+        log.info(f"The architecture and tokenizer are those of {config.model}, but no weights.")
+    else:
+        continued = with_earlier_head(spec, pretrained.spec, splits.train)
+        new_ids = range(known, tokenizer.vocab_size)
+        initial = starting_point(pretrained, model, new_ids, bool(continued), config.seed)
+        if config.head.partner and not continued:
+            partner = open_partner(config.head.partner, pretrained.model, known_as)
+            initial = with_partner(
+                initial, starting_point(partner, model, new_ids, False, config.seed)
+            )
+    spec = with_class_weights(continued or spec, config.class_weights, splits.train)
+    models = {}
+    if hosts.is_leader():
+        # A head that is continued brings its partner's weights with it.
+        models = of_models(config.model, None if continued else config.head.partner)
+        with files.atomic_folder(folder / "tokenizer") as draft:
+            tokenizer.save(draft)
+    return FinetuneRecord(config, model, spec, splits.record, models, given), initial
+
+
+def _check_inputs_survive(config: FinetuneConfig, folder: Path) -> None:
+    # A folder of data may hold the run, so only files are listed.
+    named = [path for path in (config.data, config.train, config.dev) if path]
+    data = [path for path in named if not os.path.isdir(os.path.expanduser(path))]
+    models = (model_files(name) for name in (config.model, config.head.partner) if name)
+    written = [folder / name for name in (*RUN_OUTPUTS, "tokenizer")]
+    files.check_inputs_survive(written, itertools.chain(data, *models))
+
+
+def _resume(
+    config: FinetuneConfig, splits: Splits, own: TaskClass | None, folder: Path
+) -> tuple[FinetuneRecord, None]:
+    record, given = records.read_finetune_record(folder), given_settings(config).as_record()
+    config = recipes.with_recipe(config, splits, record.model, record.task.markers)
+    records.check_same_settings(record.config, config, record.task.own_task, _name(own))
+    records.check_same_data(record.data, splits.record, config.out)
+    if hosts.is_leader():
+        warn_if_changed(record.models, config.out)
+    return dataclasses.replace(record, config=config, given=given), None
+
+
+def _name(own: TaskClass | None) -> str | None:
+    return None if own is None else getattr(own, "__name__", type(own).__name__)

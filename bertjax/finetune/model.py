@@ -1,0 +1,228 @@
+"""Decides what the fine-tuned model will be: its labels, its head and how it reads."""
+
+import collections
+import dataclasses
+import logging
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from bertjax.checkpoints.pretrained import Pretrained, open_pretrained
+from bertjax.config import (
+    ARCHITECTURE,
+    FinetuneConfig,
+    HeadConfig,
+    ModelConfig,
+    TaskSpec,
+    TokenizerConfig,
+)
+from bertjax.errors import UserError, suggestion
+from bertjax.finetune.data import Splits
+from bertjax.inference.predicting import with_windowing
+from bertjax.labelled.items import Dataset, label_key, model_name
+from bertjax.tasks.task import Params
+from bertjax.tokenizer.loading import find_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def plan_task(
+    config: FinetuneConfig,
+    splits: Splits,
+    model: ModelConfig,
+    markers: tuple[int, ...],
+    own: str | None,
+) -> TaskSpec:
+    """`config` has been through with_recipe."""
+    train, (kind, benchmark) = splits.train, (splits.subject.kind, splits.subject.benchmark)
+    unanswerable = kind == "span" and not all(item.label for item in train.items)
+    spec = TaskSpec(
+        kind=kind,
+        labels=train.labels if kind in ("classify", "multilabel", "tag") else (),
+        head=config.head,
+        benchmark=benchmark.name if benchmark else None,
+        own_task=own,
+        texts=len(train.items[0].texts),
+        read_as=train.read_as,
+        markers=markers,
+        both_orders=bool(config.both_orders),
+        threshold=0.0 if unanswerable else None,
+        lm_weight=config.lm_weight or 0.0,
+    )
+    if kind == "regress" and not benchmark:
+        # A head that starts near zero would spend the whole run on reaching prices or years.
+        values = np.array([item.label for item in train.items])
+        spec = dataclasses.replace(
+            spec, shift=float(values.mean()), scale=float(values.std()) or 1.0
+        )
+    _check(config, spec, model, train)
+    return with_windowing(spec, config, model)
+
+
+def _check(config: FinetuneConfig, spec: TaskSpec, model: ModelConfig, train: Dataset) -> None:
+    kind, count = spec.kind, model.layers
+    if kind in ("classify", "tag") and len(spec.labels) < 2:
+        raise UserError(f"{train.name} has only the label {spec.labels[0]}. Give at least two.")
+    if kind == "lm" and model.direction != "left":
+        raise UserError(
+            f"--task lm needs a left-to-right model, and {config.model} is none. To train a BERT "
+            "further on your text, use pretrain --init."
+        )
+    if kind == "lm" and (config.freeze_encoder or spec.lm_weight or not spec.head.is_plain):
+        raise UserError(
+            "--task lm has no head, so leave out --head, --freeze-encoder, --lm-weight."
+        )
+    if kind == "lm" and config.freeze == count:
+        raise UserError(f"--task lm has no head, so --freeze {count} leaves nothing to train.")
+    undropped = kind == "lm" or (kind == "span" and spec.head.kind == "linear")
+    if undropped and not spec.own_task and spec.head.dropout not in (0, HeadConfig.dropout):
+        raise UserError(f"This {kind} task's head has no dropout. Leave out --head.dropout.")
+    if spec.head.partner and config.from_scratch:
+        raise UserError("--from-scratch takes no weights, so leave out --head.partner.")
+    if spec.lm_weight and model.direction == "both":
+        raise UserError("--lm-weight is for a GPT: a BERT sees the tokens that it would predict.")
+    if spec.head.partner and (
+        model.direction != "left" or config.freeze_encoder or config.freeze is not None
+    ):
+        raise UserError("--head.partner is for a left-to-right model with nothing frozen.")
+    pairs = kind in ("classify", "multilabel", "regress") and spec.texts == 2
+    if spec.both_orders and (model.direction == "both" or not pairs):
+        raise UserError("--both-orders is for a GPT, on pairs of texts. Leave it out.")
+    if not all(-count - 1 <= layer <= count for layer in spec.head.layers):
+        raise UserError(
+            f"head.layers is {list(spec.head.layers)}, but the model has 0 (the embeddings) to "
+            f"{count}, or -1 (the last) to {-count - 1}."
+        )
+    if (config.freeze or 0) > count:
+        raise UserError(f"--freeze is {config.freeze}, and the model has {count} layers.")
+
+
+def with_class_weights(spec: TaskSpec, wanted: tuple[str, ...], train: Dataset) -> TaskSpec:
+    if not wanted:
+        return spec
+    if not spec.labels:
+        raise UserError(f"--class-weights needs classes, and a {spec.kind} task has none.")
+    weights = _balanced(spec, train) if wanted == ("balanced",) else _named(spec, wanted)
+    shown = ", ".join(f"{label} {weight:.3g}" for label, weight in weights.items())
+    log.info(f"Class weights: {shown}.")
+    return dataclasses.replace(spec, class_weights=tuple(weights.values()))
+
+
+def _balanced(spec: TaskSpec, train: Dataset) -> dict[str, float]:
+    each = ([item.label] if spec.kind == "classify" else item.label for item in train.items)
+    counts = collections.Counter(label for labels in each for label in labels)
+
+    def weight(count: int) -> float:
+        if spec.kind == "multilabel":
+            return (len(train.items) - count) / count or 1.0
+        return counts.total() / len(counts) / count
+
+    return {label: weight(counts[label]) if counts[label] else 1.0 for label in spec.labels}
+
+
+def _named(spec: TaskSpec, wanted: tuple[str, ...]) -> dict[str, float]:
+    weights, by_key = dict.fromkeys(spec.labels, 1.0), {label_key(x): x for x in spec.labels}
+    for entry in wanted:
+        name, _, number = entry.rpartition("=")
+        try:
+            weight = float(number)
+        except ValueError:
+            weight = math.nan
+        if not name or not 0 <= weight < math.inf:
+            raise UserError(f"Cannot read the class weight {entry}. Give balanced, or LABEL=2.5.")
+        if (label := name if name in weights else by_key.get(label_key(name))) is None:
+            raise UserError(f"There is no label {name} to weigh. {suggestion(name, spec.labels)}")
+        weights[label] = weight
+    return weights
+
+
+# MERGED: What a fine-tuning run takes over from the model that it starts with.
+
+
+def with_earlier_head(spec: TaskSpec, earlier: TaskSpec | None, train: Dataset) -> TaskSpec | None:
+    """The task in the terms of a head that the model has already, if that head can serve it."""
+    if earlier is None or spec.kind == "lm":
+        return None
+    shapes = [
+        (each.kind, each.markers, each.own_task, dataclasses.replace(each.head, dropout=0))
+        for each in (spec, earlier)
+    ]
+    ours = {model_name(label, train, earlier.labels): label for label in spec.labels}
+    labels = tuple(ours.get(name, name) for name in earlier.labels)
+    # A small sample may well lack one of a tagger's tags; other labels mean another task.
+    spare = set(labels) - set(spec.labels) if spec.kind != "tag" else set()
+    in_range = (
+        abs(earlier.shift - spec.shift) <= spec.scale and 0.5 <= earlier.scale / spec.scale <= 2
+    )
+    if (
+        shapes[0] != shapes[1]
+        or not in_range
+        or spare
+        or None in ours
+        or len(ours) < len(spec.labels)
+    ):
+        log.info(f"The model's {earlier.kind} head is for another task, so it is left behind.")
+        return None
+    log.info(f"The model's {earlier.kind} head suits this task, and is trained further.")
+    return dataclasses.replace(spec, labels=labels, shift=earlier.shift, scale=earlier.scale)
+
+
+def starting_point(
+    pretrained: Pretrained, model: ModelConfig, new_ids: range, keeps_head: bool, seed: int
+) -> Pretrained:
+    """The weights to start from, with an embedding for each of the tokenizer's `new_ids`."""
+
+    def heads(like: Params) -> list[str]:
+        return [name for name in pretrained.heads(like) if keeps_head or name == "pooler"]
+
+    def grown(table_VD: Any) -> Any:
+        # Around the mean, since GPT-2 would give a row near zero all of the probability.
+        noise = jax.random.normal(jax.random.key(seed), (len(new_ids), model.hidden))
+        rows = table_VD[: new_ids.start].mean(0) + model.init_std * noise
+        return jax.numpy.concatenate([table_VD[: new_ids.start], rows, table_VD[new_ids.stop :]])
+
+    def load(like: Params) -> Params:
+        wanted, stored = like["encoder"]["embeddings"]["tokens"], jax.tree.map(lambda x: x, like)
+        stored["encoder"]["embeddings"]["tokens"] = jax.ShapeDtypeStruct(
+            (pretrained.model.vocab_size, model.hidden),
+            wanted.dtype,
+            sharding=wanted.sharding.update(spec=jax.P()),
+        )
+        params = pretrained.load(stored)
+        tables = params["encoder"]["embeddings"]
+        tables["tokens"] = jax.jit(grown, out_shardings=wanted.sharding)(tables["tokens"])
+        return params
+
+    return dataclasses.replace(pretrained, heads=heads, load=load if new_ids else pretrained.load)
+
+
+def open_partner(name: str, model: ModelConfig, tokenizer: str) -> Pretrained:
+    """`tokenizer` is the fingerprint of the model's."""
+    partner, wanted = open_pretrained(name), dataclasses.replace(model, direction="right")
+    for field in ARCHITECTURE:
+        if (found := getattr(partner.model, field)) != (needed := getattr(wanted, field)):
+            raise UserError(
+                f"The partner {name} has model.{field} {found}, and needs {needed}. "
+                "Pretrain it as the model was, but with --model.direction right."
+            )
+    if find_tokenizer(name, TokenizerConfig()).fingerprint != tokenizer:
+        raise UserError(
+            f"The partner {name} has another tokenizer. Pretrain both on one token store."
+        )
+    return partner
+
+
+def with_partner(initial: Pretrained, partner: Pretrained) -> Pretrained:
+    """The partner's encoder is stored as one of the model's heads."""
+
+    def load(like: Params) -> Params:
+        heads = dict(like["heads"])
+        second = partner.load({"encoder": heads.pop("partner"), "heads": {}})["encoder"]
+        params = initial.load(like | {"heads": heads})
+        return params | {"heads": params["heads"] | {"partner": second}}
+
+    return dataclasses.replace(
+        initial, heads=lambda like: [*initial.heads(like), "partner"], load=load
+    )

@@ -1,0 +1,172 @@
+"""A run for each setting and seed, in one folder, and the choice among them."""
+
+import dataclasses
+import itertools
+import logging
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bertjax.checkpoints import pretrained
+from bertjax.checkpoints.records import check_same_data, check_same_settings
+from bertjax.checkpoints.steps import holds_checkpoints
+from bertjax.config import FinetuneConfig, SweepConfig
+from bertjax.config.fields import from_record, given_settings
+from bertjax.errors import DivergedError, UserError
+from bertjax.finetune.recipes import with_earlier_recipe
+from bertjax.inference.predicting import metrics_of
+from bertjax.io import files
+from bertjax.io.models import SWEEP_KIND, SWEEP_RECORD, SWEEP_VERSION
+from bertjax.sharding import hosts
+from bertjax.training.log import Selection
+
+log = logging.getLogger(__name__)
+
+PAPER = SweepConfig(learning_rates=(5e-5, 3e-5, 2e-5), batch_sizes=(16, 32), epochs=(2, 3, 4))
+Result = dict[str, Any]
+
+
+def run_sweep(
+    config: FinetuneConfig, own: str | None, data: Result, run: Callable[[FinetuneConfig], Result]
+) -> Result:
+    """The best setting has the best mean. Its best seed is what the folder stands for."""
+    folder, grid = files.output_path(config.out, bucket=True), _grid(config)
+    seeds = tuple(dict.fromkeys(config.sweep.seeds or [config.seed]))
+    with hosts.claim_shared_folder(folder, SWEEP_KIND, SWEEP_RECORD):
+        results, models = hosts.on_leader(lambda: _earlier(folder, config, own, data))
+        record: Result = {"config": dataclasses.asdict(config), "own_task": own}
+        record["given"] = given_settings(config).as_record()
+        record |= {"data": data, "models": models, "results": results}
+        config = with_earlier_recipe(config, folder)
+        settings: list[Result] = []
+        for number, setting in enumerate(grid):
+            names = [_name(setting | {"seed": seed}) for seed in seeds]
+            for place, (name, seed) in enumerate(zip(names, seeds, strict=True), 1):
+                if name not in results:
+                    log.info(
+                        f"Run {number * len(seeds) + place} of {len(grid) * len(seeds)}: {name}"
+                    )
+                    record["models"] = _same_models(config, record["models"])
+                    _write(folder, record)
+                    results[name] = _attempt(run, _one(config, setting, seed, folder / name))
+                    _write(folder, record)
+            settings.append(setting | _summary(names, results))
+            if config.sweep.keep == "best" and hosts.is_leader():
+                _prune(folder, settings, results)
+        if (best := _best_run(settings, results)) is None:
+            raise DivergedError("Every setting had a run that diverged. Try lower learning rates.")
+        record |= {"settings": settings, "best": best}
+        _write(folder, record)
+    return results[best] | {"out": str(folder / best), "sweep": settings}
+
+
+def _write(folder: Path, record: Result) -> None:
+    if hosts.is_leader():
+        files.write_record(folder / SWEEP_RECORD, SWEEP_KIND, SWEEP_VERSION, record)
+
+
+def _grid(config: FinetuneConfig) -> list[Result]:
+    given, paper = config.sweep, PAPER if config.sweep.paper else SweepConfig()
+    axes: dict[str, Any] = {
+        "learning_rate": given.learning_rates or paper.learning_rates,
+        "batch_size": given.batch_sizes or paper.batch_sizes,
+        "epochs": given.epochs or paper.epochs,
+    }
+    fixed = {
+        "--optimizer.learning-rate": axes["learning_rate"] and config.optimizer.learning_rate,
+        "--batch-size": axes["batch_size"] and config.batch_size,
+        "--epochs": axes["epochs"] and config.epochs,
+        "--steps": axes["epochs"] and config.steps,
+        "--seed": given.seeds and config.seed,
+        "--stop-at": config.stop_at,
+    }
+    if clashes := [flag for flag, clash in fixed.items() if clash]:
+        raise UserError(f"The sweep would override {' and '.join(clashes)}. Leave one of them out.")
+    axes = {name: dict.fromkeys(values) for name, values in axes.items() if values}
+    grid = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    for setting, seed in itertools.product(grid, given.seeds or [config.seed]):
+        _one(config, setting, seed, Path())  # A value out of range shows now, not hours later.
+    return grid
+
+
+def _one(config: FinetuneConfig, setting: Result, seed: int, folder: Path) -> FinetuneConfig:
+    changes = dict(setting)
+    rate = changes.pop("learning_rate", config.optimizer.learning_rate)
+    optimizer = dataclasses.replace(config.optimizer, learning_rate=rate)
+    return dataclasses.replace(
+        config, out=str(folder), seed=seed, optimizer=optimizer, sweep=SweepConfig(), **changes
+    )
+
+
+def _name(setting: Result) -> str:
+    return "_".join(f"{key.replace('_', '-')}-{value:.12g}" for key, value in setting.items())
+
+
+def _earlier(
+    folder: Path, config: FinetuneConfig, own: str | None, data: Result
+) -> tuple[dict[str, Result], dict[str, str]]:
+    """The results so far, and the models' fingerprints. A start that saved nothing is forgotten."""
+    if not (folder / SWEEP_RECORD).exists():
+        return {}, {}
+    record = files.read_record(folder / SWEEP_RECORD, SWEEP_KIND, SWEEP_VERSION)
+    if not (record["results"] or holds_checkpoints(folder)):
+        return {}, {}
+    stored = from_record(FinetuneConfig, record["config"], folder / SWEEP_RECORD)
+    check_same_settings(stored, config, record["own_task"], own)
+    check_same_data(record["data"], data, config.out)
+    models = record["models"]
+    if "best" in record:
+        pretrained.warn_if_changed(models, config.out)
+    return record["results"], models
+
+
+def _same_models(config: FinetuneConfig, before: dict[str, str]) -> dict[str, str]:
+    """Each run reads its model afresh, and a mean over two models would be a wrong number."""
+    now = hosts.on_leader(lambda: pretrained.of_models(config.model, config.head.partner))
+    # Compared by place, since m and ./m are one model.
+    pairs = zip(now.items(), before.values(), strict=False)
+    if changed := [name for (name, fingerprint), earlier in pairs if fingerprint != earlier]:
+        raise UserError(
+            f"{changed[0]} has changed since the sweep in {config.out} began. Put it back to "
+            "resume, or give another --out. If it is a run that goes on saving, name one RUN@STEP."
+        )
+    return now
+
+
+def _attempt(run: Callable[[FinetuneConfig], Result], config: FinetuneConfig) -> Result:
+    try:
+        return run(config)
+    except DivergedError as error:
+        log.warning(f"This run diverged, and the sweep goes on. {error}")
+        return {"diverged": True}
+
+
+def _summary(names: list[str], results: dict[str, Result]) -> Result:
+    """The spread is the sample standard deviation, which one seed does not have."""
+    if any("diverged" in results[name] for name in names):
+        return {"runs": names, "diverged": True}
+    scores = {key: [results[name][key] for name in names] for key in metrics_of(results[names[0]])}
+    return {
+        "runs": names,
+        "mean": {key: statistics.fmean(values) for key, values in scores.items()},
+        "spread": {key: statistics.stdev(values) for key, values in scores.items() if values[1:]},
+    }
+
+
+def _best_run(settings: list[Result], results: dict[str, Result]) -> str | None:
+    if not (sound := [setting for setting in settings if "mean" in setting]):
+        return None
+    first = results[sound[0]["runs"][0]]
+    metric = first["metric"]
+    merit = Selection(metric, lower_is_better=first["lower_is_better"]).merit
+    best = max(sound, key=lambda setting: merit(setting["mean"][metric]))
+    return max(best["runs"], key=lambda name: merit(results[name][metric]))
+
+
+def _prune(folder: Path, settings: list[Result], results: dict[str, Result]) -> None:
+    best = _best_run(settings, results)
+    for name in (name for setting in settings for name in setting["runs"] if name != best):
+        if (folder / name / "checkpoints").exists():
+            files.remove_folder(folder / name / "checkpoints")
+            log.info(f"Removed the checkpoints of {name}. --sweep.keep all would keep them.")

@@ -1,0 +1,1 @@
+"""Files, buckets, text and tables, in and out."""

@@ -1,0 +1,166 @@
+"""Rows from a split of a TFDS or Hub data set."""
+
+import contextlib
+import itertools
+import logging
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bertjax.errors import UserError, first_line
+from bertjax.io import buckets, files, hub, parquet, sources, tfds
+from bertjax.io.catalogues import Address, Listing, Shard, choose
+from bertjax.io.cells import Record, Table
+
+# MERGED: The examples in one file of a TFDS data set, as Python values.
+
+_BATCH = 64
+
+
+def columns_of(shard: Shard) -> dict[str, bool]:
+    """Each column that can be read, and whether it holds one text."""
+    kinds = tfds.import_tfds().features
+    info = tfds.read_info(shard.home, shard.stamp)
+    return {
+        name: isinstance(feature, kinds.Tensor)
+        and feature.shape == ()
+        and np.dtype(feature.np_dtype).kind in "OSU"
+        for name, feature in tfds.features_of(info).items()
+    }
+
+
+def read_rows(shard: Shard, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Bytes are decoded where they are UTF-8."""
+    import pyarrow
+    from google.protobuf.message import DecodeError
+
+    info = tfds.read_info(shard.home, shard.stamp)
+    kinds, known = tfds.import_tfds().features, tfds.features_of(info)
+    features = kinds.FeaturesDict({name: known[name] for name in columns})
+    readers = {"array_record": _array_records, "parquet": _parquet_records, "tfrecord": _tfrecords}
+    start, stop = shard.span
+    path, done = shard.path, start
+    try:
+        for record in readers[tfds.file_format(info)](path, start, stop):
+            yield _plain(features.deserialize_example_np(record))
+            done += 1
+        if done < stop:
+            raise EOFError(f"it should have {shard.rows:,} rows")
+    except ImportError as error:
+        raise UserError(f"Reading {path} needs {error.name}. {tfds.INSTALL}") from None
+    except (
+        *(OSError, EOFError, RuntimeError, LookupError, ValueError),
+        *(struct.error, DecodeError, pyarrow.ArrowException),
+    ) as error:
+        raise UserError(
+            f"{path}, after row {done:,}, is missing, damaged or cut short ({first_line(error)}). "
+            "Copy or build the data set again."
+        ) from None
+
+
+def _array_records(path: str, start: int, stop: int) -> Iterator[bytes]:
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    # Its reader takes only the name of a local file.
+    local = str(buckets.local_copy(files.any_path(path)))
+    with contextlib.closing(ArrayRecordReader(local, "max_parallelism:0")) as reader:
+        for first in range(start, stop, _BATCH):
+            yield from reader.read(first, min(stop, first + _BATCH))
+
+
+def _parquet_records(path: str, start: int, stop: int) -> Iterator[bytes]:
+    """TFDS keeps whole serialized examples in one column."""
+    with sources.open_file(path) as stored:
+        batches = parquet.ParquetFile(stored, path).batches()
+        records = (record for batch in batches for record in batch.column(0).to_pylist())
+        yield from itertools.islice(records, start, stop)
+
+
+def _tfrecords(path: str, start: int, stop: int) -> Iterator[bytes]:
+    """A record is its length and then its bytes, each followed by a checksum."""
+    import google_crc32c
+
+    def read_checked(size: int) -> bytes:
+        content, (stored,) = file.read(size), struct.unpack("<I", file.read(4))
+        crc = google_crc32c.value(content)
+        if ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32 != stored:
+            raise ValueError("a checksum is wrong")
+        return content
+
+    with sources.open_file(path) as file:
+        for index in range(stop):
+            record = read_checked(int.from_bytes(read_checked(8), "little"))
+            if index >= start:
+                yield record
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(inner) for name, inner in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list):
+        return [_plain(inner) for inner in value]
+    if isinstance(value, float):  # Stored in 32 bits: this gives back 3.8, not 3.799999952.
+        return float(str(np.float32(value)))
+    if isinstance(value, bytes):
+        with contextlib.suppress(UnicodeDecodeError):
+            return value.decode()
+    return value
+
+
+logger = logging.getLogger(__name__)
+
+
+def open_catalogued(address: Address, listing: Listing) -> Table:
+    shards = choose(address, listing, lambda s: parquet.count_rows(str(hub.fetch(s))))
+    if address.catalogue == "hf":
+        tables = [parquet.open_parquet(str(hub.fetch(shard))) for shard in shards]
+        _check_alike(shards, tables)
+        columns, types, names = tables[0].columns, tables[0].types, tables[0].class_names
+    else:
+        columns, types, names = tuple(columns_of(shards[0])), {}, {}
+
+    def rows(index: int) -> Iterator[dict[str, Any]]:
+        if address.catalogue == "tfds":
+            return read_rows(shards[index], columns)
+        values = (record.values for record in tables[index].records())
+        return itertools.islice(values, *shards[index].part or (0, None))
+
+    def records() -> Iterator[Record]:
+        values = itertools.chain.from_iterable(map(rows, range(len(shards))))
+        return itertools.starmap(Record, enumerate(values, 1))
+
+    names = {**listing.class_names, **names}
+    return Table(str(address), columns, records, "row", types=types, class_names=names)
+
+
+def labelled_rows(table: Table, column: str) -> Table | None:
+    """Without the rows whose label is -1, or None if that is all of them.
+
+    Among plain numbers -1 may be a class or a score, so there it counts only if every row has it.
+    """
+    bare = [record.values.get(column) == -1 for record in table.records()]
+    if all(bare):
+        return None
+    if not any(bare) or column not in table.class_names:
+        return table
+    logger.warning(
+        "Left out %d rows of %s whose label is -1, which is none.", sum(bare), table.path
+    )
+    return replace(table, records=lambda: (r for r in table.records() if not bare[r.number - 1]))
+
+
+def _check_alike(shards: Sequence[Shard], tables: Sequence[Table]) -> None:
+    for shard, table in zip(shards, tables, strict=True):
+        if (set(table.columns), table.class_names) != (
+            set(tables[0].columns),
+            tables[0].class_names,
+        ):
+            raise UserError(
+                f"{shard.name} has other columns or classes than {shards[0].name}. Give one split, "
+                "or a slice of its files such as train[:1shard]."
+            )

@@ -1,0 +1,230 @@
+"""One form for a table, whatever file it came from."""
+
+import ast
+import contextlib
+import re
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from bertjax.config import Kind
+from bertjax.io import limits
+from bertjax.io.text import has_surrogate
+
+
+class Record(NamedTuple):
+    number: int
+    """The line that it starts on, or its place among the rows, from 1."""
+    values: dict[str, Any]
+    problem: str | None = None
+    """What is wrong with it and the remedy, worded to follow its place."""
+
+
+@dataclass(frozen=True)
+class Table:
+    path: str
+    columns: tuple[str, ...]
+    records: Callable[[], Iterator[Record]]
+    """Each call reads from the start."""
+    unit: str = "line"
+    named: bool = True
+    """Whether the file names its columns."""
+    types: Mapping[str, Any] = field(default_factory=dict)
+    """Arrow types, or their names, for the columns that are not to be written as text."""
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The names that the file itself gives to a column's class numbers."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """What was unusual, by subject. Reading the records to the end may add to it."""
+
+    def place(self, record: Record) -> str:
+        return f"{self.path}, {self.unit} {record.number:,}"
+
+
+def unique_names(names: Sequence[str]) -> tuple[str, ...]:
+    """A name for every column, so that none hides another."""
+    unique: list[str] = []
+    for number, given in enumerate(names, 1):
+        name = given.strip() or f"column_{number}"
+        while name in unique:
+            name += "_"
+        unique.append(name)
+    return tuple(unique)
+
+
+# MERGED: From a table's cells to texts, names and lists.
+
+TICKS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
+
+_ELEMENT = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,'"\[\]][^,'"\[\]]*""")
+
+
+class BadCell(Exception):
+    """What is wrong with a row and the remedy, worded to follow its place."""
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def is_tick(value: Any) -> bool:
+    return as_name(value).lower() in TICKS
+
+
+def is_number(value: Any) -> bool:
+    return bool(re.fullmatch(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", str(value).strip().lower()))
+
+
+def as_name(value: Any) -> str:
+    """A label as text, so that 1, 1.0 and " 1" are the same."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    name = " ".join(unicodedata.normalize("NFC", str(value)).split())
+    return name.partition(".")[0] if re.fullmatch(r"-?\d+\.0+", name) else name
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """A list, or one that JSON, Python or NumPy printed into a cell. None if it is neither."""
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, str) or not re.fullmatch(r"\s*\[.*\]\s*", value, re.DOTALL):
+        return None
+    try:
+        return limits.parse_json(value)
+    except ValueError:
+        inside = value.strip()[1:-1]
+    if re.fullmatch(r"[-\d\s.]*", inside):
+        return inside.split()
+    if _ELEMENT.sub("", inside).strip(", \n"):
+        return None
+    # One element at a time, since Python would join NumPy's ['a' 'b'] into one string.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            parts = _ELEMENT.findall(inside)
+            return [ast.literal_eval(p) if p[0] in "'\"" else p.strip() for p in parts]
+    except (ValueError, SyntaxError):
+        return None
+
+
+def as_object(text: str) -> Any:
+    """What JSON or Python printed into a cell, or else the text itself."""
+    for parse in (limits.parse_json, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return parse(text)
+    return text
+
+
+def as_text(value: Any, column: str) -> str:
+    if is_empty(value):
+        raise BadCell(f"has no text in {column!r}. Fill it in, or remove the row.")
+    if not isinstance(value, str):
+        raise BadCell(
+            f"has {type(value).__name__} in place of text in {column!r}. Repair it, or name "
+            "another column with --text-column."
+        )
+    if has_surrogate(value):
+        raise BadCell(f"has half of a surrogate pair in {column!r}. Repair or remove the row.")
+    return value
+
+
+def as_words(value: Any, column: str) -> tuple[str, ...] | None:
+    """None if the cell holds a text. "[sic]" is one: a list of words has quotation marks."""
+    is_text = isinstance(value, str) and not re.match(r"""\s*\[\s*['"\]]""", value)
+    if is_text or (words := as_list(value)) is None:
+        return None
+    if not words or not all(isinstance(word, str) for word in words):
+        raise BadCell(f"has no list of words in {column!r}. Repair or remove the row.")
+    return tuple(words)
+
+
+def as_choices(values: Mapping[str, Any], columns: Sequence[str]) -> tuple[str, ...]:
+    choices: Any = [values.get(column) for column in columns]
+    if len(columns) == 1:
+        cell = choices[0]
+        choices = as_list(cell.get("text") if isinstance(cell, dict) else cell) or []
+    choices = list(choices)
+    while choices and is_empty(choices[-1]):
+        choices.pop()
+    if len(choices) < 2 or any(map(is_empty, choices)):
+        raise BadCell(f"lacks a choice in {', '.join(columns)}. Give two or more, with no gap.")
+    return tuple(
+        as_text(str(c) if type(c) in (int, float, bool) else c, columns[0]) for c in choices
+    )
+
+
+# MERGED: What people call their columns. In each tuple an earlier entry wins; within one, none
+# MERGED: does.
+
+_TEXTS = (
+    "text",
+    "sentence review reviewtext content body message comment commenttext tweet utterance document "
+    "sms post phrase texts inputtext",
+    "question query input prompt description abstract article passage",
+    "title headline",
+)
+_PAIRS = (
+    "sentence1+sentence2 sentencea+sentenceb text1+text2 texta+textb text+textpair s1+s2 q1+q2 "
+    "sent1+sent2 premise+hypothesis question1+question2 1string+2string claim+evidence",
+    "question+sentence question+passage question+context question+answer query+passage "
+    "query+document",
+)
+_CLASSES = (
+    "label labels goldlabel",
+    "class classes category categories target sentiment intent intents topic topics tag tags y "
+    "polarity emotion isduplicate quality",
+)
+_CONTEXTS = ("context", "passage", "paragraph", "article", "story", "text", "document")
+
+TEXTS: dict[Kind, tuple[str, ...]] = {
+    "classify": (*_PAIRS, *_TEXTS),
+    "multilabel": (*_PAIRS, *_TEXTS),
+    "regress": (*_PAIRS, *_TEXTS),
+    "tag": ("tokens words", "token word", *_TEXTS),
+    "span": tuple(f"question+{name} query+{name}" for name in _CONTEXTS),
+    "choice": (
+        *(f"{name}+question" for name in (*_CONTEXTS, "premise")),
+        "sent1+sent2",
+        "question context ctx premise prompt goal startphrase stem",
+        *_TEXTS,
+    ),
+    "lm": (
+        "prompt+completion prompt+response",
+        "instruction+output instruction+response input+output question+answer source+target",
+        *_TEXTS,
+    ),
+}
+LABELS: dict[Kind, tuple[str, ...]] = {
+    "classify": (*_CLASSES, "rating stars score"),
+    "multilabel": _CLASSES,
+    "regress": ("label labels", "score target y similarity relatednessscore rating stars value"),
+    "tag": ("nertags", "tags labels tag label ner slots", "upos postags pos"),
+    "span": ("answers answer answertext", "label"),
+    "choice": ("label labels", "answer answerkey correct correctanswer gold target"),
+}
+STARTS = ("answerstart answersanswerstart start startposition startchar",)
+CHOICE_LISTS = ("choices options endings candidates alternatives",)
+CHOICE = re.compile(r"(choice|option|ending|answer|candidate|alternative|sol|op|)(\d\d?|[a-j])")
+IDS = ("id", "idx", "guid", "uid", "qid", "pairid", "index", "unnamed0")
+
+_KNOWN = {
+    name
+    for entries in (*TEXTS.values(), *LABELS.values(), STARTS, CHOICE_LISTS, IDS)
+    for entry in entries
+    for name in re.split("[ +]", entry)
+} - {"y", "pos", "correct", "gold"}  # These are as often labels.
+
+
+def key(name: str) -> str:
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def is_known(cell: str, expected: Sequence[str] = ()) -> bool:
+    """Whether a cell reads as a column's name. "Review!" is rather a text."""
+    if len(cell) > 80 or (name := key(cell)).isdigit() or not name:
+        return False
+    if name in map(key, expected):
+        return True
+    return name in _KNOWN and not re.search(r"[.!?,;|\t]", cell.strip())

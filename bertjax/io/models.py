@@ -1,0 +1,112 @@
+"""Finds the folder that a MODEL argument names: a run, a local folder or a Hub id."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from bertjax import upgrades
+from bertjax.errors import UserError, first_line
+from bertjax.io import buckets, files
+from bertjax.terminal import console
+
+RUN_KIND = "run"
+RUN_RECORD = "config.json"
+SWEEP_KIND = "sweep"
+SWEEP_RECORD = "sweep.json"
+SWEEP_VERSION = upgrades.version_of(SWEEP_KIND)
+# Nothing here is a pickle or code.
+SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model"]
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+FLAX_FILES = ["flax_model.msgpack", "flax_model-*.msgpack"]
+HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+class Location(NamedTuple):
+    path: Path
+    is_run: bool
+    step: int | None = None
+    """From RUN@STEP."""
+
+
+def locate(name: str, weights: bool = True) -> Location:
+    path, step = files.any_path(name), None
+    if not path.exists() and (match := re.fullmatch(r"(.+)@(\d+)", name)):
+        path, step = files.any_path(match[1]), int(match[2])
+    if files.is_record(path / SWEEP_RECORD, SWEEP_KIND):
+        record = files.read_record(path / SWEEP_RECORD, SWEEP_KIND, SWEEP_VERSION)
+        if "best" not in record:
+            raise UserError(f"The sweep in {path} is not finished. Give one of the runs in it.")
+        path = path / record["best"]
+    if path.exists():
+        is_run = files.is_record(path / RUN_RECORD, RUN_KIND)
+        if step is not None and not is_run:
+            raise UserError(f"{path} is not a run folder, so @{step} picks nothing.")
+        return Location(buckets.local_copy(path) if weights and not is_run else path, is_run, step)
+    if not HUB_ID.fullmatch(name) or Path(path.parts[0]).exists():
+        raise UserError(f"There is no model at {name}. Give a folder or a Hugging Face Hub id.")
+    folder = _download(name, SMALL_FILES + (WEIGHT_FILES if weights else []))
+    if weights and not any(file for pattern in WEIGHT_FILES for file in folder.glob(pattern)):
+        folder = _download(name, SMALL_FILES + FLAX_FILES)
+    return Location(folder, False)
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    import huggingface_hub
+
+    try:
+        # The client draws its bars even when it has nothing to fetch.
+        cached = isinstance(huggingface_hub.try_to_load_from_cache(name, WEIGHT_FILES[0]), str)
+        with _without_bars() if cached or not console.is_terminal else contextlib.nullcontext():
+            folder = huggingface_hub.snapshot_download(
+                name, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+    except Exception as error:  # The Hub's client raises those of its HTTP library too.
+        cause = first_line(error)
+        raise UserError(
+            f"{name} is not a local folder, and the Hugging Face Hub did not give it. Check the "
+            f"name and the network, and for a private model run hf auth login. ({cause})"
+        ) from None
+    return Path(str(folder))
+
+
+@contextlib.contextmanager
+def _without_bars() -> Iterator[None]:
+    from huggingface_hub import utils
+
+    if utils.are_progress_bars_disabled() or "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ:
+        yield
+        return
+    utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        utils.enable_progress_bars()
+
+
+# MERGED: The files and folders that make up a model, which no command may write over.
+
+RUN_OUTPUTS = (
+    "config.json",
+    "metrics.jsonl",
+    "results.json",
+    "curves.png",
+    "checkpoints",
+    "tensorboard",
+    "profile",
+)
+"""What training writes in a run's folder, apart from its tokenizer and its token stores."""
+
+
+def model_files(name: str) -> Iterator[Path]:
+    """Other files in the model's folder, such as earlier predictions, are not listed."""
+    path, is_run, _ = locate(name, weights=False)
+    if is_run:
+        yield from (path / each for each in (*RUN_OUTPUTS, "tokenizer"))
+    elif files.is_remote(path) or not path.is_dir():
+        yield path
+    else:
+        for pattern in (*SMALL_FILES, *WEIGHT_FILES, *FLAX_FILES):
+            yield from path.glob(pattern)

@@ -1,0 +1,228 @@
+"""Which of a table's columns hold the texts, the choices and the labels."""
+
+import itertools
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bertjax.config import Kind, Reading
+from bertjax.errors import UserError, suggestion
+from bertjax.io import cells
+from bertjax.io.cells import Table, key
+
+Names = tuple[str, ...]
+Sample = dict[str, list[Any]]
+
+UNKNOWN = Reading()
+"""How a model's training file was read, if there was none."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    texts: Names
+    choices: Names = ()
+    labels: Names = ()
+    """For span, the answer and perhaps its start."""
+    id: str | None = None
+
+    def describe(self, table: Table) -> str:
+        used = (*self.texts, *self.choices, *self.labels, self.id)
+        unused = [name for name in table.columns if name not in used]
+        roles = {"text": self.texts, "choices": self.choices, "label": self.labels}
+        found = [f"{role} from {', '.join(names)}" for role, names in roles.items() if names]
+        return "; ".join([*found, f"not used: {', '.join(unused)}"] if unused else found)
+
+
+def find_columns(
+    table: Table, kind: Kind, reading: Reading, like: Reading, count: int = 0, labelled: bool = True
+) -> Columns:
+    """`count` is how many texts there must be, or 0 for either one or two."""
+    sample = _sample(table)
+    ids = (name for known in cells.IDS for name in table.columns if key(name) == known)
+    own_id = next(ids, None)
+    texts = _given(table, reading.text_column, "--text-column")
+    choices = _given(table, reading.choice_column, "--choice-column") if kind == "choice" else ()
+    labelled = labelled and kind != "lm"
+    labels = _given(table, reading.label_column, "--label-column") if labelled else ()
+
+    def free(*also: str | None) -> Sample:
+        return {n: v for n, v in sample.items() if n not in (*texts, *choices, *labels, *also)}
+
+    counts = {"span": (2,), "tag": (1,)}.get(kind, (count,) if count else (1, 2))
+    if not texts and len(like.text_column) in counts:
+        texts = _as_before(free(), like.text_column)
+    if labelled and not labels:
+        labels = _as_before(free(), like.label_column)
+    if kind == "choice" and not choices:
+        # A list of choices is taken as before. A file may have more columns of them, or fewer.
+        listed = like.choice_column if len(like.choice_column) == 1 else ()
+        choices = _as_before(free(), listed) or _choices(table, free(), like.choice_column)
+    if not texts:
+        entries = [e for e in cells.TEXTS[kind] if ("+" in e) + 1 in counts]
+        texts = _named(table, free(), entries, "--text-column")
+    if labelled and not labels:
+        # One of several 0/1 columns may well be called "quality" or "topic".
+        ticks = _ticks(free(own_id)) if kind == "multilabel" else ()
+        rest = free(*ticks)
+        labels = _named(table, rest, cells.LABELS[kind], "--label-column") or ticks
+    if not texts and kind != "span":
+        texts = _texts_by_content(table, free(own_id), counts, labelled and not labels)
+    if len(texts) not in counts:
+        if reading.text_column:
+            needed = " or ".join(map(str, counts))
+            raise UserError(
+                f"--text-column names {len(texts)}, where {needed} are read. Change it."
+            )
+        wanted = "the text" if 1 in counts else "the two texts"
+        wanted = "the question and the context" if kind == "span" else wanted
+        raise _unfound(table, wanted, "--text-column")
+    if labelled and not labels:
+        labels = _labels_by_content(table, free(own_id), kind)
+    if labelled and kind == "span" and len(labels) == 1:
+        labels += _named(table, free(), cells.STARTS, "--label-column")
+    if kind != "multilabel" and len(labels) > 1 + (kind == "span"):
+        raise UserError("--label-column names several columns. Give one, or --task multilabel.")
+    if both := {*texts, *choices} & {*labels}:
+        raise UserError(f"{min(both)} cannot be both a text and the label. Check --label-column.")
+    return Columns(texts, choices, labels, own_id)
+
+
+def _sample(table: Table) -> Sample:
+    records = list(itertools.islice(table.records(), 1000))
+    if not records:
+        raise UserError(f"{table.path} has no rows of data. Check that it was saved whole.")
+    if not (rows := [record.values for record in records if not record.problem]):
+        raise UserError(f"{table.place(records[0])}, {records[0].problem}")
+    return {
+        name: [row[name] for row in rows if not cells.is_empty(row.get(name))]
+        for name in table.columns
+    }
+
+
+def _given(table: Table, names: Names, flag: str) -> Names:
+    found = []
+    for name in names:
+        alike = [column for column in table.columns if key(column) == key(name)]
+        if name in table.columns or len(alike) == 1:
+            found.append(name if name in table.columns else alike[0])
+        elif name.isdecimal() and 1 <= int(name) <= len(table.columns):
+            found.append(table.columns[int(name) - 1])
+        else:
+            hint = suggestion(name, table.columns) if table.named else "Give a number, from 1."
+            raise UserError(f"{table.path} has no column {name!r} (see {flag}). {hint}")
+    return tuple(found)
+
+
+def _as_before(free: Sample, names: Names) -> Names:
+    """The columns that a model was trained on, if they are all there."""
+    by_key = {key(name): name for name in free}
+    found = tuple(name if name in free else by_key.get(key(name), "") for name in names)
+    return found if all(found) else ()
+
+
+def _named(table: Table, free: Sample, entries: Sequence[str], flag: str) -> Names:
+    for entry in entries:
+        found = [
+            names
+            for option in entry.split()
+            for names in itertools.product(
+                *([name for name in free if key(name) == part] for part in option.split("+"))
+            )
+        ]
+        if len(found) > 1:
+            options = " or ".join(f"{flag} {' '.join(names)}" for names in found)
+            raise UserError(f"{table.path} has several columns that would fit. Give {options}.")
+        if found:
+            return found[0]
+    return ()
+
+
+def _choices(table: Table, free: Sample, before: Names) -> Names:
+    if listed := _named(table, free, cells.CHOICE_LISTS, "--choice-column"):
+        return listed
+    families: dict[str, list[tuple[str, str]]] = {}
+    for name in free:
+        if match := cells.CHOICE.fullmatch(key(name)):
+            families.setdefault(match[1], []).append((match[2].zfill(2), name))
+    found = [family for family in families.values() if len(family) > 1]
+    same = _as_before(free, before)
+    if same and not any({*same} < {name for _, name in family} for family in found):
+        return same
+    if len(found) != 1:
+        raise _unfound(table, "the choices", "--choice-column")
+    return tuple(name for _, name in sorted(found[0]))
+
+
+def _texts_by_content(
+    table: Table, free: Sample, counts: tuple[int, ...], with_label: bool
+) -> Names:
+    worded = {
+        name: values
+        for name, values in free.items()
+        if values
+        and all(isinstance(value, str | list) for value in values)
+        and any(char.isalpha() for value in values for char in str(value))
+    }
+    lengths = {name: statistics.mean(map(_words, values)) for name, values in worded.items()}
+    if len(worded) == min(counts):
+        classes = any(lengths[name] <= 1.2 and _repeats(worded[name]) for name in worded)
+        return () if classes and len(table.columns) > min(counts) else tuple(worded)
+    longest = max(lengths.values(), default=0)
+    prose = [name for name in worded if lengths[name] > max(1.2, longest / 10)]
+    if len(prose) > min(counts):  # Labels may have a few words too, but they repeat.
+        prose = [name for name in prose if lengths[name] > 4 or not _repeats(worded[name])]
+    if with_label and len(prose) == len(free) == 2:
+        return tuple(name for name in prose if lengths[name] > 2 * min(lengths.values()))
+    # Two named texts may be a pair, or a text and a remark on it.
+    return () if len(prose) > min(counts) and table.named else tuple(prose)
+
+
+def _labels_by_content(table: Table, free: Sample, kind: Kind) -> Names:
+    names = [name for name, values in free.items() if values and not _is_id(name, values)]
+    if len(free) == 1 and not table.named:
+        return tuple(free)
+    if kind == "regress" and (len(names) > 1 or len(names) < len(free)):
+        names = [name for name in names if all(map(cells.is_number, free[name]))]
+    elif len(names) > 1:
+        names = [name for name in names if _repeats(free[name])]
+    if len(names) != 1:
+        raise _unfound(table, "the label", "--label-column")
+    return (names[0],)
+
+
+def _ticks(free: Sample) -> Names:
+    """A few other values do not rule a column out, so that they are reported and it is not lost."""
+    names = tuple(n for n, v in free.items() if sum(map(cells.is_tick, v)) > len(v) / 2)
+    return names if len(names) > 1 else ()
+
+
+def _words(value: Any) -> float:
+    """Chinese and Japanese put no spaces between words."""
+    text = str(value)
+    return len(text.split()) + sum("\u2e80" <= char <= "\u9fff" for char in text[:200]) // 4
+
+
+def _repeats(values: list[Any]) -> bool:
+    return 1 < len(set(map(str, values))) <= len(values) / 2
+
+
+def _is_id(name: str, values: list[Any]) -> bool:
+    """By its name, or because it counts the rows."""
+    numbers = [int(text) for text in map(str, values) if re.fullmatch("[0-9]{1,18}", text)]
+    counts = len(numbers) == len(values) > 3 and all(
+        b == a + 1 for a, b in itertools.pairwise(numbers)
+    )
+    named = re.search(r"(?i:[\W_]id)$|[a-z]I[dD]$", name) and not _repeats(values)
+    return counts or bool(named)
+
+
+def _unfound(table: Table, what: str, flag: str) -> UserError:
+    remedy = f"Give {flag}"
+    if len(table.columns) == 1:
+        remedy = "If its rows should split into more, give --delimiter"
+    return UserError(
+        f"{table.path} does not show where to find {what}. Its columns are: "
+        f"{', '.join(table.columns)}. {remedy}."
+    )

@@ -1,0 +1,197 @@
+"""Parts of a data set that depend on its content alone, never on a seed."""
+
+import bisect
+import hashlib
+import json
+import logging
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from bertjax.errors import UserError
+from bertjax.labelled.items import Dataset, Item
+
+logger = logging.getLogger(__name__)
+
+Keys = Callable[[Item], Iterable[Hashable]]
+"""Items that have a key in common stay on one side."""
+
+
+def hold_out(dataset: Dataset, share: float) -> tuple[Dataset, Dataset]:
+    """The part to train on, and a stratified part that shares no text with it."""
+    if not 0 < share < 1:
+        raise UserError(f"A share of {share} cannot be held out. Give one between 0 and 1.")
+    items = dataset.items
+    train, held = _cut_texts(items, share) if dataset.kind == "lm" else ([], [])
+    if not held:
+        chosen = _choose(dataset, max(1, round(share * len(items))))
+        train = [item for n, item in enumerate(items) if n not in chosen]
+        held = [items[n] for n in sorted(chosen)]
+    name = f"{dataset.name} (held out)"
+    return replace(dataset, items=train), replace(dataset, items=held, name=name)
+
+
+def sample(dataset: Dataset, count: int) -> Dataset:
+    """In file order. A smaller sample is part of a larger one."""
+    if count >= len(dataset.items):
+        return dataset
+    order = sorted(range(len(dataset.items)), key=lambda n: _hash(["sample", n]))
+    return replace(dataset, items=[dataset.items[n] for n in sorted(order[:count])])
+
+
+def shared_texts(train: Dataset, dev: Dataset) -> int:
+    """How many of dev's items are also in train, whatever their labels."""
+    known = set(map(_content, train.items))
+    return sum(_content(item) in known for item in dev.items)
+
+
+def fingerprint(dataset: Dataset) -> str:
+    digest, last = hashlib.sha256(), None
+    for item in dataset.items:
+        digest.update(json.dumps(item.hashed()).encode())
+        if item.document:  # Once for all its sentences, since a document may be a whole file.
+            new = None if item.document is last or item.document == last else item.document
+            digest.update(json.dumps([item.offset, new]).encode())
+            last = item.document
+    return digest.hexdigest()
+
+
+def _hash(value: object) -> bytes:
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=8).digest()
+
+
+def _normal(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def _content(item: Item) -> tuple[str, ...]:
+    return tuple(map(_normal, (*item.texts, *item.choices)))
+
+
+def _choose(dataset: Dataset, wanted: int) -> set[int]:
+    best: tuple[set[int], str] = (set(), "")
+    for keys, caveat in _rules(dataset) if len(dataset.items) > 1 else ():
+        chosen = _stratified(dataset, _groups(dataset.items, keys), wanted)
+        if len(chosen) > len(best[0]):
+            best = chosen, caveat
+        if len(chosen) >= wanted / 2:
+            break
+    if not best[0]:
+        raise UserError(
+            f"{dataset.name} has too few different examples to hold some out and still train on "
+            "every label. Add examples, or give a file to evaluate on with --dev."
+        )
+    if best[1]:
+        logger.warning("%s: %s. Give --dev for a stricter test.", dataset.name, best[1])
+    return best[0]
+
+
+def _rules(dataset: Dataset) -> Iterator[tuple[Keys, str]]:
+    """From the strictest, each with what it gives up."""
+    items, kind = dataset.items, dataset.kind
+    if kind == "tag" and len({id(item.document) for item in items if item.document}) >= 10:
+        yield lambda item: (id(item.document or item), *_content(item)), ""
+    side = {"span": 1, "choice": 0, "lm": 0}.get(kind)
+    yield lambda item: map(_normal, item.texts if side is None else [item.texts[side]]), ""
+    linked = "shared texts link nearly all examples, so held-out ones are new only"
+    if side is None and all(len(item.texts) == 2 for item in items):
+        varied = max((0, 1), key=lambda n: len({item.texts[n] for item in items}))
+        which = ("first", "second")[varied]
+        yield lambda item: [_normal(item.texts[varied])], f"{linked} in their {which} text"
+    yield lambda item: [_content(item)], f"{linked} as a whole"
+
+
+def _groups(items: Sequence[Item], keys: Keys) -> list[list[int]]:
+    """The items that keys connect, shuffled by their content."""
+    parent = list(range(len(items)))
+
+    def root(n: int) -> int:
+        while parent[n] != n:
+            parent[n] = parent[parent[n]]
+            n = parent[n]
+        return n
+
+    first: dict[Hashable, int] = {}
+    for n, item in enumerate(items):
+        for key in keys(item):
+            parent[root(n)] = root(first.setdefault(key, n))
+    groups: dict[int, list[int]] = {}
+    for n in range(len(items)):
+        groups.setdefault(root(n), []).append(n)
+    return sorted(groups.values(), key=lambda group: _hash(min(_content(items[n]) for n in group)))
+
+
+def _stratified(dataset: Dataset, groups: list[list[int]], wanted: int) -> set[int]:
+    items, kind = dataset.items, dataset.kind
+    classes = [_classes(item, kind) for item in items]
+    left = Counter(name for names in classes for name in names)
+    if kind == "regress":
+        values, bins = sorted(item.label for item in items), min(10, wanted)
+        strata = [str(bisect.bisect_left(values, i.label) * bins // len(items)) for i in items]
+    elif kind == "span":
+        strata = [str(bool(item.label)) for item in items]
+    else:  # An item with several labels stands for its rarest.
+        strata = [str(min(names, key=lambda n: (left[n], n), default="")) for names in classes]
+    room = _quotas(Counter(strata), wanted)
+    chosen: set[int] = set()
+
+    def take(group: list[int]) -> bool:
+        taken = Counter(name for n in group for name in classes[n])
+        too_many = len(chosen) + len(group) > min(max(2 * wanted, len(items) / 2), len(items) - 1)
+        if too_many or any(left[name] <= count for name, count in taken.items()):
+            return False
+        left.subtract(taken)
+        chosen.update(group)
+        return True
+
+    for group in groups:
+        counts = Counter(strata[n] for n in group)
+        nearer = sum(abs(room[s]) - abs(room[s] - count) for s, count in counts.items()) > 0
+        if nearer and take(group):
+            room.subtract(counts)
+    for group in sorted(groups, key=len):  # When every group overshoots its quota.
+        if len(chosen) < wanted / 2 and group[0] not in chosen:
+            take(group)
+    return chosen
+
+
+def _classes(item: Item, kind: str) -> set[str]:
+    if kind == "classify":
+        return {item.label}
+    return set(item.label or ()) if kind in ("multilabel", "tag") else set()
+
+
+def _quotas(sizes: Counter[str], wanted: int) -> Counter[str]:
+    """Whole numbers that add up to `wanted`, by the largest remainders."""
+    total = sizes.total()
+    shares = {name: divmod(size * wanted, total) for name, size in sizes.items()}
+    quotas = Counter({name: whole for name, (whole, _) in shares.items()})
+    order = sorted((n for n in sizes if sizes[n] > 1), key=lambda n: (-shares[n][1], _hash(n)))
+    quotas.update(order[: wanted - quotas.total()])
+    return quotas
+
+
+def _cut_texts(items: Sequence[Item], share: float) -> tuple[list[Item], list[Item]]:
+    """With too few texts to hold out whole ones, the end of each long one is held out."""
+    train, held = [], []
+    for item in items if len(items) * share < 1 else ():
+        text = item.texts[0]
+        if len(item.texts) == 1 and (at := _cut(text, share)):
+            held.append(replace(item, texts=(text[at:],)))
+            item = replace(item, texts=(text[:at],))
+        train.append(item)
+    return train, held
+
+
+def _cut(text: str, share: float) -> int | None:
+    """After the line that ends nearest the share or, in a long text with few lines, a word."""
+    size = len(text.rstrip())
+    tail = share * size
+    for pattern in ("\n", r"[\s。]") if size >= 1000 else ("\n",):
+        ends = (match.end() for match in re.finditer(pattern, text))
+        at = min(ends, key=lambda end: abs(size - end - tail), default=0)
+        if tail / 3 <= size - at <= 3 * tail and text[:at].strip():
+            return at
+    return None

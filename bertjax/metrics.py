@@ -1,0 +1,345 @@
+"""Scores, each computed once over all of a data set's predictions."""
+
+import collections
+import itertools
+import logging
+import re
+import string
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import regex
+
+# MERGED: Scores for one class, or for a set of labels, for each example.
+
+logger = logging.getLogger(__name__)
+
+
+def class_scores(
+    gold: Sequence[str],
+    predicted: Sequence[str],
+    labels: Sequence[str],
+    positive: str | None = None,
+) -> dict[str, Any]:
+    """`f1` is that of `positive` if there is one, and else the macro average."""
+    pairs = Counter(zip(gold, predicted, strict=True))
+    wanted, given = Counter(gold), Counter(predicted)
+    names = _all_names(labels, wanted, given)
+    right = Counter({name: pairs[name, name] for name in names})
+    per_class = scores_by_class(names, right, wanted, given)
+    macro = macro_f1(per_class, wanted + given)
+    return {
+        "accuracy": share(right.total(), len(gold)),
+        "f1": macro if positive is None else per_class.get(positive, {"f1": 0.0})["f1"],
+        "macro_f1": macro,
+        "mcc": _mcc(pairs),
+        "majority": majority(gold),
+        "per_class": per_class,
+        "confusion": {"labels": names, "counts": [[pairs[a, b] for b in names] for a in names]},
+    }
+
+
+def multilabel_scores(
+    gold: Sequence[Collection[str]], predicted: Sequence[Collection[str]], labels: Sequence[str]
+) -> dict[str, Any]:
+    """`f1` is the micro average, and `accuracy` the share of sets that are wholly right."""
+    pairs = [(set(a), set(b)) for a, b in zip(gold, predicted, strict=True)]
+    wanted = Counter(name for a, _ in pairs for name in a)
+    given = Counter(name for _, b in pairs for name in b)
+    right = Counter(name for a, b in pairs for name in a & b)
+    per_class = scores_by_class(_all_names(labels, wanted, given), right, wanted, given)
+    baseline = majority([tuple(sorted(a)) for a, _ in pairs])
+    return {
+        "f1": match_scores(right.total(), wanted.total(), given.total())["f1"],
+        "macro_f1": macro_f1(per_class, wanted + given),
+        "accuracy": share(sum(a == b for a, b in pairs), len(pairs)),
+        "majority": {**baseline, "label": list(baseline["label"])},
+        "per_class": per_class,
+    }
+
+
+def share(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+def match_scores(right: int, wanted: int, given: int) -> dict[str, float]:
+    return {
+        "precision": share(right, given),
+        "recall": share(right, wanted),
+        "f1": share(2 * right, wanted + given),
+    }
+
+
+def scores_by_class(
+    names: Iterable[str], right: Counter[str], wanted: Counter[str], given: Counter[str]
+) -> dict[str, dict[str, float]]:
+    return {
+        name: {**match_scores(right[name], wanted[name], given[name]), "support": wanted[name]}
+        for name in names
+    }
+
+
+def macro_f1(per_class: Mapping[str, Mapping[str, float]], seen: Collection[str]) -> float:
+    """A class that is neither wanted nor predicted has no F1, and is left out."""
+    return fmean(per_class[name]["f1"] for name in seen) if seen else 0.0
+
+
+def majority(gold: Sequence[Any]) -> dict[str, Any]:
+    """What always giving the commonest label would score. A tie goes to the first by name."""
+    counts = Counter(gold)
+    label = max(sorted(counts), key=counts.__getitem__, default="")
+    return {"label": label, "accuracy": share(counts[label], len(gold))}
+
+
+def _all_names(labels: Sequence[str], *seen: Iterable[str]) -> list[str]:
+    return [*labels, *sorted(set().union(*seen) - set(labels))]
+
+
+def _mcc(pairs: Counter[tuple[str, str]]) -> float:
+    if len({a for a, _ in pairs}) < 2 or len({b for _, b in pairs}) < 2:
+        logger.warning("MCC is given as 0: the labels or the predictions are all of one class.")
+        return 0.0
+    from sklearn.metrics import matthews_corrcoef
+
+    cells, counts = zip(*sorted(pairs.items()), strict=True)
+    return float(matthews_corrcoef(*zip(*cells, strict=True), sample_weight=counts))
+
+
+# MERGED: Exact match and F1 for answers, by the rules of SQuAD's official scripts.
+
+RULES = ("squad", "squad2", "mixed")
+
+_ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLES = re.compile(r"\b(?:a|an|the)\b")
+_PUNCTUATION = regex.compile(r"\p{P}")
+_HAN = regex.compile(r"\p{Han}")
+
+
+def answer_scores(
+    gold: Sequence[Sequence[str]], predicted: Sequence[str], rule: str = "squad"
+) -> dict[str, Any]:
+    """A question with no gold answers wants "".
+
+    "squad" is the 1.1 script, or the 2.0 script if any question has no answer; "squad2" is always
+    the latter. "mixed" also drops Unicode punctuation and takes each Han character as a word.
+    """
+    scores = _question_scores(gold, predicted, rule)
+    result: dict[str, Any] = _means(scores)
+    if not all(gold):
+        for name, answerable in (("has_answer", True), ("no_answer", False)):
+            some = [s for s, texts in zip(scores, gold, strict=True) if bool(texts) == answerable]
+            result[name] = {**_means(some), "support": len(some)}
+    return result
+
+
+def best_threshold(
+    gold: Sequence[Sequence[str]],
+    predicted: Sequence[str],
+    margins: Sequence[float],
+    rule: str = "squad",
+) -> float:
+    """The t with the best F1, when a question is answered "" just if its margin is above t.
+
+    `predicted` holds the best spans, and a margin is the null score less its span's.
+    """
+    answered = _question_scores(gold, predicted, rule)
+    silent = _question_scores(gold, [""] * len(gold), rule)
+    # Questions with one margin can only be decided together, and an infinite one is decided.
+    gains: dict[float, float] = {}
+    for margin, (_, yes), (_, no) in zip(map(float, margins), answered, silent, strict=True):
+        if abs(margin) < float("inf"):
+            gains[margin] = gains.get(margin, 0.0) + yes - no
+    if not gains:
+        return 0.0
+    steps = sorted(gains)
+    room = max(1.0, abs(steps[0]) / 1024), max(1.0, abs(steps[-1]) / 1024)
+    between = [a / 2 + b / 2 for a, b in itertools.pairwise(steps)]
+    # The middle of two neighbouring floats may round up to the second.
+    between = [t if t < b else a for t, a, b in zip(between, steps, steps[1:], strict=False)]
+    thresholds = [steps[0] - room[0], *between, steps[-1] + room[1]]
+    totals = itertools.accumulate((gains[margin] for margin in steps), initial=0.0)
+    # Of equally good ones, the nearest to 0 strays least from the model's own choice.
+    return max(zip(totals, thresholds, strict=True), key=lambda p: (round(p[0], 9), -abs(p[1])))[1]
+
+
+def _question_scores(
+    gold: Sequence[Sequence[str]], predicted: Sequence[str], rule: str
+) -> list[tuple[float, float]]:
+    if rule not in RULES:
+        raise ValueError(f"The rule {rule!r} is not one of {RULES}.")
+    version_2 = rule == "squad2" or not all(gold)
+    scores = []
+    for texts, text in zip(gold, predicted, strict=True):
+        answers, given = [_words(answer, rule) for answer in texts], _words(text, rule)
+        if version_2:
+            answers = [words for words in answers if words] or [[]]
+        exact = float(given in answers)
+        # Two empty answers match exactly, yet the 1.1 script gives them no F1.
+        f1 = exact if version_2 and not given else max(_f1(words, given) for words in answers)
+        scores.append((exact, f1))
+    return scores
+
+
+def _words(text: str, rule: str) -> list[str]:
+    text = text.lower().translate(_ASCII_PUNCTUATION)
+    if rule == "mixed":
+        text = _PUNCTUATION.sub("", text)
+    text = _ARTICLES.sub(" ", text)
+    return (_HAN.sub(r" \g<0> ", text) if rule == "mixed" else text).split()
+
+
+def _f1(wanted: list[str], given: list[str]) -> float:
+    return share(2 * (Counter(wanted) & Counter(given)).total(), len(wanted) + len(given))
+
+
+def _means(scores: Sequence[tuple[float, float]]) -> dict[str, float]:
+    return {
+        "exact_match": share(sum(exact for exact, _ in scores), len(scores)),
+        "f1": share(sum(f1 for _, f1 in scores), len(scores)),
+    }
+
+
+# MERGED: Scores for a tag for each word: over whole entities, where the tags mark them.
+
+# IOB and IOBES, with BILOU's and BMES's letters. Only B and I may go without a type.
+_ENTITY_TAG = re.compile(r"[BIESLUM]-.+|[BI]")
+_CONTINUES = "IMEL"
+_CLOSES = "ELSU"
+UNTYPED = "entity"
+
+
+def is_entity_scheme(labels: Iterable[str]) -> bool:
+    inside = set(labels) - {"O"}
+    return bool(inside) and all(_ENTITY_TAG.fullmatch(label) for label in inside)
+
+
+def entity_spans(tags: Sequence[str]) -> list[tuple[str, int, int]]:
+    """(type, first word, end word). As in conlleval, a tag that continues nothing begins one."""
+    spans: list[tuple[str, int, int]] = []
+    unfinished = None
+    for index, tag in enumerate(tags):
+        if not _ENTITY_TAG.fullmatch(tag):
+            unfinished = None
+            continue
+        kind = tag[2:] or UNTYPED
+        start = spans.pop()[1] if tag[0] in _CONTINUES and kind == unfinished else index
+        spans.append((kind, start, index + 1))
+        unfinished = None if tag[0] in _CLOSES else kind
+    return spans
+
+
+def tag_scores(
+    gold: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]], entities: bool = True
+) -> dict[str, Any]:
+    """Accuracy is always over words. Plain tags, such as parts of speech, score as classes.
+
+    The model's labels say which they are, since one stray tag in the data must not.
+    """
+    if [len(tags) for tags in gold] != [len(tags) for tags in predicted]:
+        raise ValueError("There must be one predicted tag for each word.")
+    gold_words = [tag for tags in gold for tag in tags]
+    predicted_words = [tag for tags in predicted for tag in tags]
+    if not entities:
+        labels = sorted({*gold_words, *predicted_words})
+        return class_scores(gold_words, predicted_words, labels)
+
+    true, found = _entities(gold), _entities(predicted)
+    right, wanted, given = (Counter(e[0] for e in some) for some in (true & found, true, found))
+    per_class = scores_by_class(sorted(wanted + given), right, wanted, given)
+    overall = match_scores(right.total(), len(true), len(found))
+    right_words = sum(a == b for a, b in zip(gold_words, predicted_words, strict=True))
+    return {
+        "f1": overall.pop("f1"),
+        **overall,
+        "macro_f1": macro_f1(per_class, per_class),
+        "accuracy": share(right_words, len(gold_words)),
+        "majority": majority(gold_words),
+        "per_class": per_class,
+    }
+
+
+def _entities(sentences: Sequence[Sequence[str]]) -> set[tuple[str, int, int, int]]:
+    return {(*span, index) for index, tags in enumerate(sentences) for span in entity_spans(tags)}
+
+
+# MERGED: Scores for generated text: ROUGE, BLEU, and CoQA's F1. All are fractions of one.
+
+_ROUGE = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeLsum"}
+
+
+def rouge_scores(gold: Sequence[str], predicted: Sequence[str]) -> dict[str, float]:
+    """F1 of stemmed words. Texts have a sentence a line, and ROUGE-L is that of whole summaries."""
+    from rouge_score import rouge_scorer, tokenizers
+
+    stemming = tokenizers.DefaultTokenizer(use_stemmer=True)
+    scorer = rouge_scorer.RougeScorer(list(_ROUGE.values()), tokenizer=stemming)
+    each = [scorer.score(*pair) for pair in zip(gold, predicted, strict=True)]
+    means = {ours: fmean(one[theirs].fmeasure for one in each) for ours, theirs in _ROUGE.items()}
+    return means | {"rouge_average": fmean(means.values())}
+
+
+def bleu_scores(gold: Sequence[str], predicted: Sequence[str]) -> dict[str, Any]:
+    import sacrebleu
+
+    metric = sacrebleu.BLEU()
+    score = metric.corpus_score(predicted, [gold]).score
+    return {"bleu": score / 100, "signature": str(metric.get_signature())}
+
+
+def coqa_scores(gold: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict[str, float]:
+    """As in the official script: the best match with each gold answer left out in turn."""
+    turns = [
+        [answer_scores([[answer]], [text], "squad2") for answer in answers]
+        for answers, text in zip(gold, predicted, strict=True)
+    ]
+
+    def mean_best(scores: list[float]) -> float:
+        return fmean(max(scores[:at] + scores[at + 1 :] or scores) for at in range(len(scores)))
+
+    return {
+        name: fmean(mean_best([each[name] for each in turn]) for turn in turns)
+        for name in ("f1", "exact_match")
+    }
+
+
+# MERGED: Scores for a number for each example.
+
+
+def number_scores(gold: Sequence[float], predicted: Sequence[float]) -> dict[str, float]:
+    from scipy import stats
+
+    wanted, given = np.asarray(gold, np.float64), np.asarray(predicted, np.float64)
+    if wanted.shape != given.shape or not np.isfinite([wanted, given]).all():
+        raise ValueError("There must be one finite prediction for each finite label.")
+    pearson = spearman = 0.0
+    if len(wanted) > 1 and np.ptp(wanted) and np.ptp(given):
+        pearson = float(stats.pearsonr(wanted, given).statistic)
+        spearman = float(stats.spearmanr(wanted, given).statistic)
+    else:
+        logger.warning("Correlations are given as 0: the labels or the predictions are all equal.")
+    errors, count = np.abs(wanted - given), max(len(wanted), 1)
+    return {
+        "pearson": pearson,
+        "spearman": spearman,
+        "mse": float(np.square(errors).sum() / count),
+        "mae": float(errors.sum() / count),
+    }
+
+
+# MERGED: Scores of candidates that are ranked for each question.
+
+
+def mean_reciprocal_rank(
+    questions: Sequence[str], right: Sequence[bool], merits: Sequence[float]
+) -> float:
+    """A question with no right candidate counts as 0, and a tie goes to the wrong candidate."""
+    candidates = collections.defaultdict(list)
+    for question, is_right, merit in zip(questions, right, merits, strict=True):
+        candidates[question].append((-merit, is_right))
+    return fmean(
+        next((1 / rank for rank, (_, is_right) in enumerate(sorted(each), 1) if is_right), 0.0)
+        for each in candidates.values()
+    )

@@ -1,1 +1,0 @@
-"""Scores, each computed once over all of a data set's predictions."""

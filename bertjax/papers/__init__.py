@@ -1,1 +1,0 @@
-"""The papers' tables: from their description to runs, scores and reports."""

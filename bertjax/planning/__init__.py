@@ -1,1 +1,0 @@
-"""Compiling the training step for devices that are not there, and reading the result."""

@@ -1,0 +1,153 @@
+"""Builds a vocabulary or a token store by itself. `pretrain` does both when it must."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from bertjax.config import PrepareConfig, VocabularyConfig
+from bertjax.config.fields import checked
+from bertjax.errors import UnreadableError, UserError, some_of
+from bertjax.io import buckets, files
+from bertjax.io.sources import Source, find_sources
+from bertjax.prepare import building, parts, store
+from bertjax.prepare.building import (
+    check_inputs_survive,
+    describe,
+    ensure_tokenizer,
+    is_same_work,
+    learn_vocabulary,
+    prepare,
+)
+from bertjax.terminal import show_log
+from bertjax.tokenizer import tokenizer as saved
+from bertjax.tokenizer.loading import check_source_survives, find_tokenizer, load_tokenizer
+from bertjax.tokenizer.tokenizer import Tokenizer
+
+__all__ = ["run", "train_tokenizer"]
+
+
+def run(config: PrepareConfig) -> dict[str, Any]:
+    """Builds or completes the token store in config.out, and says what it holds.
+
+    One of several parts says what its own share holds, and `waiting` counts the others to come.
+    """
+    show_log()
+    config = checked(config)
+    sources, folder = find_sources(config.data), files.output_path(config.out, bucket=True)
+    source = config.tokenizer.source
+    tokenizer = find_tokenizer(source, config.tokenizer) if source else None
+    check_inputs_survive(sources, folder, config.corpus)
+    if source and tokenizer:
+        check_source_survives(source, tokenizer, folder / "tokenizer")
+    if config.parts > 1:
+        if tokenizer is None:
+            raise UserError(
+                "Each part would learn another vocabulary. Run train-tokenizer once, and give its "
+                "folder as --tokenizer.source."
+            )
+        built, waiting = parts.prepare_part(sources, folder, tokenizer, config)
+        return _result(built, tokenizer, config, waiting)
+    with files.claim_folder(folder, store.KIND, store.MANIFEST):
+        building.finish_swap(folder)
+        if not building.holds_work(folder):
+            built, tokenizer = _build(sources, folder, tokenizer, config)
+        elif same := _tokenizer_of_same_work(sources, folder, tokenizer, config):
+            built, tokenizer = _build(sources, folder, same, config)
+        elif config.overwrite:
+            with building.staging(folder) as staged:
+                if parts.other_count(staged, 1):
+                    files.remove_folder(staged)
+                _, tokenizer = _build(sources, staged, tokenizer, config)
+            built = building.swap(folder)
+        else:
+            parts.check_same_parts(folder, 1)
+            raise building.other_work_error(folder)
+    return _result(built, tokenizer, config, 0)
+
+
+def _build(
+    sources: Sequence[Source], folder: Path, tokenizer: Tokenizer | None, config: PrepareConfig
+) -> tuple[store.TokenStore, Tokenizer]:
+    tokenizer = tokenizer or ensure_tokenizer(
+        folder / "tokenizer", sources, config.tokenizer, config.corpus
+    )
+    return prepare(sources, folder, tokenizer, config.corpus), tokenizer
+
+
+def _tokenizer_of_same_work(
+    sources: Sequence[Source], folder: Path, given: Tokenizer | None, config: PrepareConfig
+) -> Tokenizer | None:
+    """The command's tokenizer if the store is this command's work, or else None. Writes nothing."""
+    if given:
+        return given if is_same_work(sources, folder, given, config.corpus) else None
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch, "tokenizer")
+        try:
+            stored = load_tokenizer(folder / "tokenizer")
+        except UnreadableError:
+            raise
+        except UserError:
+            pass  # It is lost or damaged, and learning it again may give the same one.
+        else:
+            if not is_same_work(sources, folder, stored, config.corpus):
+                return None
+            shutil.copytree(buckets.local_copy(folder / "tokenizer"), copy)
+        learned = ensure_tokenizer(copy, sources, config.tokenizer, config.corpus)
+    return learned if is_same_work(sources, folder, learned, config.corpus) else None
+
+
+def _result(
+    built: store.TokenStore, tokenizer: Tokenizer, config: PrepareConfig, waiting: int
+) -> dict[str, Any]:
+    return describe(built) | {
+        "vocab_size": tokenizer.vocab_size,
+        "out": config.out,
+        "waiting": waiting,
+    }
+
+
+def train_tokenizer(config: VocabularyConfig) -> dict[str, Any]:
+    """Learns a vocabulary and saves it in config.out."""
+    show_log()
+    config = checked(config)
+    if config.tokenizer.source:
+        raise UserError("train-tokenizer learns a new vocabulary: leave out --tokenizer.source.")
+    sources, folder = find_sources(config.data), files.output_path(config.out, bucket=True)
+    files.check_inputs_survive([folder], [source.name for source in sources])
+    _check_tokenizer_folder(folder, config.overwrite)
+    with files.claim_folder(folder, saved.KIND, saved.RECORD):
+        _check_tokenizer_folder(folder, config.overwrite)  # Another process may have finished.
+        tokenizer = learn_vocabulary(sources, config.tokenizer, config.corpus)
+        if (folder / saved.RECORD).exists():
+            with files.atomic_folder(files.absolute(folder)) as draft:
+                tokenizer.save(draft)
+                files.marker_of(draft, saved.KIND).touch()
+        else:
+            tokenizer.save(folder)
+    return {"kind": tokenizer.kind, "vocab_size": tokenizer.vocab_size, "out": config.out}
+
+
+def _check_tokenizer_folder(folder: Path, overwrite: bool) -> None:
+    """Only a folder that train-tokenizer wrote may be replaced, and never a model's tokenizer."""
+    if not (folder / saved.RECORD).exists():
+        return
+    if not (marker := files.marker_of(folder, saved.KIND)).exists():
+        raise UserError(
+            f"{folder} holds a tokenizer already, which belongs to a model or a store. Give "
+            "another --out."
+        )
+    if not overwrite:
+        raise UserError(f"{folder} holds a tokenizer already. Give another --out, or --overwrite.")
+    files.check_replaceable(folder)
+    own = {
+        saved.RECORD,
+        *files.read_record(folder / saved.RECORD, saved.KIND, saved.VERSION)["files"],
+    }
+    names = [name for name in files.names_in(folder) if not name.startswith(marker.name)]
+    if added := [name for name in names if name not in own]:
+        raise UserError(
+            f"{folder} holds files that are not the tokenizer's: {some_of(added)}. Move them away, "
+            "or give another --out."
+        )

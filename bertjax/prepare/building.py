@@ -1,0 +1,380 @@
+"""From sources to a token store, which is made once for the same content."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from bertjax.config import CorpusConfig, TokenizerConfig
+from bertjax.errors import LaterFormatError, UnreadableError, UserError
+from bertjax.io import buckets, files
+from bertjax.io.sources import Source, content_hash, name_some
+from bertjax.prepare import documents, shards, store
+from bertjax.prepare.documents import STRETCH
+from bertjax.prepare.formats import Layout, contents_of, with_layouts
+from bertjax.prepare.shards import (
+    BATCH_SIZE,
+    JOURNAL,
+    SHARD_SIZE,
+    build_shards,
+    finished_shards,
+    journal_ends,
+    shard_folder,
+    start_afresh,
+    usable_cores,
+)
+from bertjax.prepare.spans import Lexicon, read_lexicon
+from bertjax.terminal import show_progress
+from bertjax.tokenizer.loading import load_tokenizer
+from bertjax.tokenizer.tokenizer import Tokenizer
+from bertjax.tokenizer.training import train_tokenizer
+from bertjax.upgrades import added_to_hash
+
+# MERGED: From sources to a vocabulary, which is learned once for the same content.
+
+logger = logging.getLogger(__name__)
+
+_ORIGIN = "trained-from.json"
+
+
+def learn_vocabulary(
+    sources: Sequence[Source], tokenizer_config: TokenizerConfig, corpus_config: CorpusConfig
+) -> Tokenizer:
+    corpus = with_layouts(sources, corpus_config)
+    if shards := [source for source, layout in corpus if layout.format == "tokens"]:
+        raise UserError(
+            f"A new vocabulary would not match the token ids in {name_some(shards)}. Give the "
+            "tokenizer that made them, as in --tokenizer.source openai-community/gpt2."
+        )
+    *starts, total = itertools.accumulate((source.size for source in sources), initial=0)
+    with show_progress("Learning the vocabulary", total) as progress:
+
+        def texts(start: int, source: Source, layout: Layout) -> Iterator[str]:
+            for stretch in documents.read_text(source, layout, lambda at: progress(start + at)):
+                yield str(stretch.content)
+
+        streams = [texts(start, *entry) for start, entry in zip(starts, corpus, strict=True)]
+        return train_tokenizer(streams, tokenizer_config)
+
+
+def hashed_settings(config: TokenizerConfig) -> dict[str, Any]:
+    """The settings that a stored vocabulary is known by. These keys never change."""
+    return {
+        "source": config.source,
+        "kind": config.kind,
+        "vocab_size": config.vocab_size,
+        "lowercase": config.lowercase,
+        "strip_accents": config.strip_accents,
+        "nfc": config.nfc,
+        "sample_megabytes": config.sample_megabytes,
+    } | added_to_hash(config)
+
+
+def ensure_tokenizer(
+    folder: Path,
+    sources: Sequence[Source],
+    tokenizer_config: TokenizerConfig,
+    corpus_config: CorpusConfig,
+) -> Tokenizer:
+    """The vocabulary in `folder`, trained first unless it came from this text and settings."""
+    corpus = with_layouts(sources, corpus_config)
+    key = files.digest([contents_of(corpus), hashed_settings(tokenizer_config)])
+    known = files.is_record(folder / _ORIGIN, "vocabulary")
+    if not known or files.read_record(folder / _ORIGIN, "vocabulary", 1)["key"] != key:
+        if folder.exists():
+            logger.info("The text or the settings have changed, so the vocabulary is learned anew.")
+        tokenizer = learn_vocabulary(sources, tokenizer_config, corpus_config)
+        with files.atomic_folder(folder) as draft:
+            tokenizer.save(draft)
+            files.write_record(draft / _ORIGIN, "vocabulary", 1, {"key": key})
+    return load_tokenizer(folder)
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    try:
+        if folder.exists() and load_tokenizer(folder).fingerprint == tokenizer.fingerprint:
+            return
+    except UserError:
+        logger.info("The tokenizer in %s is damaged, and is written again.", folder)
+    with files.atomic_folder(folder) as draft:
+        tokenizer.save(draft)
+
+
+READING_RULES = 2
+"""Goes up whenever the same files would give other shards, so that old work is not mixed in."""
+BYTES_PER_WORKER = 2**20
+"""A worker costs more to start than it saves on less than this."""
+HIGH_UNKNOWN_RATE = 0.01
+
+_MEANINGS = {
+    "prose": "a document a file",
+    "paragraphs": "blank lines separate documents",
+    "sentences": "a sentence a line, blank lines separate documents",
+    "lines": "a document a line",
+    "jsonl": "a document a record",
+    "parquet": "a document a row",
+    "wiki": "a document an article",
+    "tokens": "ids that the tokenizer's separator divides into documents",
+}
+
+
+def prepare(
+    sources: Sequence[Source], folder: Path, tokenizer: Tokenizer, config: CorpusConfig
+) -> store.TokenStore:
+    """Builds, completes or reuses the token store in `folder`, which the caller has claimed."""
+    corpus = with_layouts(sources, config)
+    _log_layouts(corpus)
+    bare = [source for source, layout in corpus if not layout.span_fields]
+    if bare and (config.phrase_field or config.entity_field):
+        logger.warning("Only records can list spans, so none are read from %s.", name_some(bare))
+    contents, lexicons = contents_of(corpus), _read_lexicons(config, tokenizer)
+    key = _key(contents, tokenizer, lexicons)
+    ends = finished_shards(folder, key)
+    if ends and ends[-1].source == len(corpus):
+        logger.info("The token store %s is up to date.", folder)
+        save_tokenizer(tokenizer, folder / "tokenizer")
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / store.MANIFEST).unlink(missing_ok=True)
+        if ends is None:
+            if (folder / "shards").exists():
+                logger.info("The text, tokenizer or settings have changed: rebuilding %s.", folder)
+            start_afresh(folder, key)
+        else:
+            logger.info("Building the rest of the token store %s.", folder)
+        save_tokenizer(tokenizer, folder / "tokenizer")
+        most = max(1, sum(source.size for source in sources) // BYTES_PER_WORKER)
+        count = min(most, config.workers or usable_cores())
+        ends = build_shards(folder, key, corpus, tokenizer, lexicons, ends or [], count)
+        if contents_of(corpus) != contents:
+            start_afresh(folder, key)
+            raise UserError("A file changed while it was read. Prepare again once it is complete.")
+
+    shards = [store.read_shard(shard_folder(folder, i)) for i in range(len(ends))]
+    documents = sum(shard.documents for shard in shards)
+    if not documents:
+        start_afresh(folder, key)
+        raise UserError(f"There is no text in {name_some(sources)}. Check --data.")
+    if empty := ends[-1].documents - documents:
+        logger.info("Empty documents skipped: %d.", empty)
+    entries = [
+        {
+            "name": source.name,
+            "size": source.size,
+            "sha256": content_hash(source),
+            **layout.as_record(),
+        }
+        for source, layout in corpus
+    ]
+    store.write_manifest(
+        folder,
+        [shard for shard in shards if shard.documents],
+        tokenizer=tokenizer.fingerprint,
+        separator=tokenizer.separator,
+        sources=entries,
+    )
+    result = store.open_store(folder)
+    for kind, path in lexicon_paths(config).items():
+        if not result.total_spans(kind):
+            logger.warning(
+                "No entry of %s is in the text. Each line must be one %s, spelt as in the text: "
+                "with spaces, and with no quotes or further columns but after a tab.",
+                path,
+                kind,
+            )
+    if (rate := describe(result)["unknown_rate"]) > HIGH_UNKNOWN_RATE:
+        logger.warning(
+            "%.1f%% of the tokens are unknown to the vocabulary. Use a tokenizer that was made for "
+            "this language, or train one with a larger --tokenizer.vocab-size.",
+            100 * rate,
+        )
+    return result
+
+
+def is_same_work(
+    sources: Sequence[Source], folder: Path, tokenizer: Tokenizer, config: CorpusConfig
+) -> bool:
+    """Whether `prepare` would complete or reuse what is in `folder`, and not build it anew."""
+    contents = contents_of(with_layouts(sources, config))
+    key = _key(contents, tokenizer, _read_lexicons(config, tokenizer))
+    return journal_ends(folder, key) is not None
+
+
+def check_inputs_survive(sources: Sequence[Source], folder: Path, config: CorpusConfig) -> None:
+    """Raises if building a store in `folder` would replace a file that it reads."""
+    written = (store.MANIFEST, JOURNAL, "shards", "tokenizer")
+    inputs = [*(source.name for source in sources), *lexicon_paths(config).values()]
+    files.check_inputs_survive([folder / name for name in written], inputs)
+
+
+def lexicon_paths(config: CorpusConfig) -> dict[str, str]:
+    named = {"phrase": config.phrase_lexicon, "entity": config.entity_lexicon}
+    return {kind: path for kind, path in named.items() if path}
+
+
+def _read_lexicons(config: CorpusConfig, tokenizer: Tokenizer) -> dict[str, Lexicon]:
+    paths = lexicon_paths(config)
+    return {kind: read_lexicon(path, config.encoding, tokenizer) for kind, path in paths.items()}
+
+
+def _key(contents: Any, tokenizer: Tokenizer, lexicons: dict[str, Lexicon]) -> str:
+    sizes = [STRETCH, BATCH_SIZE, SHARD_SIZE]
+    listed = {kind: lexicon.fingerprint for kind, lexicon in lexicons.items()}
+    return files.digest([READING_RULES, sizes, tokenizer.fingerprint, contents, listed])
+
+
+def describe(token_store: store.TokenStore) -> dict[str, Any]:
+    """What the store holds. The separators between documents are not counted as tokens."""
+    documents, words = token_store.total("documents"), token_store.total("words")
+    tokens = token_store.total("tokens") - (0 if token_store.separator is None else documents)
+    return {
+        "documents": documents,
+        "sentences": token_store.total("sentences"),
+        "words": words,
+        "tokens": tokens,
+        "pieces_per_word": tokens / max(1, words),
+        "unknown_rate": token_store.total("unknown") / max(1, tokens),
+        "phrases": token_store.total_spans("phrase"),
+        "entities": token_store.total_spans("entity"),
+    }
+
+
+def summary(description: dict[str, Any]) -> str:
+    spans = [f", {description[key]:,} {key}" for key in ("phrases", "entities") if description[key]]
+    return (
+        "{documents:,} documents, {sentences:,} sentences, {tokens:,} tokens, "
+        "{pieces_per_word:.2f} pieces a word, {unknown_rate:.2%} unknown"
+    ).format(**description) + "".join(spans)
+
+
+def _log_layouts(corpus: Sequence[tuple[Source, Layout]]) -> None:
+    groups: dict[Layout, list[Source]] = {}
+    for source, layout in corpus:
+        groups.setdefault(layout, []).append(source)
+    for layout, group in groups.items():
+        encoding = "" if layout.encoding in (None, "utf-8") else f" in {layout.encoding}"
+        meaning = _MEANINGS[layout.format]
+        name = group[0].shard.catalogue if group[0].shard else layout.format
+        logger.info("Format %s%s (%s): %s.", name, encoding, meaning, name_some(group))
+
+
+# MERGED: Replaces a token store by one that was built inside it, so that a kill leaves one of the
+# MERGED: two.  Writing the manifest is the swap, on a disk and in a bucket alike. It first names
+# MERGED: the new shards where they were built, and then again once they are linked or copied to
+# MERGED: their usual places.
+
+STAGED = "next"
+_STAGED_SHARD = f"{STAGED}/shards/"
+
+
+def staging_folder(folder: Path) -> Path:
+    return folder / "shards" / STAGED
+
+
+def holds_work(folder: Path) -> bool:
+    """Whether a store is finished, or has a finished shard."""
+    names = files.names_in(folder / "shards")
+    return (folder / store.MANIFEST).exists() or any(
+        name.isdecimal() or name.startswith("part-") for name in names
+    )
+
+
+def other_work_error(folder: Path) -> UserError:
+    return UserError(
+        f"{folder} holds a token store of other text, another tokenizer or other settings. Give "
+        "another --out, or --overwrite. Runs on the old store then cannot resume."
+    )
+
+
+@contextlib.contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """Yields the folder to build the replacement in. After an error it stays only if the next
+    attempt could use some of it."""
+    staged = staging_folder(folder)
+    try:
+        yield staged
+    except Exception:
+        if not holds_work(staged):
+            files.remove_folder(staged)
+        raise
+
+
+def tokenizer_folder(token_store: store.TokenStore) -> Path:
+    """The folder of the store's tokenizer, even if a kill has interrupted its replacement."""
+    folder = token_store.folder
+    return (staging_folder(folder) if _is_swapping(token_store) else folder) / "tokenizer"
+
+
+def swap(folder: Path) -> store.TokenStore:
+    """Makes the finished store in the staging folder the store in `folder`."""
+    staged = store.open_store(staging_folder(folder))
+    if not files.is_remote(folder):
+        files.copy_tree_permissions(folder, staged.folder)
+    files.confirm_claims()
+    _write_manifest(folder, staged, _STAGED_SHARD)
+    finish_swap(folder)
+    return store.open_store(folder)
+
+
+def finish_swap(folder: Path) -> None:
+    """Moves a swapped store's files to their usual places. Does nothing if they are there."""
+    if not ((staged := _finished(staging_folder(folder))) and (current := _finished(folder))):
+        return
+    if _is_swapping(current):
+        _settle(folder, staged)
+    elif current.fingerprint != staged.fingerprint:
+        return
+    files.remove_folder(staged.folder)
+
+
+def _finished(folder: Path) -> store.TokenStore | None:
+    is_finished = (folder / store.MANIFEST).exists()
+    try:
+        return store.open_store(folder) if is_finished else None
+    except (UnreadableError, LaterFormatError):
+        raise
+    except UserError:
+        return None  # `prepare` writes a damaged manifest again.
+
+
+def _settle(folder: Path, staged: store.TokenStore) -> None:
+    _copy_tokenizer(buckets.local_copy(staged.folder / "tokenizer"), folder / "tokenizer")
+    (folder / shards.JOURNAL).unlink(missing_ok=True)
+    for name in files.names_in(folder / "shards"):
+        if name != STAGED:
+            files.remove_folder(folder / "shards" / name)
+    for name in files.names_in(staged.folder / "shards"):
+        files.copy_folder(staged.folder / "shards" / name, folder / "shards" / name)
+    if (journal := staged.folder / shards.JOURNAL).exists():
+        files.write_atomically(folder / shards.JOURNAL, journal.read_bytes())
+        if not files.is_remote(folder):
+            files.copy_permissions(journal, folder / shards.JOURNAL)
+    _write_manifest(folder, staged, "")
+
+
+def _is_swapping(token_store: store.TokenStore) -> bool:
+    return any(shard.name.startswith(_STAGED_SHARD) for shard in token_store.shards)
+
+
+def _copy_tokenizer(new: Path, folder: Path) -> None:
+    """Leaves the same files alone, since the folder may be the command's --tokenizer.source."""
+    contents = {name: (new / name).read_bytes() for name in files.names_in(new)}
+    if any(
+        not (folder / n).exists() or (folder / n).read_bytes() != x for n, x in contents.items()
+    ):
+        with files.atomic_folder(folder) as draft:
+            for name, content in contents.items():
+                (draft / name).write_bytes(content)
+
+
+def _write_manifest(folder: Path, staged: store.TokenStore, prefix: str) -> None:
+    store.write_manifest(
+        folder,
+        [dataclasses.replace(shard, name=prefix + shard.name) for shard in staged.shards],
+        tokenizer=staged.tokenizer,
+        separator=staged.separator,
+        sources=staged.sources,
+    )

@@ -1,0 +1,149 @@
+"""Pretraining: from a config to a run folder. The same config again resumes."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from bertjax import __version__
+from bertjax.checkpoints import pretrained
+from bertjax.checkpoints.pretrained import open_pretrained
+from bertjax.checkpoints.records import (
+    RunRecord,
+    check_resumable,
+    read_run_record,
+    with_recorded,
+    write_run_record,
+)
+from bertjax.checkpoints.saving import check_never_saved
+from bertjax.checkpoints.steps import check_path, saved_steps
+from bertjax.config import PretrainConfig
+from bertjax.config.fields import checked, flatten, given_settings
+from bertjax.errors import DivergedError, UserError
+from bertjax.io import files
+from bertjax.io.models import RUN_KIND, RUN_RECORD
+from bertjax.kernels.hardware import keep_freed_memory
+from bertjax.pretrain import resolving
+from bertjax.pretrain.data import (
+    check_inputs_survive,
+    open_stores,
+    prepare_data,
+    reopen_data,
+    settle_tokenizer,
+)
+from bertjax.pretrain.phases import build_phases
+from bertjax.sharding import hosts
+from bertjax.sharding.hosts import join
+from bertjax.sharding.mesh import make_mesh
+from bertjax.tasks.task import Task
+from bertjax.terminal import show_log
+from bertjax.tokenizer.loading import load_tokenizer
+from bertjax.training.loop import train
+from bertjax.training.state import abstract_state, describe, latest_state, new_state
+
+log = logging.getLogger("bertjax.pretrain")
+
+# MERGED: Takes a run back to before the steps that it is newly told to skip.
+
+
+def roll_back(run: Path, stored: PretrainConfig, config: PretrainConfig) -> PretrainConfig:
+    """The config with every range that the run has ever been given. Later checkpoints are moved
+    aside with a copy of the log, so that nothing is lost."""
+    new = [steps for steps in config.skipped if steps not in stored.skipped]
+    config = dataclasses.replace(config, skip=tuple(dict.fromkeys(stored.skip + config.skip)))
+    first, saved = min((steps.start for steps in new), default=config.steps + 1), saved_steps(run)
+    if not (later := [step for step in saved if step >= first]):
+        return config
+    if later == saved:
+        raise UserError(
+            f"To skip step {first:,}, the run needs a checkpoint from before it, and its earliest "
+            f"is {saved[0]:,}. Skip later steps, or start a new run."
+        )
+    aside = run / "rolled-back" / str(len(stored.skip))
+    aside.mkdir(parents=True, exist_ok=True)
+    files.write_atomically(aside / "metrics.jsonl", (run / "metrics.jsonl").read_bytes())
+    for step in reversed(later):
+        files.move_folder(run / "checkpoints" / str(step), aside / str(step))
+    log.info(f"Rolled back to step {saved[-len(later) - 1]:,}. Later checkpoints are in {aside}.")
+    return config
+
+
+__all__ = ["run"]
+
+
+def run(config: PretrainConfig, task: Task | None = None) -> dict[str, Any]:
+    """Trains to the end or to config.stop_at, and returns the last entry of metrics.jsonl."""
+    show_log()
+    config = checked(config)
+    keep_freed_memory()
+    join(config.hosts)
+    hosts.check_alike(flatten(config) | {"bertjax": __version__})
+    folder, mesh = files.output_path(config.out, bucket=True), make_mesh(config.mesh)
+    check_path(folder)
+    with hosts.claim_shared_folder(folder, RUN_KIND, RUN_RECORD):
+        resumes = hosts.on_leader(lambda: bool(saved_steps(folder)))
+        hosts.on_leader(lambda: (_resume if resumes else _begin)(config, task, folder))
+        record, tokenizer = read_run_record(folder), load_tokenizer(folder / "tokenizer")
+        config = dataclasses.replace(record.config, hosts=config.hosts)
+        task = task or resolving.default_task(config)
+        data = reopen_data(config, record.stores, folder)
+        phases = build_phases(config, task, tokenizer, data, mesh, folder / "data" / "index")
+        like = abstract_state(config.model, task, mesh)
+        describe(like, mesh)
+        if resumes:
+            start, state = latest_state(folder, like)
+            done = start >= min(config.steps, config.stop_at or config.steps)
+            log.info(
+                f"{folder} is at step {start:,} already."
+                if done
+                else f"Resuming at step {start:,}."
+            )
+        else:
+            initial = open_pretrained(config.init) if config.init else None
+            hosts.check_alike({"the step of --init": initial and initial.step})
+            start, state = 0, new_state(config.model, task, like, config.seed, initial)
+        try:
+            return train(config, task, mesh, phases, state, folder, start)
+        except DivergedError as error:
+            raise DivergedError(
+                f"{error} If one stretch of data is to blame, the same command with --skip "
+                "FIRST-LAST goes back to before those steps and leaves them out."
+            ) from None
+
+
+def _begin(config: PretrainConfig, task: Task | None, folder: Path) -> None:
+    check_never_saved(folder)
+    check_inputs_survive(config, folder)
+    given = given_settings(config).as_record()
+    if config.init:
+        config = resolving.with_architecture(config, open_pretrained(config.init).model)
+        log.info(f"The architecture, weights and tokenizer are those of {config.init}.")
+    resolving.check_lengths(config)
+    if task is None:
+        resolving.default_task(config)  # A misfit shows before the text is prepared.
+    else:
+        resolving.check_own_task(config, task)
+    tokenizer = settle_tokenizer(config, folder)
+    config = resolving.with_vocabulary(config, tokenizer)
+    data = prepare_data(config, tokenizer, folder)
+    models = pretrained.of_models(config.init)
+    write_run_record(folder, RunRecord(config, _name(task), data.as_record(folder), models, given))
+
+
+def _resume(config: PretrainConfig, task: Task | None, folder: Path) -> None:
+    record, given = read_run_record(folder), given_settings(config)
+    if config.init:
+        config = resolving.with_architecture(config, record.config.model)
+    config = resolving.with_vocabulary(config, load_tokenizer(folder / "tokenizer"))
+    config = with_recorded(config, given, record.config, record.given)
+    check_resumable(record, config, _name(task))
+    pretrained.warn_if_changed(record.models, config.out)
+    if config.skip:
+        # A run that cannot go on is not rolled back.
+        open_stores(config, record.stores, folder)
+    config = roll_back(folder, record.config, config)
+    write_run_record(folder, dataclasses.replace(record, config=config, given=given.as_record()))
+
+
+def _name(task: Task | None) -> str | None:
+    return None if task is None else type(task).__name__

@@ -1,0 +1,205 @@
+"""The tokenizer and token stores of a run: made or found when it begins, and reopened after."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bertjax.checkpoints.records import stored_path
+from bertjax.config import PretrainConfig
+from bertjax.errors import UserError
+from bertjax.io import buckets, files
+from bertjax.io.models import RUN_OUTPUTS, model_files
+from bertjax.io.sources import find_sources
+from bertjax.prepare.building import (
+    describe,
+    ensure_tokenizer,
+    lexicon_paths,
+    prepare,
+    save_tokenizer,
+    summary,
+    tokenizer_folder,
+)
+from bertjax.prepare.store import MANIFEST, TokenStore, check_shard, is_store, open_store
+from bertjax.sharding.hosts import is_leader, on_leader
+from bertjax.terminal import show_progress
+from bertjax.tokenizer.loading import check_source_survives, find_tokenizer
+from bertjax.tokenizer.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+# MERGED: Brings the shards of token stores in a bucket to this machine, to be memory-mapped.
+
+
+def cache_shards(stores: Sequence[TokenStore]) -> None:
+    """All of them and at once, since a shuffled run soon reads from every one."""
+    missing = [
+        (store, shard)
+        for store in stores
+        for shard in store.shards
+        if buckets.is_remote(store.folder) and not store.cached_shard(shard).exists()
+    ]
+    if not missing:
+        return
+    cache, size = buckets.cache_folder("shards"), sum(shard.size for _, shard in missing)
+    cache.mkdir(parents=True, exist_ok=True)
+    if size > (free := shutil.disk_usage(cache).free):
+        raise UserError(
+            f"The token stores need {size / 1e9:,.1f} GB in {cache}, which has {free / 1e9:,.1f} "
+            "free. Set XDG_CACHE_HOME to a larger disk, or mount the bucket."
+        )
+    pool, done = ThreadPoolExecutor(buckets.THREADS), 0
+    try:
+        with show_progress("Fetching shards", size) as progress:
+            jobs = [(pool.submit(store.local_shard, shard), shard) for store, shard in missing]
+            for job, shard in jobs:
+                job.result()
+                progress(done := done + shard.size)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+LARGEST_HASHED = 2**32
+"""Bytes of a store that are worth reading at every start."""
+
+
+@dataclass(frozen=True)
+class RunData:
+    train: list[list[TokenStore]]
+    """The stores of each weighted source. Without weights, all are one source."""
+    evaluation: list[TokenStore]
+
+    def as_record(self, run: Path) -> dict[str, Any]:
+        def entry(store: TokenStore) -> dict[str, str]:
+            path, inside = str(files.absolute(store.folder)), f"{files.absolute(run)}/"
+            # Stores inside the run are named relative to it, so that the folder can move.
+            return {"path": path.removeprefix(inside), "fingerprint": store.fingerprint}
+
+        train = [[entry(store) for store in source] for source in self.train]
+        return {"train": train, "evaluation": [entry(store) for store in self.evaluation]}
+
+
+def check_inputs_survive(config: PretrainConfig, run: Path) -> None:
+    """Raises if a new start in a used folder would write over one of its own inputs."""
+    written = [run / name for name in (*RUN_OUTPUTS, "tokenizer", "data/index")]
+    groups = {f"train-{i}": entries for i, entries in enumerate(_sources(config))}
+    groups["evaluation"] = config.eval_data
+    written += [run / "data" / name for name, group in groups.items() if _stores_and_text(group)[1]]
+    if not any(path.exists() for path in written):
+        return
+    stores, text = _stores_and_text([*config.data, *config.eval_data])
+    inputs: list[str | Path] = [store / MANIFEST for store in stores]
+    inputs += lexicon_paths(config.corpus).values()
+    inputs += [source.name for source in find_sources(text)] if text else []
+    inputs += model_files(config.init) if config.init else []
+    files.check_inputs_survive(written, inputs)
+
+
+def settle_tokenizer(config: PretrainConfig, run: Path) -> Tokenizer:
+    """That of --init, of tokenizer.source or of a token store, or else a new one."""
+    if not config.data:
+        raise UserError("There is no text to train on. Give --data PATH.")
+    stores, text = _stores_and_text(config.data)
+    # Opening refuses a store that is half built, and may have no tokenizer yet.
+    of_stores = [str(tokenizer_folder(open_store(folder))) for folder in stores]
+    source = config.init or config.tokenizer.source or next(iter(of_stores), None)
+    if source is None:
+        sources = find_sources(text)
+        return ensure_tokenizer(run / "tokenizer", sources, config.tokenizer, config.corpus)
+    tokenizer = find_tokenizer(source, config.tokenizer)
+    check_source_survives(source, tokenizer, run / "tokenizer")
+    save_tokenizer(tokenizer, run / "tokenizer")
+    return tokenizer
+
+
+def prepare_data(config: PretrainConfig, tokenizer: Tokenizer, run: Path) -> RunData:
+    def stores_for(entries: Sequence[str], name: str) -> list[TokenStore]:
+        folders, text = _stores_and_text(entries)
+        stores = [open_store(folder) for folder in folders]
+        if text:
+            stores.append(
+                prepare(find_sources(text), run / "data" / name, tokenizer, config.corpus)
+            )
+        for store in stores:
+            if store.tokenizer != tokenizer.fingerprint:
+                raise UserError(
+                    f"{store.folder} was made with another tokenizer than this run's. Prepare it "
+                    f"again, or, without --init, give --tokenizer.source {store.folder}."
+                )
+            log.info(f"{store.folder}: {summary(describe(store))}.")
+        return stores
+
+    train = [stores_for(entries, f"train-{i}") for i, entries in enumerate(_sources(config))]
+    return RunData(train, stores_for(config.eval_data, "evaluation"))
+
+
+def open_stores(config: PretrainConfig, record: dict[str, Any], run: Path) -> RunData:
+    """Reads manifests only: the corpus itself need not be there any more."""
+
+    def reopen(entry: dict[str, str]) -> TokenStore:
+        if not (folder := stored_path(run, entry)).exists():
+            # It may have moved with the working directory, where the command names it still.
+            named = map(open_store, _stores_and_text([*config.data, *config.eval_data])[0])
+            folder = next(
+                (s.folder for s in named if s.fingerprint == entry["fingerprint"]), folder
+            )
+        store = open_store(folder)
+        if store.fingerprint != entry["fingerprint"]:
+            raise UserError(
+                f"The token store {store.folder} has changed since the run began. Restore it, "
+                "or start a new run from this one's weights with --init."
+            )
+        return store
+
+    train = [[*map(reopen, source)] for source in record["train"]]
+    return RunData(train, [*map(reopen, record["evaluation"])])
+
+
+def reopen_data(config: PretrainConfig, record: dict[str, Any], run: Path) -> RunData:
+    """The run's stores, ready to be read on this host."""
+    data = open_stores(config, record, run)
+    groups = [*data.train, data.evaluation]
+    for stores, entries in zip(groups, [*_sources(config), config.eval_data], strict=True):
+        if stores and stores[-1].folder.parent == run / "data" and is_leader():
+            _warn_if_text_changed(stores[-1], _stores_and_text(entries)[1])
+    every = [store for stores in groups for store in stores]
+    on_leader(lambda: _check_hashes(every))
+    cache_shards(every)
+    return data
+
+
+def _check_hashes(stores: Sequence[TokenStore]) -> None:
+    """Those of a store in a bucket are checked as its shards are fetched."""
+    for store in stores:
+        if files.is_remote(store.folder):
+            continue
+        if sum(shard.size for shard in store.shards) > LARGEST_HASHED:
+            log.info(f"{store.folder} is large, so only the sizes of its files are checked.")
+            continue
+        for shard in store.shards:
+            check_shard(store.local_shard(shard), shard)
+
+
+def _sources(config: PretrainConfig) -> list[Sequence[str]]:
+    weighted = config.data_weights or config.data_exponent is not None
+    return [[entry] for entry in config.data] if weighted else [config.data]
+
+
+def _stores_and_text(entries: Sequence[str]) -> tuple[list[Path], list[str]]:
+    text = [entry for entry in entries if not is_store(files.any_path(entry))]
+    return [files.any_path(entry) for entry in entries if entry not in text], text
+
+
+def _warn_if_text_changed(store: TokenStore, text: list[str]) -> None:
+    try:
+        sizes = [source.size for source in find_sources(text)]
+    except UserError:
+        return
+    if sizes != [source["size"] for source in store.sources]:
+        log.warning(
+            "The text files have changed since the run began, and it goes on with the text as it "
+            "was. To train on the new text, start a new run from this one with --init."
+        )

@@ -1,0 +1,83 @@
+"""Fills in what a config leaves to the tokenizer or to --init, and checks that it all fits."""
+
+import dataclasses
+import logging
+
+from bertjax.checkpoints.pretrained import check_vocabulary
+from bertjax.config import ARCHITECTURE, ModelConfig, PretrainConfig
+from bertjax.errors import UserError
+from bertjax.tasks.pretraining import CausalLM, MaskedLM
+from bertjax.tasks.task import Task
+from bertjax.tokenizer.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def with_architecture(config: PretrainConfig, trained: ModelConfig) -> PretrainConfig:
+    """Trained weights fix the architecture; dropout and all the rest stay the config's."""
+    fixed = {name: getattr(trained, name) for name in ARCHITECTURE}
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, **fixed))
+
+
+def with_vocabulary(config: PretrainConfig, tokenizer: Tokenizer) -> PretrainConfig:
+    pieces = tokenizer.vocab_size
+    rows = config.model.vocab_size or pieces
+    check_vocabulary(rows, tokenizer)
+    if pieces < rows:
+        log.warning(f"The embedding has {rows:,} rows, and the tokenizer uses only {pieces:,}.")
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=rows))
+
+
+def check_lengths(config: PretrainConfig) -> None:
+    longest = max(config.objective.length, config.objective.final_length or 0)
+    if longest > config.model.max_positions:
+        raise UserError(
+            f"Examples of {longest} tokens do not fit the model's {config.model.max_positions} "
+            "positions. Lower --objective.length and --objective.final-length, or, for a new "
+            "model, raise --model.max-positions."
+        )
+    if config.optimizer.warmup_steps >= config.steps:
+        log.warning(
+            f"The run ends after {config.steps:,} steps, within a warm-up of "
+            f"{config.optimizer.warmup_steps:,}. Lower --optimizer.warmup-steps to reach the peak "
+            "rate and decay from it."
+        )
+
+
+def default_task(config: PretrainConfig) -> Task:
+    objective, model = config.objective, config.model
+    origin = f" (from {config.init})" if config.init else ""
+    if objective.kind == "causal":
+        if model.direction == "both":
+            raise UserError(
+                f"This model{origin} attends both ways, so it would see the token that it is to "
+                "predict. Use a BERT preset with it, or --model.direction left for a new model."
+            )
+        return CausalLM(backwards=model.direction == "right")
+    if model.direction != "both":
+        raise UserError(
+            f"This model{origin} attends only to the {model.direction}, and masked language "
+            "modelling needs both sides. Use a GPT preset with it, or --objective.kind causal."
+        )
+    if objective.nsp and model.token_types < 2:
+        raise UserError(
+            f"Next-sentence prediction needs two token types, and this model{origin} has "
+            f"{model.token_types}. Give --objective.nsp False."
+        )
+    return MaskedLM(objective)
+
+
+def check_own_task(config: PretrainConfig, task: Task) -> None:
+    """One that extends an objective must suit the config, or the model may see its targets."""
+    if not isinstance(task, CausalLM | MaskedLM):
+        return
+    usual = default_task(config)
+    if not isinstance(task, type(usual)):
+        raise UserError(
+            f"objective.kind is {config.objective.kind}, so {type(task).__name__} must extend "
+            f"{type(usual).__name__}. Or start from a preset of the other kind."
+        )
+    for name, value in vars(usual).items():
+        if getattr(task, name) != value:
+            source = "config.objective" if name == "objective" else value
+            raise UserError(f"To suit this config, give {type(task).__name__} {name}={source}.")

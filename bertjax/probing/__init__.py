@@ -1,1 +1,0 @@
-"""Edge probing: what each layer of a frozen model knows about spans of words."""

@@ -1,0 +1,140 @@
+"""The papers' tables: runs what one needs, and sets our values beside the paper's."""
+
+import dataclasses
+import logging
+import shlex
+from pathlib import Path
+from typing import Any
+
+from bertjax.checkpoints.steps import check_path
+from bertjax.config import HostsConfig, ReproduceConfig
+from bertjax.config.fields import checked, flatten
+from bertjax.errors import DivergedError, UserError
+from bertjax.io import files
+from bertjax.reproduce.data_sets import DataSet, download_missing, read_sets
+from bertjax.reproduce.jobs import Job, jobs_for, table_flops
+from bertjax.reproduce.paper_tables import Cell, Table, chosen, load_table, sets_of, table_names
+from bertjax.reproduce.report import Scored, as_mean, with_value, without_value, write_report
+from bertjax.reproduce.runner import MissingError, Runner
+from bertjax.sharding import hosts
+from bertjax.sharding.hosts import join
+from bertjax.terminal import show_log
+
+__all__ = ["run", "tables"]
+
+log = logging.getLogger("bertjax.reproduce")
+
+KIND, VERSION, RECORD = "reproduction", 1, "reproduction.json"
+
+
+def run(config: ReproduceConfig) -> dict[str, Any]:
+    """The report, whose `rows` are the table's cells. The same config again resumes.
+
+    A cell that fails has the status "failed", and the others are still run.
+    """
+    show_log()
+    config = checked(config)
+    table = load_table(config.table, config.scale == "small")
+    rows = chosen(config.rows, table.rows, "row")
+    columns = chosen(config.columns, table.columns, "column")
+    wanted = [cell for cell in table.cells if cell.row in rows and cell.column in columns]
+    if not config.data:
+        raise UserError("Give --data FOLDER: where the data sets are, or where to download them.")
+    root, folder = files.local_path(config.data), files.output_path(config.out, bucket=True)
+    check_path(folder)
+    if not (root.is_dir() or config.download):
+        raise UserError(f"{root} is not a folder. Check the path, or add --download.")
+    join(config.hosts)
+    hosts.check_alike(flatten(config))
+    sets = read_sets(table.sets)
+    runner, cells = Runner(config, sets, folder), list[Scored]()
+    planned = [(cell, _checked_jobs(cell, config, runner, sets)) for cell in table.cells]
+    with hosts.claim_shared_folder(folder, KIND, RECORD):
+        hosts.on_leader(lambda: _keep_record(folder / RECORD))
+        if config.download:
+            names = (
+                name for cell in wanted if not cell.recipe.absent for name in sets_of(cell.recipe)
+            )
+            needed = [sets[name] for name in dict.fromkeys(names)]
+            hosts.on_leader(lambda: download_missing(needed, root))
+        for cell, jobs in planned:
+            if cell.recipe.mean_of and not cell.recipe.absent:
+                cells.append(as_mean(cell, cells))
+            else:
+                cells.append(_score(cell, jobs, runner, sets, cell in wanted))
+        report, stem = _report(table, config, cells), _stem(table, config)
+        hosts.on_leader(lambda: write_report(report, folder, stem))
+    return report | {"markdown": str(folder / f"{stem}.md")}
+
+
+def tables(config: ReproduceConfig | None = None) -> list[dict[str, Any]]:
+    """Every table, with its sets and an estimate of its FLOPs at the config's scale and limit."""
+    config, listed = config or ReproduceConfig(), []
+    for name in table_names():
+        table = load_table(name, config.scale == "small")
+        names = (n for cell in table.cells if not cell.recipe.absent for n in sets_of(cell.recipe))
+        entry = {"table": name, "title": table.title, "sets": list(dict.fromkeys(names))}
+        listed.append(entry | {"estimated_flops": table_flops(table, config)})
+    return listed
+
+
+def _keep_record(path: Path) -> None:
+    if path.exists():
+        files.read_record(path, KIND, VERSION)
+    else:
+        files.write_record(path, KIND, VERSION, {})
+
+
+def _checked_jobs(
+    cell: Cell, config: ReproduceConfig, runner: Runner, sets: dict[str, DataSet]
+) -> list[Job]:
+    """A misspelt setting shows now, and not after the hours that earlier cells take."""
+    try:
+        jobs = jobs_for(cell.recipe, sets, config)
+        for job in jobs:
+            runner.check(job)
+    except UserError as error:
+        where = f"In {config.table}, row {cell.row}, column {cell.column}"
+        raise UserError(f"{where}: {error}") from None
+    return jobs
+
+
+def _score(
+    cell: Cell, jobs: list[Job], runner: Runner, sets: dict[str, DataSet], wanted: bool
+) -> Scored:
+    if cell.recipe.absent:
+        return without_value(cell, "not built", cell.recipe.absent)
+    try:
+        for job in jobs if wanted else ():
+            runner.run(job)
+        chains = [chain for job in jobs if (chain := runner.records(job))]
+        if len(chains) < len(jobs):
+            return without_value(cell, "not run", "")
+        return with_value(cell, chains, sets)
+    except MissingError as error:
+        return without_value(cell, "missing", str(error))
+    except (UserError, DivergedError) as error:
+        log.warning(f"{cell.row}, {cell.column} failed, and the table goes on. {error}")
+        return without_value(cell, "failed", str(error))
+
+
+def _report(table: Table, config: ReproduceConfig, cells: list[Scored]) -> dict[str, Any]:
+    words, usual = ["bertjax", "reproduce", config.table], flatten(ReproduceConfig())
+    for name, value in flatten(dataclasses.replace(config, table="", hosts=HostsConfig())).items():
+        if value != usual[name]:
+            words += [f"--{name}", *map(str, value if isinstance(value, tuple) else [value])]
+    report = {name: getattr(table, name) for name in ("title", "source", "notes")}
+    report |= {"table": table.name, "command": shlex.join(words), "departures": config.departures}
+    layers = {c["row"]: c["ours"] for c in cells if c.get("metric") == "expected_layer"}
+    if len(ranked := [row for row in table.order if row in layers]) > 1:
+        report["order"] = {"paper": ranked, "ours": sorted(ranked, key=layers.__getitem__)}
+    return report | {"rows": cells}
+
+
+def _stem(table: Table, config: ReproduceConfig) -> str:
+    """So that a quick look does not replace the report of a whole run."""
+    own = files.digest(config.model)[:6] if config.model else None
+    given = {"limit": config.limit, "steps": config.steps, "model": own}
+    parts = [f"{name}-{value}" for name, value in given.items() if value]
+    stem = "-".join([table.name, *["small"] * (config.scale == "small"), *parts])
+    return f"{stem}-table" if f"{stem.lower()}.json" == RECORD else stem

@@ -1,0 +1,197 @@
+"""Reads a table of configs/papers/, or a user's own. docs/reproducing.md describes the files."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from bertjax.config.fields import from_dict
+from bertjax.errors import UserError, suggestion
+from bertjax.labelled.benchmark import plain_name
+from bertjax.presets import merge, read_toml, shipped_folder
+
+Settings = dict[str, Any]
+
+# A cell's settings that would be overridden, each with what to give in its place.
+_SET_ELSEWHERE = {
+    "finetune.seed": "seeds, or --seeds",
+    "finetune.task": "train",
+    "finetune.data": "train",
+    "evaluate.data": "test",
+    "prepare.data": "corpus",
+    "pretrain.data": "corpus",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How a cell gets its value: from the last of these stages that it has."""
+
+    model: str | None = None
+    size: float = 0.0
+    """Its parameters outside the embeddings, for the estimate of the cost."""
+    corpus: tuple[str, ...] = ()
+    """The sets to pretrain on, in place of a model."""
+    prepare: dict = field(default_factory=dict)
+    lexicons: dict = field(default_factory=dict)
+    """The set for phrase and for entity."""
+    pretrain: dict = field(default_factory=dict)
+    partner: dict = field(default_factory=dict)
+    """How a second model's pretraining differs, whose states the head reads too."""
+    train: str | None = None
+    """The set to fine-tune on."""
+    finetune: dict = field(default_factory=dict)
+    rates: tuple[float, ...] = ()
+    """The best of these on dev is kept."""
+    seeds: int = 1
+    test: str | None = None
+    """The set to evaluate on."""
+    evaluate: dict = field(default_factory=dict)
+    stand_in: Literal["dev", "test"] | None = None
+    """The split to score where the data lacks the paper's."""
+    probes: dict = field(default_factory=dict)
+    """The set for each probing task."""
+    probe: dict = field(default_factory=dict)
+    probed: str | None = None
+    """Which of them this cell is about."""
+    limit: int | None = None
+    metric: str = "accuracy"
+    """A key of the result. Dots lead into its parts."""
+    unit: Literal["percent", "plain", "exp"] = "percent"
+    mean_of: tuple[str, ...] = ()
+    """Other columns, whose mean this is."""
+    absent: str | None = None
+    """Why there is no value."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    row: str
+    column: str
+    paper: float | None
+    recipe: Recipe
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    title: str
+    source: str
+    notes: list[str]
+    order: list[str]
+    """For probing: the rows as the paper ranks their expected layers."""
+    rows: list[str]
+    columns: list[str]
+    cells: list[Cell]
+    sets: dict[str, Settings]
+
+
+def table_names() -> list[str]:
+    return sorted(path.stem for path in _folder().glob("*.toml"))
+
+
+def load_table(name: str, small: bool = False) -> Table:
+    if name in table_names():
+        path = _folder() / f"{name}.toml"
+    elif not (path := Path(name).expanduser()).is_file():
+        advice = suggestion(name, table_names())
+        raise UserError(f"{name} is neither a table nor a file. {advice}")
+    given = read_toml(path)
+    known = ("title", "source", "notes", "order", "all", "rows", "columns", "sets")
+    try:
+        if unknown := given.keys() - known:
+            raise UserError(f"There is no key {min(unknown)}. {suggestion(min(unknown), known)}")
+        rows, columns = _names(given, "rows"), _names(given, "columns")
+        sets = _shared("sets") | given.get("sets", {})
+        cells = list(_cells(given, small))
+        for cell in cells:
+            _check(cell, columns, sets)
+    except UserError as error:
+        raise UserError(f"In {path}: {error}") from None
+    title, source = given.get("title", path.stem), given.get("source", "")
+    notes, order = given.get("notes", []), given.get("order", [])
+    return Table(path.stem, title, source, notes, order, rows, columns, cells, sets)
+
+
+def chosen(wanted: Sequence[str], names: list[str], what: str) -> list[str]:
+    """Case and punctuation do not count. None given is all."""
+    by_plain = {plain_name(name): name for name in names}
+    for name in wanted:
+        if plain_name(name) not in by_plain:
+            raise UserError(f"The table has no {what} {name}. It has: {', '.join(names)}.")
+    return [by_plain[plain_name(name)] for name in wanted] or names
+
+
+def sets_of(recipe: Recipe) -> list[str]:
+    named = (recipe.train, recipe.test, *recipe.lexicons.values(), *recipe.probes.values())
+    return list(dict.fromkeys([*recipe.corpus, *filter(None, named)]))
+
+
+def _folder() -> Path:
+    return shipped_folder("configs") / "papers"
+
+
+@functools.cache
+def _shared(name: str) -> Settings:
+    return read_toml(_folder() / "shared" / f"{name}.toml")
+
+
+def _names(given: Settings, axis: str) -> list[str]:
+    entries = given.get(axis)
+    if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
+        raise UserError(f"Give each of the {axis} as a [[{axis}]] with a name.")
+    names = [str(entry.get("name", "")) for entry in entries]
+    if not names or not all(names) or len(set(map(plain_name, names))) < len(names):
+        raise UserError(f"Each of the {axis} needs a name of its own.")
+    return names
+
+
+def _cells(given: Settings, small: bool) -> Iterator[Cell]:
+    columns = given["columns"]
+    for row in given["rows"]:
+        values = row.get("paper", [math.nan] * len(columns))
+        if not isinstance(values, list) or len(values) != len(columns):
+            raise UserError(
+                f"The row {row['name']} needs one paper value, or nan, for each column."
+            )
+        if not all(isinstance(value, int | float) for value in values):
+            raise UserError(f"A paper value of the row {row['name']} is not a number.")
+        for column, value in zip(columns, values, strict=True):
+            layers = [
+                x for level in (given.get("all", {}), column, row) for x in _with_likes(level)
+            ]
+            if small:
+                layers += [x for layer in layers for x in _with_likes(layer.get("small", {}))]
+            merged: Settings = functools.reduce(merge, layers, {})
+            for key in ("name", "paper", "like", "small"):
+                merged.pop(key, None)
+            paper = None if math.isnan(value) else float(value)
+            yield Cell(str(row["name"]), str(column["name"]), paper, from_dict(Recipe, merged))
+
+
+def _with_likes(level: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The shared parts that it is like, and then itself."""
+    like, parts = level.get("like", []), _shared("parts")
+    names = [like] if isinstance(like, str) else like
+    for name in names:
+        if name not in parts:
+            raise UserError(f"There is no shared part {name}. {suggestion(name, parts)}")
+    return [layer for name in names for layer in _with_likes(parts[name])] + [level]
+
+
+def _check(cell: Cell, columns: list[str], sets: Mapping[str, Any]) -> None:
+    recipe, where = cell.recipe, f"{cell.row}, {cell.column}"
+    for name in sets_of(recipe):
+        if name not in sets:
+            raise UserError(f"{where} names a set {name} that is not known. Add [sets.{name}].")
+    for setting, instead in _SET_ELSEWHERE.items():
+        command, key = setting.split(".")
+        if key in getattr(recipe, command):
+            raise UserError(f"{where} cannot set {setting}. Give {instead}.")
+    if unknown := set(recipe.mean_of) - set(columns[: columns.index(cell.column)]):
+        raise UserError(f"{where} is a mean of {min(unknown)}, which is no column before it.")
+    measured = recipe.train or recipe.test or recipe.probed in recipe.probes or recipe.corpus
+    if not (recipe.absent or recipe.mean_of or (measured and (recipe.model or recipe.corpus))):
+        raise UserError(f"{where} needs a model or a corpus, and a set to train or to test on.")

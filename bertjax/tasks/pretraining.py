@@ -1,0 +1,180 @@
+"""GPT's objective: predict the next token of the concatenated documents."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bertjax.batching.batches import Batch
+from bertjax.batching.corpus import Corpus
+from bertjax.batching.examples import Draft, Picks, Sequences
+from bertjax.batching.masked import MaskedExamples
+from bertjax.batching.order import Salt, below, fold
+from bertjax.config import ModelConfig, ObjectiveConfig
+from bertjax.kernels.backend import Backend
+from bertjax.kernels.cross_entropy import cross_entropy
+from bertjax.models.layers import activate, dense, layer_norm
+from bertjax.tasks.task import Forward
+from bertjax.tokenizer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The stream as a ring, cut at a new place each epoch. Every token is a target once."""
+
+    corpus: Corpus
+    length: int
+    backwards: bool
+
+    def __len__(self) -> int:
+        return -(-len(self.corpus) // self.length)
+
+    def draft(self, picks: Picks) -> Draft:
+        starts = picks.index * self.length
+        lengths = np.minimum(self.length, len(self.corpus) - starts)
+        starts = starts + below(fold(picks.epoch_key, Salt.WINDOW), self.length)
+
+        def fill(chosen: np.ndarray) -> Sequences:
+            tokens = self.corpus.tokens(starts[chosen], lengths[chosen])
+            shift = -1 if self.backwards else 1
+            targets = self.corpus.tokens(starts[chosen] + shift, lengths[chosen])
+            return Sequences(tokens, columns={"targets": targets})
+
+        return Draft(lengths, fill)
+
+
+@dataclass(frozen=True)
+class CausalLM:
+    backwards: bool = False
+    """Predict the previous token, for a model that attends to the right."""
+
+    loss_weights: ClassVar[Mapping[str, float]] = MappingProxyType({"lm_loss": 1.0})
+    packs: ClassVar[bool] = False
+    predicted_share: ClassVar[float] = 1.0
+    least_documents: ClassVar[int] = 0
+
+    def examples(self, corpus: Corpus, tokenizer: Tokenizer, length: int, cache: Path) -> Windows:
+        return Windows(corpus, length, self.backwards)
+
+    def heads(self, model: ModelConfig, backend: Backend) -> dict[str, nn.Module]:
+        return {}
+
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        return dict.fromkeys(["lm_loss", "lm_accuracy"], jnp.sum(batch.sequence_ids > 0))
+
+    def sums(self, forward: Forward) -> dict[str, Array]:
+        targets_RL, real_RL = forward.batch.columns["targets"], forward.batch.sequence_ids > 0
+        likeliest_RL = forward.logits(forward.hidden_RLD).argmax(-1)
+        return {
+            "lm_loss": jnp.sum(forward.cross_entropy(forward.hidden_RLD, targets_RL) * real_RL),
+            "lm_accuracy": jnp.sum((likeliest_RL == targets_RL) * real_RL),
+        }
+
+    def unigram_targets(self, batch: Batch) -> tuple[str, Any]:
+        return "lm_loss", batch.columns["targets"][batch.sequence_ids > 0]
+
+
+# MERGED: BERT's objective: masked language modelling, with or without next-sentence prediction.
+
+
+class MaskedHead(nn.Module):
+    """Gives the features and the bias for logits through the tied token embedding."""
+
+    model: ModelConfig
+    backend: Backend
+
+    @nn.compact
+    def __call__(self, x: Array) -> tuple[Array, Array]:
+        model, backend = self.model, self.backend
+        x = activate(model, dense(model, backend, x, model.hidden, "dense"))
+        bias_V = self.param("bias", nn.initializers.zeros, (model.vocab_size or 0,))
+        return layer_norm(model, backend, x, "norm"), bias_V
+
+
+class Pooler(nn.Module):
+    model: ModelConfig
+    backend: Backend
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return jnp.tanh(dense(self.model, self.backend, x, self.model.hidden, "dense"))
+
+
+class NextSentenceHead(nn.Module):
+    """Class 0 is the true next segment and class 1 a random one, as in the released models."""
+
+    model: ModelConfig
+    backend: Backend
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return dense(self.model, self.backend, x, 2, "dense")
+
+
+HEADS: dict[str, Any] = {"mlm": MaskedHead, "pooler": Pooler, "nsp": NextSentenceHead}
+
+
+@dataclass(frozen=True)
+class MaskedLM:
+    objective: ObjectiveConfig
+
+    packs: ClassVar[bool] = True
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        return {"mlm_loss": 1.0, "nsp_loss": 1.0} if self.objective.nsp else {"mlm_loss": 1.0}
+
+    @property
+    def predicted_share(self) -> float:
+        return self.objective.mask_rate
+
+    @property
+    def least_documents(self) -> int:
+        return 2 if self.objective.nsp else 0
+
+    def examples(
+        self, corpus: Corpus, tokenizer: Tokenizer, length: int, cache: Path
+    ) -> MaskedExamples:
+        return MaskedExamples(corpus, tokenizer, self.objective, length, cache)
+
+    def heads(self, model: ModelConfig, backend: Backend) -> dict[str, nn.Module]:
+        names = HEADS if self.objective.nsp else ["mlm"]
+        return {name: HEADS[name](model, backend) for name in names}
+
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        mlm = batch.tables["mlm"]
+        counts = dict.fromkeys(["mlm_loss", "mlm_accuracy"], mlm["weight"].sum())
+        counts["mask_loss"] = mlm["masked"].sum()
+        if self.objective.nsp:
+            pairs = batch.tables["nsp"]["weight"].sum()
+            counts |= dict.fromkeys(["nsp_loss", "nsp_accuracy", "nsp_random_share"], pairs)
+        return counts
+
+    def sums(self, forward: Forward) -> dict[str, Array]:
+        mlm = forward.batch.tables["mlm"]
+        features_STD, bias_V = forward.head("mlm", forward.read("mlm"))
+        nats_ST = forward.cross_entropy(features_STD, mlm["label"], bias_V)
+        likeliest_ST = forward.logits(features_STD, bias_V).argmax(-1)
+        sums = {
+            "mlm_loss": jnp.sum(nats_ST * mlm["weight"]),
+            "mlm_accuracy": jnp.sum((likeliest_ST == mlm["label"]) * mlm["weight"]),
+            # Targets shown unchanged are easy, so a baseline is fair only at [MASK].
+            "mask_loss": jnp.sum(nats_ST * mlm["masked"]),
+        }
+        if self.objective.nsp:
+            nsp = forward.batch.tables["nsp"]
+            logits_ST2 = forward.head("nsp", forward.head("pooler", forward.read("nsp")))
+            sums["nsp_loss"] = jnp.sum(cross_entropy(logits_ST2, nsp["label"]) * nsp["weight"])
+            sums["nsp_accuracy"] = jnp.sum((logits_ST2.argmax(-1) == nsp["label"]) * nsp["weight"])
+            sums["nsp_random_share"] = jnp.sum(nsp["label"])
+        return sums
+
+    def unigram_targets(self, batch: Batch) -> tuple[str, Any]:
+        mlm = batch.tables["mlm"]
+        return "mask_loss", mlm["label"][mlm["masked"] > 0]

@@ -1,1 +1,0 @@
-"""Tokenizers, vocabulary training and sentence splitting."""

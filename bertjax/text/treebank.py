@@ -1,3 +1,0 @@
-"""How the Penn Treebank spells the brackets within its sentences."""
-
-BRACKETS = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"}

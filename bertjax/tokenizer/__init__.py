@@ -1,0 +1,1 @@
+"""Loading, training and exporting tokenizers, and splitting sentences."""

@@ -1,0 +1,182 @@
+"""One interface to every kind of tokenizer. docs/tokenizers.md describes the saved format."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from bertjax.config import TokenizerKind
+from bertjax.errors import UserError
+from bertjax.io import files
+from bertjax.tokenizer.pipeline import Encoding as Encoding
+from bertjax.tokenizer.pipeline import Pipeline, added_token
+from bertjax.tokenizer.spiece import Spiece
+
+KIND = "tokenizer"
+VERSION = 1
+RECORD = "bertjax_tokenizer.json"
+
+
+@dataclass(frozen=True)
+class Specials:
+    """The id that plays each role, if the vocabulary has one."""
+
+    pad: int | None = None
+    unk: int | None = None
+    cls: int | None = None
+    sep: int | None = None
+    mask: int | None = None
+    eos: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Tokenizer:
+    """Made by `load_tokenizer` or `train_tokenizer`."""
+
+    kind: TokenizerKind
+    specials: Specials
+    lowercase: bool
+    strip_accents: bool
+    nfc: bool
+    engine: Pipeline | Spiece = field(repr=False)
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.engine.pieces)
+
+    @cached_property
+    def control_ids(self) -> frozenset[int]:
+        """The special tokens that plain text never produces: all of them but unk."""
+        return self.engine.special_ids - {self.specials.unk}
+
+    @property
+    def separator(self) -> int | None:
+        """What follows each document in a token store."""
+        return self.specials.sep if self.specials.eos is None else self.specials.eos
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers only if they write the same token store."""
+        return files.digest({"engine": self.engine.identity(), "separator": self.separator})
+
+    def encode(self, text: str, allow: Collection[str] = ()) -> Encoding:
+        """Adds and cuts nothing. A special token's spelling is plain text unless in `allow`."""
+        if not allow:
+            return self.encode_batch([text])[0]
+        allowed = self._allowed(allow)
+        whole, done = Encoding([], [], []), 0
+        spellings = "|".join(map(re.escape, sorted(allowed, key=len, reverse=True)))
+        for match in re.finditer(spellings, text):
+            index, (start, end) = allowed[match.group()], match.span()
+            before = text[done:start]
+            if index in self.engine.takes_space_before:
+                before = before.rstrip()
+            _extend(whole, self.encode(before), done)
+            _extend(whole, Encoding([index], [(start, end)], [True]), 0)
+            done = end
+            if index in self.engine.takes_space_after:
+                done = len(text) - len(text[end:].lstrip())
+        _extend(whole, self.encode(text[done:]), done)
+        return whole
+
+    def _allowed(self, allow: Collection[str]) -> dict[str, int]:
+        known = {self.piece(index): index for index in sorted(self.engine.special_ids)}
+        for spelling in allow:
+            if spelling not in known:
+                raise UserError(
+                    f"{spelling} is not a special token of this tokenizer, which has "
+                    f"{', '.join(known) or 'none'}."
+                )
+        return {spelling: known[spelling] for spelling in allow}
+
+    def encode_batch(self, texts: Iterable[str]) -> list[Encoding]:
+        batch = list(texts)
+        for text in batch:
+            if not text.isascii():
+                utf8(text)
+        return self.engine.encode(batch)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Spells out special tokens and tidies nothing. Half a character becomes U+FFFD."""
+        return self.engine.decode([self._checked(index) for index in ids])
+
+    def piece(self, id: int) -> str:
+        """The vocabulary's own spelling, with any marker such as ## or Ġ."""
+        return self.engine.pieces[self._checked(id)]
+
+    def _checked(self, index: int) -> int:
+        if not 0 <= index < self.vocab_size:
+            raise UserError(
+                f"There is no token {index}: this tokenizer's ids run from 0 to "
+                f"{self.vocab_size - 1}. Give the tokenizer that made the ids."
+            )
+        return int(index)
+
+    def save(self, folder: Path) -> None:
+        contents = self.engine.files()
+        record = {
+            "kind": self.kind,
+            "files": list(contents),
+            "vocab_size": self.vocab_size,
+            "specials": dataclasses.asdict(self.specials),
+            "lowercase": self.lowercase,
+            "strip_accents": self.strip_accents,
+            "nfc": self.nfc,
+            "fingerprint": self.fingerprint,
+        }
+        with files.writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            for name, content in contents.items():
+                files.write_atomically(folder / name, content)
+            files.write_record(folder / RECORD, KIND, VERSION, record)
+
+
+def utf8(text: str) -> bytes:
+    """Refuses lone surrogates, which undecodable arguments and broken JSON escapes leave."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        near = text[max(error.start - 20, 0) : error.end + 20]
+        raise UserError(
+            f"The text is not valid Unicode near {near!a}. Give it as UTF-8, with no half of a "
+            "surrogate pair."
+        ) from None
+
+
+def _extend(whole: Encoding, part: Encoding, shift: int) -> None:
+    whole.ids.extend(part.ids)
+    whole.offsets.extend((start + shift, end + shift) for start, end in part.offsets)
+    whole.word_starts.extend(part.word_starts)
+
+
+# MERGED: Adds control tokens to a tokenizer, without changing the ids of any text.
+
+
+def with_control_tokens(
+    tokenizer: Tokenizer, spellings: Sequence[str]
+) -> tuple[Tokenizer, tuple[int, ...]]:
+    """The tokenizer with any of these that it lacks, and the ids of them all."""
+    engine = tokenizer.engine
+    new = [spelling for spelling in spellings if spelling not in engine.pieces]
+    if isinstance(engine, Spiece):
+        engine = Spiece(_with_pieces(engine.model, new), engine.casing, tokenizer.specials.mask)
+    else:
+        added = [added_token(i, spelling) for i, spelling in enumerate(new, tokenizer.vocab_size)]
+        engine = Pipeline(engine.spec | {"added_tokens": engine.spec["added_tokens"] + added})
+    ids = tuple(map(engine.pieces.index, spellings))
+    if plain := [engine.pieces[index] for index in ids if index not in engine.special_ids]:
+        raise UserError(f"{plain[0]} is needed as a control token, but plain text produces it.")
+    return dataclasses.replace(tokenizer, engine=engine), ids
+
+
+def _with_pieces(model: bytes, spellings: Sequence[str]) -> bytes:
+    from sentencepiece import sentencepiece_model_pb2
+
+    messages: Any = sentencepiece_model_pb2
+    proto = messages.ModelProto.FromString(model)
+    for spelling in spellings:
+        proto.pieces.add(piece=spelling, type=messages.ModelProto.SentencePiece.CONTROL)
+    return proto.SerializeToString()

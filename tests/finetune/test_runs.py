@@ -1,0 +1,266 @@
+"""Resuming, freezing, choosing a checkpoint and starting from other weights."""
+
+import dataclasses
+import json
+import shutil
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import bertjax
+from bertjax.checkpoints.steps import saved_steps
+from bertjax.config import EvaluateConfig, TaskSpec
+from bertjax.errors import Stopped, UserError
+from bertjax.finetune.dev_scores import Judge
+from bertjax.finetune.model import with_earlier_head
+from bertjax.labelled.items import Dataset
+from bertjax.tasks.classify import Classify
+from bertjax.training.log import Selection
+from tests.support import assert_trees_close, changed, read_metrics
+from tests.tiny_models import rows_for, tuning_config, write_rows
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+def params_of(model, **options):
+    return jax.device_get(bertjax.load(str(model), mesh="data=1", **options).params)
+
+
+def losses(run):
+    return [entry["loss"] for entry in read_metrics(run)]
+
+
+@pytest.fixture(scope="module")
+def straight(tiny_model, tmp_path_factory):
+    """GPT-2 on choices, which have several sequences each and an auxiliary loss."""
+    folder = tmp_path_factory.mktemp("straight")
+    short = {"steps": 16, "evaluation": {"every": 5}, "log": {"every": 1}}
+    config = tuning_config(tiny_model("gpt2"), "choice", folder, **short)
+    return config, folder / "run", bertjax.finetune.run(config)
+
+
+def test_a_paused_run_ends_bit_for_bit_the_same(straight, tmp_path):
+    config, run, result = straight
+    again = changed(config, out=str(tmp_path))
+    assert bertjax.finetune.run(changed(again, stop_at=7))["last_step"] == 7
+    assert bertjax.finetune.run(again) == result | {"out": str(tmp_path)}
+    assert losses(tmp_path) == losses(run)
+    assert [e["step"] for e in read_metrics(tmp_path) if "eval_accuracy" in e] == [5, 10, 15, 16]
+    assert_trees_close(params_of(f"{tmp_path}@16"), params_of(f"{run}@16"), 0)
+
+
+def test_a_mesh_accumulation_and_no_packing_change_only_rounding(straight, tmp_path):
+    config, run, _ = straight
+    compute = {"accumulation": 2, "pack": False, "scan": True}
+    other = changed(config, out=str(tmp_path), mesh="data=2,fsdp=2,tensor=2", compute=compute)
+    assert (
+        bertjax.finetune.run(changed(other, stop_at=5))["accuracy"]
+        == read_metrics(run)[4]["eval_accuracy"]
+    )
+    np.testing.assert_allclose(losses(tmp_path), losses(run)[:5], rtol=1e-5)
+
+
+def test_resuming_refuses_other_settings_and_other_data(straight, tmp_path):
+    config, _, _ = straight
+    with pytest.raises(UserError, match=r"optimizer\.learning_rate was 0\.003"):
+        bertjax.finetune.run(changed(config, optimizer={"learning_rate": 1.0}))
+    other = write_rows(tmp_path / "train.jsonl", rows_for("choice", 200, seed=5))
+    with pytest.raises(UserError, match="other train data"):
+        bertjax.finetune.run(changed(config, train=other))
+    with pytest.raises(UserError, match="holds a finetune run"):
+        bertjax.pretrain.run(bertjax.load_config("bert-tiny", out=config.out))
+
+
+def test_gpts_new_tokens_start_near_the_mean_embedding(straight, tiny_model):
+    _, run, _ = straight
+    before = params_of(tiny_model("gpt2"))["encoder"]["embeddings"]["tokens"]
+    after = params_of(run)["encoder"]["embeddings"]["tokens"]
+    assert len(after) == len(before) + 3
+    assert np.corrcoef(before.ravel(), after[:-3].ravel())[0, 1] > 0.5
+
+
+def test_selection_follows_from_the_log():
+    entries = [
+        {"step": n, "eval_f1": x, "eval_mse": x} for n, x in enumerate([0.1, 0.5, 0.5, 0.3], 1)
+    ]
+    assert (Selection("f1").best(entries), Selection("mse", None, True).best(entries)) == (3, 1)
+    assert [Selection("f1", 2).exhausted(entries[:n]) for n in range(5)] == [False] * 4 + [True]
+
+
+@dataclass(frozen=True)
+class Contrary(Classify):
+    """Its metric falls as the model learns."""
+
+    def scores(self, items, predictions):
+        sure = np.mean(
+            [p["probabilities"][i.label] for i, p in zip(items, predictions, strict=True)]
+        )
+        return {"doubt": float(1 - sure)}
+
+
+def test_a_task_of_ones_own_stops_early_and_keeps_its_best_step(tiny_model, tmp_path):
+    evaluation = {"every": 30, "patience": 2, "metric": "doubt"}
+    config = tuning_config(
+        tiny_model("bert"), "classify", tmp_path, steps=300, evaluation=evaluation
+    )
+    result = bertjax.finetune.run(config, Contrary)
+    assert (result["step"], result["last_step"]) == (30, 90)
+    assert saved_steps(tmp_path / "run") == [30, 90]
+    assert bertjax.finetune.run(config, Contrary) == result, "a stopped run trains no further"
+
+    scoring = EvaluateConfig(model=config.out, data=config.dev, mesh="data=1")
+    assert bertjax.evaluate.run(scoring, Contrary)[0]["doubt"] == result["doubt"]
+    with pytest.raises(UserError, match="task=Contrary"):
+        bertjax.evaluate.run(scoring)
+
+
+@dataclass(frozen=True)
+class Doubting(Contrary):
+    metric = "doubt"
+    lower_is_better = ("doubt",)
+
+
+def test_ones_own_metric_may_be_better_when_lower_in_a_run_and_in_a_sweep(tiny_model, tmp_path):
+    sweep = {"learning_rates": [3e-3, 1e-7]}
+    changes = {"sweep": sweep, "optimizer": {"learning_rate": None}, "evaluation": {"every": 30}}
+    config = tuning_config(tiny_model("bert"), "classify", tmp_path, steps=90, **changes)
+    result = bertjax.finetune.run(config, Doubting)
+    doubts = [e["eval_doubt"] for e in read_metrics(Path(result["out"])) if "eval_doubt" in e]
+    assert result["doubt"] == min(doubts) < doubts[0] and "0.003" in result["out"]
+    with pytest.raises(UserError, match="own task was 'Doubting'"):
+        bertjax.finetune.run(config)
+    with pytest.raises(UserError, match="no float accuracy"):
+        bertjax.finetune.run(changed(config, out=str(tmp_path / "other")), Contrary)
+
+
+def test_a_signal_ends_a_sweep_and_a_change_of_model_is_seen(
+    tiny_model, tmp_path, monkeypatch, caplog
+):
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        return judge(*arguments)
+
+    judge, short = Judge.__call__, {"steps": 2, "evaluation": {"every": 2}}
+    model = shutil.copytree(tiny_model("bert"), tmp_path / "model")
+    config = tuning_config(model, "classify", tmp_path, sweep={"seeds": [1, 2]}, **short)
+    with pytest.raises(UserError, match="has 2 layers"):
+        bertjax.finetune.run(changed(config, freeze=3))
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Judge, "__call__", interrupted)
+        bertjax.finetune.run(config)
+    assert saved_steps(tmp_path / "run" / "seed-1") == [2]
+    assert not (tmp_path / "run" / "seed-2").exists()
+
+    weights = (path := model / "model.safetensors").read_bytes()
+    path.write_bytes(other := weights[:-4] + np.float32(0.125).tobytes())
+    with pytest.raises(UserError, match="model has changed since the sweep"):
+        bertjax.finetune.run(config)
+    path.write_bytes(weights)
+    result = bertjax.finetune.run(changed(config, model=f"{model}/"))
+    assert result["sweep"][0]["runs"] == ["seed-1", "seed-2"] and "has changed" not in caplog.text
+
+    path.write_bytes(other)
+    assert bertjax.finetune.run(config) == result and caplog.text.count("has changed") == 1
+    one = changed(config, out=result["out"], seed=int(result["out"][-1]), sweep={"seeds": []})
+    assert bertjax.finetune.run(one)["step"] == 2 and caplog.text.count("has changed") == 2
+    shutil.rmtree(model)
+    assert bertjax.finetune.run(config) == result and caplog.text.count("has changed") == 2
+
+
+def unchanged_parts(model, run):
+    before, after = (params_of(each)["encoder"] for each in (model, run))
+    return {k for k in before if jax.tree.all(jax.tree.map(np.array_equal, before[k], after[k]))}
+
+
+def test_frozen_layers_do_not_even_decay(tiny_model, tmp_path):
+    config = tuning_config(tiny_model("bert"), "tag", tmp_path, steps=3, freeze=1)
+    bertjax.finetune.run(config)
+    assert unchanged_parts(config.model, config.out) == {"embeddings", "layer_0"}
+
+
+def test_a_bilstm_on_a_mix_of_frozen_layers_learns_and_resumes(tiny_model, tmp_path):
+    head = {"kind": "bilstm", "layers": [0, 1, 2], "combine": "mix", "lstm_layers": 1}
+    changes = {"head": head, "freeze_encoder": True, "optimizer": {"learning_rate": 3e-2}}
+    config = tuning_config(tiny_model("bert"), "tag", tmp_path, **changes)
+    bertjax.finetune.run(changed(config, stop_at=10))
+    assert bertjax.finetune.run(config)["f1"] > 0.9
+    assert unchanged_parts(config.model, config.out) == {"embeddings", "layer_0", "layer_1"}
+    assert np.ptp(params_of(config.out)["heads"]["features"]["mix"]) > 0
+
+
+def test_from_scratch_takes_no_weights(tiny_model, tmp_path):
+    changes = {"steps": 1, "from_scratch": True, "head": {"layers": [-1, -2]}}
+    config = tuning_config(tiny_model("bert"), "classify", tmp_path, **changes)
+    bertjax.finetune.run(changed(config, optimizer={"learning_rate": 0.0}))
+    assert unchanged_parts(config.model, config.out) == set()
+    assert params_of(config.out)["heads"]["classifier"]["dense"]["kernel"].shape == (64, 3)
+
+
+def test_pitfall_11_a_head_is_continued_in_its_own_order_or_not_at_all():
+    ours = TaskSpec(kind="classify", labels=("entailment", "neutral", "contradiction"))
+    train = Dataset("train", "classify", [], ours.labels)
+
+    def continued(*labels):
+        return with_earlier_head(ours, dataclasses.replace(ours, labels=labels), train)
+
+    found = continued("CONTRADICTION", "ENTAILMENT", "NEUTRAL")
+    assert found.labels == ("contradiction", "entailment", "neutral")
+    assert continued("LABEL_0", "LABEL_1", "LABEL_2") is None
+    assert continued("entailment", "neutral", "contradiction", "other") is None
+
+
+def test_a_sweep_reports_mean_and_spread_and_stands_for_its_best_run(tiny_model, tmp_path):
+    sweep = {"learning_rates": [1e-7, 3e-3], "seeds": [1, 2]}
+    changes = {"sweep": sweep, "optimizer": {"learning_rate": None}, "evaluation": {"every": 120}}
+    config = tuning_config(tiny_model("bert"), "classify", tmp_path, **changes)
+    result, folder = bertjax.finetune.run(config), tmp_path / "run"
+    for setting in result["sweep"]:
+        each = [
+            json.loads((folder / name / "results.json").read_text()) for name in setting["runs"]
+        ]
+        scores = [one["accuracy"] for one in each]
+        assert setting["mean"]["accuracy"] == pytest.approx(np.mean(scores))
+        assert setting["spread"]["accuracy"] == pytest.approx(np.std(scores, ddof=1))
+    assert "learning-rate-0.003" in result["out"] and result["accuracy"] > 0.9
+    assert [str(path.parent) for path in folder.glob("*/checkpoints")] == [result["out"]]
+    assert bertjax.load(config.out, mesh="data=1").predict("a red cat")["label"] == "red"
+    assert bertjax.finetune.run(config) == result
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("lm", {}, "needs a left-to-right model"),
+        ("classify", {"lm_weight": 0.5}, "--lm-weight is for a GPT"),
+        ("classify", {"length": 33}, "reads 32 at most"),
+        ("classify", {"stride": 9}, "--stride is for tag"),
+        ("classify", {"epochs": 2}, "--steps or --epochs"),
+        ("classify", {"data": "absent", "dev": None}, "can only be a folder"),
+        ("classify", {"freeze": 3}, "has 2 layers"),
+        ("classify", {"head": {"layers": [3]}}, r"head\.layers is \[3\]"),
+        ("classify", {"class_weights": ["gren=2"]}, "Did you mean green"),
+        ("regress", {"class_weights": ["balanced"]}, "needs classes"),
+        ("classify", {"task": "mprc"}, "Did you mean mrpc"),
+        ("classify", {"task": "sst2", "text_column": ["a"]}, "has a fixed layout"),
+        ("classify", {"sweep": {"paper": True}}, "would override"),
+        ("classify", {"sweep": {"seeds": [1]}, "seed": 2}, "would override --seed"),
+        ("classify", {"head": {"lstm_layers": 1}}, "kind bilstm"),
+        ("classify", {"head": {"partner": "other"}, "from_scratch": True}, "takes no weights"),
+        ("span", {"head": {"dropout": 0.3}}, "head has no dropout"),
+        ("classify", {"evaluation": {"metric": "acuracy"}}, "Did you mean accuracy"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_named(tiny_model, tmp_path, kind, changes, message):
+    with pytest.raises(UserError, match=message):
+        bertjax.finetune.run(tuning_config(tiny_model("bert"), kind, tmp_path, **changes))
+
+
+def test_a_regression_head_is_continued_only_on_labels_of_its_own_scale():
+    prices, train = TaskSpec(kind="regress", shift=5e5, scale=2e5), Dataset("train", "regress", [])
+    assert with_earlier_head(prices, TaskSpec(kind="regress", shift=99, scale=57), train) is None
+    alike = TaskSpec(kind="regress", shift=4e5, scale=3e5)
+    assert with_earlier_head(prices, alike, train) == alike

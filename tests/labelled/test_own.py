@@ -1,0 +1,317 @@
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from bertjax.config import Reading
+from bertjax.errors import UserError
+from bertjax.labelled.items import Answer
+from bertjax.labelled.user_files import read_own
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Reads CSV text, or a list of objects as JSONL."""
+
+    def read(content, kind="classify", name=None, hint=(), like=None, **flags):
+        if isinstance(content, list):
+            content, name = "\n".join(map(json.dumps, content)), "own.jsonl"
+        (path := tmp_path / (name or "own.csv")).write_text(content, encoding="utf-8")
+        return read_own(str(path), kind, Reading(**flags), like or Reading(text_column=hint))
+
+    return read
+
+
+def labels(dataset):
+    return [item.label for item in dataset.items]
+
+
+def labelled(*values):
+    return [{"text": f"text {n}", "label": value} for n, value in enumerate(values)]
+
+
+def test_it_says_what_it_found(read, caplog):
+    dataset = read("ID;Review;Sentiment;Date\n7; good ;Pos;x\n8;bad;neg;y\n9;fine; pos ;z\n")
+    assert (dataset.labels, dataset.read_as.text_column) == (("neg", "pos"), ("Review",))
+    assert labels(dataset) == ["pos", "neg", "pos"] and dataset.items[0].texts == ("good",)
+    assert dataset.items[1].id == "8" and dataset.items[1].place.endswith("own.csv, line 3")
+    for said in ("text from Review", "not used: Date", "';'", "3 examples", "pos 2", "'Pos'"):
+        assert said in caplog.text
+
+
+def test_numbers_are_one_class_however_written_and_sort_by_value(read):
+    assert read(labelled(10, 1.0, "1", "2.0", -1)).labels == ("-1", "1", "2", "10")
+
+
+def test_columns_are_found_by_name_hint_flag_or_content(read):
+    pair = "hypothesis,premise,label\nb,a,x\n"
+    assert read(pair).items[0].texts == ("a", "b")
+    assert read(pair, hint=("Hypothesis",)).items[0].texts == ("b",)
+    assert read(pair, hint=("gone",)).items[0].texts == ("a", "b")
+    assert read(pair, hint=("premise",), text_column=("1",)).items[0].texts == ("b",)
+    rows = "".join(f"{n},das ist Satz Nummer {n},{'ab'[n % 2]}\n" for n in range(8))
+    for dataset in (read("Nr,Satz,Urteil\n" + rows), read(rows)):
+        assert dataset.items[0].texts == ("das ist Satz Nummer 0",) and len(dataset.items) == 8
+        assert dataset.labels == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    "content, flags, message",
+    [
+        ("text,label\na,x\n", {"text_column": ("txet",)}, "Did you mean text?"),
+        ("review,comment,label\na,b,x\n", {}, "--text-column review or --text-column comment"),
+        ("text,label,Label\na,x,y\n", {}, "--label-column label or --label-column Label"),
+        ("text,label\na,x\nb,\n", {}, "line 3, has no label"),
+        ("text,label\na,x\n ,y\n", {}, "line 3, has no text"),
+        ("text,label\na,x\nb,c,y\n", {}, "line 3, has 3 cells"),
+        ("text,label\n", {}, "no rows"),
+        ("id,text\n1,a\n2,b\n", {}, "--label-column"),
+        ([{"text": "a", "label": 1}, {"text": 5, "label": 1}], {}, "line 2, has int"),
+    ],
+)
+def test_a_mistake_is_named(read, content, flags, message):
+    with pytest.raises(UserError, match=message):
+        read(content, **flags)
+
+
+@pytest.mark.parametrize(
+    "label", ["billing;refund", "billing, refund", "billing/refund", ["a", "b"], "['a' 'b']"]
+)
+def test_several_labels_never_silently_become_one_class(read, label):
+    with pytest.raises(UserError, match=r"line 3, .*--task multilabel.*--label-separator none"):
+        read(labelled("billing", "refund", label))
+
+
+def test_a_class_may_have_a_separator_in_its_name(read):
+    assert read(labelled("Arts, Crafts", "n/a"), label_separator="none").labels[0] == "Arts, Crafts"
+    assert read(labelled("Sci/Tech", ["World"])).labels == ("Sci/Tech", "World")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        labelled("b; a", "A", ""),
+        labelled(["a", "b"], ["a"], []),
+        labelled("['a' 'b']", '["a"]', "[]"),
+        "text,a,b\nx,1,1.0\ny,TRUE,0\nz,0,0\n",
+    ],
+)
+def test_multilabel_forms_agree(read, content):
+    dataset = read(content, "multilabel")
+    assert labels(dataset) == [("a", "b"), ("a",), ()] and dataset.labels == ("a", "b")
+
+
+def test_a_column_of_ticks_may_be_named_like_a_label_column(read):
+    assert read("text,price,quality\nx,1,0\n", "multilabel").labels == ("price", "quality")
+
+
+def test_multilabel_vectors_and_doubtful_separators(read):
+    assert labels(read(labelled([0, 1, 1], [1, 0, 0]), "multilabel")) == [("1", "2"), ("0",)]
+    with pytest.raises(UserError, match="--label-separator"):
+        read(labelled("a;b", "c, d"), "multilabel")
+
+
+def test_the_whole_column_decides_the_decimal_mark(read):
+    assert labels(read(labelled("1,234", "2,5", "1.000,5"), "regress")) == [1.234, 2.5, 1000.5]
+    assert labels(read(labelled("1,234", "-.5", 1e-7), "regress")) == [1234, -0.5, 1e-7]
+    with pytest.raises(UserError, match=r"line 1, .*--decimal comma"):
+        read(labelled("1,234", "2"), "regress")
+    assert labels(read(labelled("1,234"), "regress", decimal="comma")) == [1.234]
+
+
+@pytest.mark.parametrize("value", ["nan", "inf", "1e999", "n/a", "1,5", True, [1], float("inf")])
+def test_a_number_must_be_finite(read, value):
+    with pytest.raises(UserError, match=r"line 2, .*not a finite number"):
+        read(labelled("0.5", value), "regress")
+
+
+@pytest.mark.parametrize("answers", ["0 2", "1 3", "A c", "red Fish"])
+def test_a_choice_is_named_in_any_one_way(read, answers):
+    first, second = answers.split()
+    content = f"question,A,B,C,answer\nColour?,red,dog,,{first}\nPet?,sky,sea,fish,{second}\n"
+    dataset = read(content, "choice")
+    assert labels(dataset) == [0, 2]
+    assert [item.choices for item in dataset.items] == [("red", "dog"), ("sky", "sea", "fish")]
+
+
+def test_choice_numbers_that_fit_from_0_and_from_1_need_the_flag(read):
+    rows = [{"context": "c", "question": "q", "options": list("xyz"), "label": n} for n in (1, 2)]
+    with pytest.raises(UserError, match="--choice-label from-0 or from-1"):
+        read(rows, "choice")
+    dataset = read(rows, "choice", choice_label="from-1")
+    assert labels(dataset) == [0, 1] and dataset.items[0].texts == ("c", "q")
+    with pytest.raises(UserError, match="line 3, has the label 7"):
+        read([*rows, rows[0] | {"label": 7}], "choice")
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"answer": "ten"},
+        {"answer": " ten", "answer_start": "5"},
+        {"answers": {"text": ["ten"], "answer_start": [6]}},
+        {"answers": "{'text': ['ten'], 'answer_start': [6]}"},
+        {"answers": [{"text": "ten", "answer_start": 6}]},
+        {"answers": ["ten"]},
+    ],
+)
+def test_span_forms_agree(read, answer):
+    (item,) = read([{"context": "often ten", "question": "q", **answer}], "span").items
+    assert item.texts == ("q", "often ten") and item.label == (Answer("ten", 6),)
+
+
+def test_pitfall_12_a_wrong_start_is_reported_by_id(read, caplog):
+    content = (
+        "id,question,context,answer,start\nq7,When,It  opened in (1987).,1987,14\nq8,Who,x,,\n"
+    )
+    assert labels(read(content, "span")) == [(Answer("1987", 15),), ()]
+    assert "question q7" in caplog.text and "1 with no answer" in caplog.text
+    with pytest.raises(UserError, match=r"line 2, .*not in its context"):
+        read(content.replace(",1987,", ",1988,"), "span")
+
+
+def test_squad_and_conll_files_go_to_their_readers(read):
+    question = {"id": "1", "question": "q", "answers": [{"text": "b", "answer_start": 2}]}
+    squad = json.dumps({"data": [{"paragraphs": [{"context": "a b", "qas": [question]}]}]})
+    assert labels(read(squad, "span", "a.json")) == [(Answer("b", 2),)]
+    with pytest.raises(UserError, match="--task span"):
+        read(squad, "classify", "a.json")
+    with pytest.raises(UserError, match="has no label"):
+        read("Ana\nleft\n", "tag", "a.conll")
+
+
+@pytest.mark.parametrize(
+    "content, name",
+    [
+        ("Ana\tI-PER\nleft\tO\n", "a.tsv"),
+        ("Ana B-PER\nleft O\n", "a.txt"),
+        ("text\ttags\nAna left\tB-PER O\n", "a.tsv"),
+        ("tokens,tags\n\"['Ana', 'left']\",\"['S-PER', 'O']\"\n", "a.csv"),
+        ([{"tokens": ["Ana", "left"], "pos_tags": ["N", "V"], "ner_tags": ["B-PER", "O"]}], None),
+    ],
+)
+def test_tag_forms_agree(read, content, name):
+    dataset = read(content, "tag", name)
+    assert [(i.words, i.label) for i in dataset.items] == [(("Ana", "left"), ("B-PER", "O"))]
+    assert dataset.labels == ("O", "B-PER")
+
+
+def test_tags_must_fit_sentences(read):
+    with pytest.raises(UserError, match="line 2, has 2 words and 1 tags"):
+        read("text,tags\nAna left,O\n", "tag")
+    with pytest.raises(UserError, match="one word each"):
+        read("word,tag\nAna,B-PER\nleft,O\n", "tag")
+
+
+def test_class_numbers_take_the_names_in_parquet_metadata(tmp_path):
+    features = {"label": {"names": ["sad", "glad"], "_type": "ClassLabel"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    table = pyarrow.Table.from_pylist(labelled(1, 0), metadata=metadata)
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    dataset = read_own(str(tmp_path / "a.parquet"), "classify", Reading())
+    assert labels(dataset) == ["glad", "sad"] and dataset.spellings == {"0": "sad", "1": "glad"}
+
+
+def test_lm_reads_files_folders_texts_and_completions(read, tmp_path):
+    assert read("one,\ntwo,\n", "lm", "a.txt").items[0].texts == ("one,\ntwo,\n",)
+    (tmp_path / "b.md").write_text("three")
+    folder = read_own(str(tmp_path), "lm", Reading())
+    assert [(i.id, i.texts[0][:3]) for i in folder.items] == [("0", "one"), ("1", "thr")]
+    assert read([{"text": "a", "url": "b"}], "lm").items[0].texts == ("a",)
+    assert read([{"completion": " b", "prompt": "a"}], "lm").items[0].texts == ("a", " b")
+
+
+def test_a_later_file_is_read_by_the_columns_of_training(tmp_path, caplog):
+    path = tmp_path / "houses.csv"
+    path.write_text("text,Price,rating,label\nbig house,900,4,1\nsmall hut,100,2,0\n")
+    like = read_own(str(path), "regress", Reading(label_column=("price",))).read_as
+    assert [i.label for i in read_own(str(path), "regress", Reading(), like).items] == [900, 100]
+    path.write_text("text,rating\nbig house,4\nsmall hut,2\n")
+    read_own(str(path), "regress", Reading(), like)
+    assert "trained on the labels in Price" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "step"), [("Ticket ID", 7), ("nr", 1)])
+def test_an_id_is_no_number_to_learn(tmp_path, name, step):
+    rows = "".join(f"{100 + n * step:04},some words {n},{'ab'[n % 2]}\n" for n in range(8))
+    (tmp_path / "tickets.csv").write_text(f"{name},Message,Queue\n{rows}")
+    with pytest.raises(UserError, match="--label-column"):
+        read_own(str(tmp_path / "tickets.csv"), "regress", Reading())
+
+
+def test_a_wrong_column_among_many_is_answered_with_the_first_twenty(read):
+    content = ",".join(f"c{n:02}" for n in range(23)) + "\n" + ",".join(["x"] * 23)
+    with pytest.raises(UserError, match=r"Choose from: c00, c01, .*, c19 and 3 more\.$"):
+        read(content, text_column=("Satz",), header=True)
+
+
+def test_a_later_conll_file_is_read_by_the_column_of_training(read):
+    content = "Ana NNP B-PER\nleft VBD O\n"
+    like = read(content, "tag", "a.conll", label_column=("2",)).read_as
+    assert labels(read(content, "tag", "a.conll", like=like)) == [("NNP", "VBD")]
+    table = read("tokens,upos\nAna left,NNP VBD\n", "tag").read_as
+    for flags in ({"like": like, "label_column": ("3",)}, {"like": table}):
+        assert labels(read(content, "tag", "a.conll", **flags)) == [("B-PER", "O")]
+
+
+def test_a_later_file_with_no_header_is_read_by_the_labels_of_training(read):
+    content = "a big house,1.250,7\na small hut,2.500,7\n"
+    like = read(content, "regress", header=False, label_column=("2",), decimal="comma").read_as
+    assert labels(read(content, "regress", header=False, like=like)) == [1250, 2500]
+
+
+@pytest.mark.parametrize("values, flags", [(["1.250"], {"decimal": "comma"}), (["2,5"], {})])
+def test_the_decimal_mark_of_training_settles_a_later_file_s_doubt(read, values, flags):
+    like = read(labelled(*values), "regress", **flags).read_as
+    assert labels(read(labelled("1.250", "1,250"), "regress", like=like)) == [1250, 1.25]
+    assert labels(read(labelled("1.250", "0.5"), "regress", like=like)) == [1.25, 0.5]
+    assert labels(read(labelled("1.250"), "regress", like=like, decimal="point")) == [1.25]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ("[1, 0, 0]", "[0, 1, 1]", ""),
+        ([1, 0, 0], [0, 1, 1], []),
+        ([True, False, False], [False, True, True], [False] * 3),
+        ("[True, False, False]", "[False, True, True]", ""),
+    ],
+)
+def test_vectors_may_be_empty_or_hold_truth_values(read, values):
+    assert labels(read(labelled(*values), "multilabel")) == [("0",), ("1", "2"), ()]
+
+
+def test_a_vector_with_a_gap_is_named_and_two_classes_are_no_vector(read):
+    for broken in ([0, 1], [1, None, 0], [1, None, 0, 0]):
+        with pytest.raises(UserError, match=r"line 3, .*each of the 3 labels"):
+            read(labelled([1, 0, 0], [0, 1, 1], broken), "multilabel")
+    assert labels(read(labelled([0, 1], [0, 1], [1]), "multilabel"))[1:] == [("0", "1"), ("1",)]
+
+
+@pytest.mark.parametrize("last", ["hello there,0,0,n/a", "Total,2,1,2"])
+def test_one_odd_cell_does_not_lose_a_column_of_ticks(read, last):
+    with pytest.raises(UserError, match=r"line 5, has '(n/a|2)' in '(rude|toxic)'"):
+        read(f"text,toxic,spam,rude\na b,1,0,1\nc d,0,1,0\ne f,1,0,1\n{last}\n", "multilabel")
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "said"),
+    [
+        ("classify", ["pos", "neg", "#N/A"], "read as classes: '#N/A'"),
+        ("classify", [1, 0, 1, "about 0"], "read as classes: 'about 0'"),
+        ("classify", [1, 0, 1, 2], "line 4, has the sum"),
+        ("regress", [4.5, 1, 5.5], "line 3, has the sum"),
+        ("classify", ["pos", "none", "1"], None),
+        ("classify", [0, 1, 1], None),
+    ],
+)
+def test_a_missing_value_or_a_total_is_kept_with_a_warning(read, caplog, kind, values, said):
+    assert len(read(labelled(*values), kind).items) == len(values)
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert [said in warning for warning in warnings] == ([True] if said else [])
+
+
+def test_a_column_of_classes_is_not_taken_for_the_text(read):
+    with pytest.raises(UserError, match="where to find the text"):
+        read("id,label,predicted\n" + "1,pos,pos\n2,neg,neg\n" * 3)

@@ -1,0 +1,272 @@
+import bz2
+import contextlib
+import gzip
+import io
+import json
+import lzma
+import re
+import textwrap
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bertjax.config import CorpusConfig
+from bertjax.errors import UserError
+from bertjax.io import text as decoding
+from bertjax.io.sources import find_sources
+from bertjax.prepare.documents import STRETCH, read_text
+from bertjax.prepare.formats import find_layout
+
+SENTENCES = [f"The café sold {i} cakes{' and some tea' * (i % 5)} that day." for i in range(100)]
+PARAGRAPHS = [" ".join(SENTENCES[i : i + 5]) for i in range(0, 100, 5)]
+BOOK = "\n\n".join(textwrap.fill(paragraph, 60) for paragraph in PARAGRAPHS) + "\n"
+JSONL = "".join(json.dumps({"id": "7", "text": text}) + "\n" for text in PARAGRAPHS)
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+}
+
+
+def read_path(path, **settings):
+    """The format that was found, and the documents."""
+    (source,) = find_sources([str(path)])
+    layout = find_layout(source, CorpusConfig(**settings))
+    documents = []
+    for stretch in read_text(source, layout):
+        documents.append((documents.pop() if stretch.continues else "") + stretch.content)
+    return layout.format, documents
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("texts")
+
+    def write_and_read(content, name="a.txt", **settings):
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_path(folder / name, **settings)
+
+    return write_and_read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        BOOK,
+        textwrap.fill(" ".join(SENTENCES), 70),
+        "\n\n".join(PARAGRAPHS),
+        "\n".join(["Chapter One", *PARAGRAPHS]),
+        "\n".join(f"\t{line}" for text in PARAGRAPHS for line in (text, "“Yes,” he said.")),
+        "\n\n".join([textwrap.fill("今天下雨，我们没有出门。" * 9, 35)] * 9),
+        "One line.\n",
+    ],
+    ids=["wrapped", "no blanks", "unwrapped", "titled", "dialogue", "chinese", "tiny"],
+)
+def test_a_book_is_one_verbatim_document(read, text):
+    assert read(text) == ("prose", [text])
+
+
+@pytest.mark.parametrize("lines", [SENTENCES, [s.lower()[:-1] for s in SENTENCES]])
+def test_pitfall_21_blank_lines_decide_the_documents(read, lines):
+    assert read("".join(f"{line}\n\n" for line in lines)) == ("sentences", lines)
+    assert read("".join(f"{line}\n" for line in lines)) == ("sentences", ["\n".join(lines)])
+    documents = ["\n".join(lines[:60]), "\n".join(lines[60:])]
+    assert read("\n \n\n".join(documents)) == ("sentences", documents)
+
+
+@pytest.mark.parametrize("lines", [[" ".join(SENTENCES * 4)] * 3, ["word " * 4000] * 3, PARAGRAPHS])
+def test_pitfall_8_long_lines_are_documents(read, lines):
+    assert read("\n".join(lines) + "\n") == ("lines", lines)
+
+
+def test_a_given_format_wins(read):
+    assert read(BOOK, format="paragraphs") == ("paragraphs", BOOK.strip().split("\n\n"))
+    assert read("a\tb\nc\td\n", "a.tsv", format="lines") == ("lines", ["a\tb", "c\td"])
+
+
+@given(st.text("ab. \n\r", max_size=60), st.integers(1, 7))
+def test_block_boundaries_do_not_matter(read, text, block):
+    lines = re.sub("\r\n?", "\n", text).split("\n")
+    lines = [line if line.strip() else "" for line in lines]
+    paragraphs = re.split("\n\n+", "\n".join(lines).strip("\n"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoding, "BLOCK", block)
+        assert read(text, format="lines")[1] == [line for line in lines if line]
+        assert read(text, format="paragraphs")[1] == [part for part in paragraphs if part]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_byte_order_marks_and_line_ends(read, encoding, newline):
+    assert read(f"\ufeff{BOOK}".replace("\n", newline).encode(encoding)) == ("prose", [BOOK])
+    joined = (f"\ufeff{JSONL}" * 2).replace("\n", newline)
+    assert read(joined.encode(encoding)) == ("jsonl", PARAGRAPHS * 2)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "gb18030"])
+def test_other_encodings_must_be_named(read, encoding):
+    with pytest.raises(UserError, match=r"a\.txt, line 1,.*--corpus\.encoding"):
+        read(BOOK.encode(encoding))
+    assert read(BOOK.encode(encoding), encoding=encoding) == ("prose", [BOOK])
+    assert read(BOOK, encoding=encoding) == ("prose", [BOOK])
+
+
+def test_a_late_bad_byte_is_named_by_line(read):
+    with pytest.raises(UserError, match="line 50,001,"):
+        read(b"It is fine.\n" * 50_000 + b"caf\xe9\n")
+
+
+def test_an_unknown_encoding_is_refused(read):
+    with pytest.raises(UserError, match="ansi-x is unknown"):
+        read(BOOK, encoding="ansi-x")
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_compression(read, suffix):
+    packed = COMPRESSORS[suffix](JSONL.encode())
+    assert read(packed * 2, f"a.jsonl.{suffix}") == ("jsonl", PARAGRAPHS * 2)
+    with pytest.raises(UserError, match=rf"a\.{suffix}, after line \d+, is damaged"):
+        read((packed * 30)[:-40], f"a.{suffix}")
+
+
+@pytest.mark.parametrize(
+    ("line", "settings"),
+    [
+        ('{"title": "t", "text": "A\\r\\nb"}', {}),
+        ('{"lang": "en", "content": "A\\nb"}', {}),
+        ('{"id": "1", "n": 2, "story": "A\\nb"}', {}),
+        ('{"text": "x", "story": "A\\nb"}', {"text_field": "story"}),
+        ('{"id": "1", "url": "u", "title": "t", "text": "A\\nb"}', {"format": "wiki"}),
+        ('"A\\nb"', {"format": "jsonl"}),
+    ],
+)
+def test_the_text_field(read, line, settings):
+    assert read(f"\n{line}\n\n", **settings) == ("jsonl", ["A\nb"])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"text": "a"}\n\n{"text": "b"', "line 3, is not JSON"),
+        ('{"text": "a"}\n{"txt": "b"}', "line 2, has no field 'text'.*Did you mean txt"),
+        ('{"question": "a", "answer": "b"}', "line 1,.*question, answer.*--corpus.text-field"),
+        ('{"text": "a"}\n{"text": ["b"]}', "line 2, has list in place of text"),
+        ('{"text": "\\ud83d"}', "line 1, escapes half"),
+        ('[{"text": "a"}]', "line 1, is not a JSON object"),
+        ('<doc id="1">\nA\n</doc>\n<doc id="2">\nB', "line 4, opens a <doc>"),
+        ('<doc id="1">\nA\n<doc id="2">\nB\n</doc>', "line 1, opens a <doc>"),
+        ('<doc id="1">\nA\n</doc>\nstray', "line 4, is outside"),
+    ],
+)
+def test_a_bad_record_is_named_by_file_and_line(read, content, message):
+    with pytest.raises(UserError, match=rf"a\.txt, {message}"):
+        read(content)
+
+
+def test_no_field_stands_in_for_a_null_text(read, tmp_path, caplog):
+    content = '{"author": "Bob", "content": null}\n{"author": "Ana", "content": "A"}'
+    assert read(content) == ("jsonl", ["", "A"])
+    assert "line 1, has its text in 'content'" in caplog.text
+    with pytest.raises(UserError, match="plainly the text"):
+        read(content.replace("content", "story"))
+    table = pyarrow.table({"author": ["Bob"], "content": [None]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    assert read_path(tmp_path / "a.parquet") == ("parquet", [""])
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_parquet_inside_another_compression(read, suffix):
+    pyarrow.parquet.write_table(pyarrow.table({"text": PARAGRAPHS}), content := io.BytesIO())
+    packed = COMPRESSORS[suffix](content.getvalue())
+    assert read(packed, f"a.parquet.{suffix}") == ("parquet", PARAGRAPHS)
+
+
+def test_wikiextractor(read):
+    text = '<doc id="1" title="A > B">\nA\n\nText.\n\n</doc>\n<doc id="2">\n\n</doc>\n'
+    assert read(text, "wiki_00") == ("wiki", ["A\n\nText.", ""])
+
+
+def test_parquet(tmp_path):
+    path, texts = tmp_path / "a.parquet", [*PARAGRAPHS, None]
+    table = pyarrow.table({"id": range(21), "one": texts, "two": ["x"] * 21})
+    pyarrow.parquet.write_table(table, path, row_group_size=4, compression="zstd")
+    assert read_path(path, text_field="one") == ("parquet", [*PARAGRAPHS, ""])
+    with pytest.raises(UserError, match="it has: id, one, two"):
+        read_path(path)
+    with pytest.raises(UserError, match="row 1, has int"):
+        read_path(path, text_field="id")
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(UserError, match=r"a\.parquet is damaged"):
+        read_path(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", b"%PDF-1.7\nplain enough"),
+        ("a.docx", b"PK\x03\x04"),
+        ("model.bin", b"PK\x03\x04\0\0"),
+        ("a.csv", b"Some text,1\n"),
+        ("a.txt", b"text,label\nGood film,1\nBad film,0\n"),
+        ("a.txt", b"Good film.\t1\nBad film.\t0\nFine.\t1\n"),
+        ("a.txt", b"<!DOCTYPE html>\n<p>Text.</p>"),
+        ("a.dat", bytes(range(256))),
+    ],
+)
+def test_other_files_are_never_read_as_prose(read, name, content):
+    with pytest.raises(UserError, match="not a corpus"):
+        read(content, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "helps"),
+    [
+        ("a.txt", rb"{\rtf1 Text.}", False),
+        ("a.pkl", bytes(range(256)), False),
+        ("a.csv", b"Some text,1\n", True),
+        ("a.txt", b"<!DOCTYPE html>\n<p>Text.</p>", True),
+    ],
+)
+def test_a_format_is_advised_only_where_it_helps(read, name, content, helps):
+    with pytest.raises(UserError) as error:
+        read(content, name)
+    assert ("--corpus.format" in str(error.value)) == helps
+    with contextlib.nullcontext() if helps else pytest.raises(UserError):
+        read(content, name, format="prose")
+
+
+@pytest.mark.parametrize("kind", ["prose", "lines", "sentences"])
+def test_pitfall_22_one_giant_line_is_read_lazily(tmp_path, kind):
+    (tmp_path / "a.txt").write_text("Some words here. " * 200_000)
+    (source,) = find_sources([str(tmp_path)])
+    positions = []
+    layout = find_layout(source, CorpusConfig(format=kind))
+    stretches = read_text(source, layout, positions.append)
+    assert not next(stretches).continues
+    assert max(positions) <= 2 * decoding.BLOCK
+    assert all(s.continues and len(s.content) <= STRETCH for s in stretches)
+
+
+def test_a_run_with_nowhere_to_cut_is_reported(read, caplog):
+    assert read("acgt" * 20_000)[1] == ["acgt" * 20_000]
+    assert "no space or punctuation" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("folder", "kind", "documents"),
+    [
+        ("corpus/books", "prose", 11),
+        ("corpus/enwiki", "wiki", 279),
+        ("corpus/zhwiki", "wiki", 2306),
+        ("ptb", "sentences", 3),
+        ("wikitext-2-raw", "prose", 3),
+    ],
+)
+def test_real_corpora(data_path, folder, kind, documents):
+    found = [read_path(source.name) for source in find_sources([str(data_path(folder))])]
+    assert {name for name, _ in found} == {kind}
+    assert sum(len(texts) for _, texts in found) == documents

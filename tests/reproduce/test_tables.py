@@ -1,0 +1,150 @@
+"""What the tables ask for, without running it."""
+
+import numpy as np
+import pytest
+
+import bertjax
+from bertjax.batching.order import Order
+from bertjax.config import ComputeConfig, ReproduceConfig
+from bertjax.errors import UserError
+from bertjax.kernels.attention import visible
+from bertjax.models.transformer import attention_specs
+from bertjax.pretrain.phases import stage_starts
+from bertjax.pretrain.resolving import check_lengths, default_task
+from bertjax.reproduce.data_sets import read_sets
+from bertjax.reproduce.jobs import jobs_for
+from bertjax.reproduce.paper_tables import load_table, table_names
+from bertjax.reproduce.runner import Runner
+from tests.support import batches_of
+
+
+def configs_of(name, tmp_path, scale="paper", **settings):
+    """For each row, the distinct configs of its jobs by command."""
+    table, config = load_table(name, scale == "small"), ReproduceConfig(scale=scale, **settings)
+    sets = read_sets(table.sets)
+    runner, found = Runner(config, sets, tmp_path), {}
+    for cell in table.cells:
+        for job in (j for last in jobs_for(cell.recipe, sets, config) for j in last.with_earlier()):
+            paths = {"tasks": {}} if job.command == "probe" else {}
+            commands = found.setdefault(cell.row, {}).setdefault(job.command, {})
+            commands[job.name] = commands.get(job.name) or runner.config_of(job, paths)
+    return {row: {k: list(v.values()) for k, v in each.items()} for row, each in found.items()}
+
+
+@pytest.mark.parametrize("scale", ["paper", "small"])
+def test_every_job_of_every_table_has_a_valid_config(scale, tmp_path):
+    for name in table_names():
+        rows = configs_of(name, tmp_path, scale, compute=ComputeConfig(kernels="reference"))
+        assert rows
+        for command, configs in (each for row in rows.values() for each in row.items()):
+            assert command == "prepare" or {c.compute.kernels for c in configs} == {"reference"}
+        for config in (each for row in rows.values() for each in row.get("pretrain", ())):
+            check_lengths(config)
+            default_task(config)
+
+
+def test_the_papers_averages_follow_from_their_other_values():
+    means = 0
+    for table in map(load_table, table_names()):
+        for cell in (cell for cell in table.cells if cell.recipe.mean_of and cell.paper):
+            parts = [
+                c.paper
+                for c in table.cells
+                if c.row == cell.row and c.column in cell.recipe.mean_of
+            ]
+            assert np.mean(parts) == pytest.approx(cell.paper, abs=0.11)
+            means += 1
+    assert means == 7
+
+
+def batch_of(config, prepared, cache):
+    corpus, tokenizer = prepared
+    examples = default_task(config).examples(corpus, tokenizer, 64, cache)
+    return batches_of(examples, 600, 64).load(0).batch
+
+
+def test_the_ablations_differ_in_attention_and_objective(prepared, tmp_path):
+    rows = configs_of("bert-ablation", tmp_path)
+    ids, found = np.ones((1, 3), int), {}
+    for name, row in rows.items():
+        for config in row["pretrain"]:
+            batch = batch_of(config, prepared, tmp_path)
+            sees = np.asarray(visible(ids, ids, attention_specs(config.model)[0]))[0, 0, 1].tolist()
+            found.setdefault(name, []).append((sees, sorted(batch.tables), bool(batch.types.any())))
+    left, right = ([True, True, False], [], False), ([False, True, True], [], False)
+    assert found == {
+        "Base": [([True] * 3, ["mlm", "nsp"], True)],
+        "No NSP": [([True] * 3, ["mlm"], False)],
+        "LTR & No NSP": [left],
+        "+ BiLSTM": [left],
+        "LTR + RTL": [left, right],
+    }
+    assert rows["+ BiLSTM"]["pretrain"] == rows["LTR & No NSP"]["pretrain"]
+    heads = {name: row["finetune"][0].head for name, row in rows.items()}
+    assert [name for name, head in heads.items() if head.kind == "bilstm"] == ["+ BiLSTM"]
+    assert heads["LTR + RTL"].partner == rows["LTR + RTL"]["pretrain"][1].out
+
+
+def test_each_masking_row_shows_its_targets_as_its_name_says(prepared, tmp_path):
+    rows = configs_of("bert-masking", tmp_path)
+    assert len(rows) == 6
+    for name, row in rows.items():
+        batch = batch_of(row["pretrain"][0], prepared, tmp_path)
+        table = {key: values.ravel() for key, values in batch.tables["mlm"].items()}
+        used = table["weight"] > 0
+        shown, labels = batch.tokens.ravel()[table["slot"][used]], table["label"][used]
+        masked, same = np.mean(shown == prepared[1].specials.mask), np.mean(shown == labels)
+        shares = 100 * np.array([masked, same, 1 - masked - same])
+        np.testing.assert_allclose(shares, list(map(int, name.split("/"))), atol=2.5)
+
+
+def test_three_tables_share_one_pretrained_baseline(tmp_path):
+    rows = {"bert-ablation": "Base", "bert-size": "L12 H768 A12", "bert-masking": "80/10/10"}
+    assert len({configs_of(t, tmp_path)[row]["pretrain"][0] for t, row in rows.items()}) == 1
+
+
+def test_each_ernie_row_goes_through_its_stages(tmp_path):
+    found = {}
+    for name, row in configs_of("ernie-masking", tmp_path).items():
+        [config] = row["pretrain"]
+        order = Order([10], [1], 0, stages=stage_starts(config))
+        stages = [order.picks(int(config.steps * at), 1)[0][2].stage for at in (0.1, 0.6, 0.9)]
+        found[name] = [config.objective.stages[stage] for stage in stages]
+    assert found == {
+        "Characters": ["basic"] * 3,
+        "+ phrases": ["basic", "phrase", "phrase"],
+        "+ entities": ["basic", "phrase", "entity"],
+    }
+
+
+def test_transfer_is_trained_and_chosen_in_english_alone(tmp_path):
+    for name in ("mbert-xnli", "mbert-pawsx"):
+        row = configs_of(name, tmp_path)["Zero-shot"]
+        assert [config.language for config in row["finetune"]] == ["en"]
+        assert {config.model for config in row["evaluate"]} == {row["finetune"][0].out}
+
+
+def test_the_list_estimates_bert_base_near_its_known_cost():
+    costs = {entry["table"]: entry["estimated_flops"] for entry in bertjax.reproduce.tables()}
+    # Six runs of a million steps of 256 examples, of 128 tokens and for a tenth of 512.
+    assert costs["bert-masking"] == pytest.approx(6 * 6 * 88e6 * 256e6 * 166.4, rel=0.05)
+    small = bertjax.reproduce.tables(ReproduceConfig(scale="small"))
+    assert all(0 < entry["estimated_flops"] < costs[entry["table"]] for entry in small)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('rows = [{name = "a", modle = "b"}]', "Did you mean model"),
+        ('rows = [{name = "a", like = "bert-bas"}]', "Did you mean bert-base"),
+        ('rows = [{name = "a", like = "gpt2", test = "lambda"}]', "set lambda that is not known"),
+        ('rows = [{name = "a", like = "gpt2"}]', "a set to train or to test on"),
+        ('rows = [{name = "a", paper = [1, 2]}]', "one paper value"),
+        ('rows = [{name = "a"}, {name = "A"}]', "a name of its own"),
+        ("", "each of the rows"),
+    ],
+)
+def test_a_mistake_in_a_table_is_named(tmp_path, content, message):
+    (tmp_path / "t.toml").write_text(f'columns = [{{name = "c"}}]\n{content}')
+    with pytest.raises(UserError, match=f"t.toml.*{message}"):
+        load_table(str(tmp_path / "t.toml"))
