@@ -13,6 +13,7 @@ from bertjax.errors import DamagedError
 Record = dict[str, Any]
 
 ADDED: dict[str, dict[str, Any]] = {
+    "InputReading": {"bad_rows": "stop"},
     "KernelsConfig": {"kernels": "auto"},
     "UseConfig": {"compute": {}},
 }

@@ -25,6 +25,8 @@ class InputReading:
     """Whether a table's first row names its columns."""
     quoting: bool | None = None
     """Whether quotation marks enclose a table's cells, or are part of the text."""
+    bad_rows: Literal["stop", "skip"] = "stop"
+    """skip leaves out the rows that cannot be read, and lists them in the log."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from bertjax.config import Reading
-from bertjax.config.reading import Decimal, Reading
+from bertjax.config.reading import Decimal
 from bertjax.errors import UserError, some_of
 from bertjax.io import cells
 from bertjax.labelled.conll import with_iob2
