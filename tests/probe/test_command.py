@@ -54,8 +54,8 @@ def test_a_run_resumes_by_task_and_refuses_changes(
     assert f"{result['rows'][0]['f1']:.4f}" in capsys.readouterr().out and len(begun) == 4
 
     # With one of two labels scored, F1 has only that label to go by.
-    seen, counts = [], probe.measures.sentence_counts
-    monkeypatch.setattr(probe.measures, "sentence_counts", lambda *a: seen.append(a) or counts(*a))
+    seen, counts = [], probe.report.sentence_counts
+    monkeypatch.setattr(probe.report, "sentence_counts", lambda *a: seen.append(a) or counts(*a))
     probe.run(replace(config, tasks=(f"more={paths['spr']}",), unscored=("more=barks",)))
     texts = (paths["spr"] / "dev.json").read_text().splitlines()
     assert seen[0][1].tolist() == [["moves" in text] for text in texts]
