@@ -227,7 +227,7 @@ def numbered_lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str]
 def rows(path: Path, encoding: str | None, **kinds: type) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row of a table after its place. It must have the named fields."""
     table = open_table(str(path), Reading(encoding=encoding), Reading(text_column=tuple(kinds)))
-    for record in table.records():
+    for record in table.rows():
         if record.problem:
             raise UserError(f"{table.place(record)} {record.problem}")
         yield table.place(record), having(record.values, table.place(record), **kinds)

@@ -13,7 +13,7 @@ import numpy as np
 from bertjax.errors import UserError, first_line
 from bertjax.io import buckets, files, hub, parquet, sources, tfds
 from bertjax.io.catalogues import Address, Listing, Shard, choose
-from bertjax.io.cells import Record, Table
+from bertjax.io.cells import Table, TableRow
 
 # MERGED: The examples in one file of a TFDS data set, as Python values.
 
@@ -127,12 +127,12 @@ def open_catalogued(address: Address, listing: Listing) -> Table:
     def rows(index: int) -> Iterator[dict[str, Any]]:
         if address.catalogue == "tfds":
             return read_rows(shards[index], columns)
-        values = (record.values for record in tables[index].records())
+        values = (record.values for record in tables[index].rows())
         return itertools.islice(values, *shards[index].part or (0, None))
 
-    def records() -> Iterator[Record]:
+    def records() -> Iterator[TableRow]:
         values = itertools.chain.from_iterable(map(rows, range(len(shards))))
-        return itertools.starmap(Record, enumerate(values, 1))
+        return itertools.starmap(TableRow, enumerate(values, 1))
 
     names = {**listing.class_names, **names}
     return Table(str(address), columns, records, "row", types=types, class_names=names)
@@ -143,7 +143,7 @@ def labelled_rows(table: Table, column: str) -> Table | None:
 
     Among plain numbers -1 may be a class or a score, so there it counts only if every row has it.
     """
-    bare = [record.values.get(column) == -1 for record in table.records()]
+    bare = [record.values.get(column) == -1 for record in table.rows()]
     if all(bare):
         return None
     if not any(bare) or column not in table.class_names:
@@ -151,7 +151,7 @@ def labelled_rows(table: Table, column: str) -> Table | None:
     logger.warning(
         "Left out %d rows of %s whose label is -1, which is none.", sum(bare), table.path
     )
-    return replace(table, records=lambda: (r for r in table.records() if not bare[r.number - 1]))
+    return replace(table, rows=lambda: (r for r in table.rows() if not bare[r.number - 1]))
 
 
 def _check_alike(shards: Sequence[Shard], tables: Sequence[Table]) -> None:

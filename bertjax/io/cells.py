@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from bertjax.config import Kind
 from bertjax.io import limits
+from bertjax.io.column_names import CHOICE, CHOICE_LISTS, IDS, LABELS, STARTS, TEXTS, is_known, key  # noqa: F401
 from bertjax.io.text import has_surrogate
 
 
-class Record(NamedTuple):
+class TableRow(NamedTuple):
     number: int
     """The line that it starts on, or its place among the rows, from 1."""
     values: dict[str, Any]
@@ -26,7 +26,7 @@ class Record(NamedTuple):
 class Table:
     path: str
     columns: tuple[str, ...]
-    records: Callable[[], Iterator[Record]]
+    rows: Callable[[], Iterator[TableRow]]
     """Each call reads from the start."""
     unit: str = "line"
     named: bool = True
@@ -38,8 +38,15 @@ class Table:
     notes: dict[str, str] = field(default_factory=dict)
     """What was unusual, by subject. Reading the records to the end may add to it."""
 
-    def place(self, record: Record) -> str:
-        return f"{self.path}, {self.unit} {record.number:,}"
+    def place(self, row: TableRow) -> str:
+        return f"{self.path}, {self.unit} {row.number:,}"
+
+    @property
+    def records(self) -> Callable[[], Iterator[TableRow]]:
+        return self.rows
+
+
+Record = TableRow
 
 
 def unique_names(names: Sequence[str]) -> tuple[str, ...]:
@@ -153,78 +160,3 @@ def as_choices(values: Mapping[str, Any], columns: Sequence[str]) -> tuple[str, 
     return tuple(
         as_text(str(c) if type(c) in (int, float, bool) else c, columns[0]) for c in choices
     )
-
-
-# MERGED: What people call their columns. In each tuple an earlier entry wins; within one, none
-# MERGED: does.
-
-_TEXTS = (
-    "text",
-    "sentence review reviewtext content body message comment commenttext tweet utterance document "
-    "sms post phrase texts inputtext",
-    "question query input prompt description abstract article passage",
-    "title headline",
-)
-_PAIRS = (
-    "sentence1+sentence2 sentencea+sentenceb text1+text2 texta+textb text+textpair s1+s2 q1+q2 "
-    "sent1+sent2 premise+hypothesis question1+question2 1string+2string claim+evidence",
-    "question+sentence question+passage question+context question+answer query+passage "
-    "query+document",
-)
-_CLASSES = (
-    "label labels goldlabel",
-    "class classes category categories target sentiment intent intents topic topics tag tags y "
-    "polarity emotion isduplicate quality",
-)
-_CONTEXTS = ("context", "passage", "paragraph", "article", "story", "text", "document")
-
-TEXTS: dict[Kind, tuple[str, ...]] = {
-    "classify": (*_PAIRS, *_TEXTS),
-    "multilabel": (*_PAIRS, *_TEXTS),
-    "regress": (*_PAIRS, *_TEXTS),
-    "tag": ("tokens words", "token word", *_TEXTS),
-    "span": tuple(f"question+{name} query+{name}" for name in _CONTEXTS),
-    "choice": (
-        *(f"{name}+question" for name in (*_CONTEXTS, "premise")),
-        "sent1+sent2",
-        "question context ctx premise prompt goal startphrase stem",
-        *_TEXTS,
-    ),
-    "lm": (
-        "prompt+completion prompt+response",
-        "instruction+output instruction+response input+output question+answer source+target",
-        *_TEXTS,
-    ),
-}
-LABELS: dict[Kind, tuple[str, ...]] = {
-    "classify": (*_CLASSES, "rating stars score"),
-    "multilabel": _CLASSES,
-    "regress": ("label labels", "score target y similarity relatednessscore rating stars value"),
-    "tag": ("nertags", "tags labels tag label ner slots", "upos postags pos"),
-    "span": ("answers answer answertext", "label"),
-    "choice": ("label labels", "answer answerkey correct correctanswer gold target"),
-}
-STARTS = ("answerstart answersanswerstart start startposition startchar",)
-CHOICE_LISTS = ("choices options endings candidates alternatives",)
-CHOICE = re.compile(r"(choice|option|ending|answer|candidate|alternative|sol|op|)(\d\d?|[a-j])")
-IDS = ("id", "idx", "guid", "uid", "qid", "pairid", "index", "unnamed0")
-
-_KNOWN = {
-    name
-    for entries in (*TEXTS.values(), *LABELS.values(), STARTS, CHOICE_LISTS, IDS)
-    for entry in entries
-    for name in re.split("[ +]", entry)
-} - {"y", "pos", "correct", "gold"}  # These are as often labels.
-
-
-def key(name: str) -> str:
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
-
-
-def is_known(cell: str, expected: Sequence[str] = ()) -> bool:
-    """Whether a cell reads as a column's name. "Review!" is rather a text."""
-    if len(cell) > 80 or (name := key(cell)).isdigit() or not name:
-        return False
-    if name in map(key, expected):
-        return True
-    return name in _KNOWN and not re.search(r"[.!?,;|\t]", cell.strip())

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from bertjax.config import Reading
 from bertjax.errors import UserError
 from bertjax.io import text
-from bertjax.io.cells import Record, Table, is_known, is_number, unique_names
+from bertjax.io.cells import Table, TableRow, is_known, is_number, unique_names
 from bertjax.io.text import BAD_BYTE
 
 # MERGED: How a delimited file splits into cells: its delimiter, and what quotation marks mean in
@@ -278,7 +278,7 @@ def open_delimited(path: str, reading: Reading, expected: Sequence[str]) -> Tabl
         meaning = "enclose cells" if dialect.quoting else "are part of the text"
         notes["quoting"] = f"quotation marks {meaning} (see --quoting)"
 
-    def records() -> Iterator[Record]:
+    def records() -> Iterator[TableRow]:
         rows = split_rows(lines(), dialect)
         for row in _examples(rows, header, len(columns), notes):
             yield _record(row, columns, widest, delimiter, encoding)
@@ -330,7 +330,7 @@ def _examples(
 
 def _record(
     row: Split, columns: tuple[str, ...], widest: int, delimiter: str, encoding: str
-) -> Record:
+) -> TableRow:
     cells, width = row.cells, len(columns)
     problem = _BROKEN if row.broken else None
     if any(BAD_BYTE in line for line in row.lines):
@@ -345,4 +345,4 @@ def _record(
         )
         if len(cells) > width:
             cells = [*cells[: width - 1], delimiter.join(cells[width - 1 :])]
-    return Record(row.number, dict(zip(columns, cells, strict=False)), problem)
+    return TableRow(row.number, dict(zip(columns, cells, strict=False)), problem)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 from bertjax.io import limits, text
-from bertjax.io.cells import Record, Table, unique_names
+from bertjax.io.cells import Table, TableRow, unique_names
 from bertjax.io.sources import Source
 from bertjax.io.text import source_of
 
@@ -58,13 +58,13 @@ def open_parquet(path: str) -> Table:
         schema = file.schema
     columns = unique_names(schema.names)
 
-    def records() -> Iterator[Record]:
+    def records() -> Iterator[TableRow]:
         number = 0
         with opened(source) as file:
             for batch in file.batches():
                 for cells in zip(*map(_cells, batch.columns), strict=True):
                     number += 1
-                    yield Record(number, dict(zip(columns, cells, strict=True)))
+                    yield TableRow(number, dict(zip(columns, cells, strict=True)))
 
     types = dict(zip(columns, schema.types, strict=True))
     return Table(path, columns, records, "row", types=types, class_names=_class_names(schema))

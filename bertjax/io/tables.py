@@ -9,7 +9,7 @@ from typing import Any, Literal
 from bertjax.config import Reading
 from bertjax.errors import UserError
 from bertjax.io import delimited, limits, parquet, text
-from bertjax.io.cells import Record, Table
+from bertjax.io.cells import Table, TableRow
 
 # MERGED: Rows from JSON and JSONL.
 
@@ -38,7 +38,7 @@ def _is_jsonl(path: str, encoding: str) -> bool:
     return first.endswith(("}", '"')) and second.startswith(("{", '"'))
 
 
-def _line_records(path: str, encoding: str) -> Iterator[Record]:
+def _line_records(path: str, encoding: str) -> Iterator[TableRow]:
     for number, raw in text.decoded_lines(path, encoding):
         if not raw.strip():
             continue
@@ -48,7 +48,7 @@ def _line_records(path: str, encoding: str) -> Iterator[Record]:
         except ValueError as error:
             reason = getattr(error, "msg", error)
             broken = f"is not valid JSON ({reason}): {line[:30]!r}. Give one whole object a line."
-            record = Record(number, {UNREAD: line}, broken)
+            record = TableRow(number, {UNREAD: line}, broken)
         yield record._replace(problem=problem) if problem else record
 
 
@@ -90,16 +90,16 @@ def _rows_of(path: str, content: Any) -> list[Any]:
     )
 
 
-def _record(number: int, value: Any) -> Record:
+def _record(number: int, value: Any) -> TableRow:
     if isinstance(value, dict):
-        return Record(number, value)
+        return TableRow(number, value)
     if isinstance(value, str):
-        return Record(number, {"text": value})
+        return TableRow(number, {"text": value})
     problem = "is not a JSON object. Give an object for each row."
-    return Record(number, {UNREAD: json.dumps(value, ensure_ascii=False)}, problem)
+    return TableRow(number, {UNREAD: json.dumps(value, ensure_ascii=False)}, problem)
 
 
-def _table(path: str, records: Callable[[], Iterator[Record]], unit: str) -> Table:
+def _table(path: str, records: Callable[[], Iterator[TableRow]], unit: str) -> Table:
     """Reads everything once, since the last row may bring a new key or type."""
     kinds: dict[str, set[type]] = {}
     for record in records():

@@ -14,7 +14,7 @@ from typing import Any, get_args
 
 from bertjax.errors import UserError, first_line
 from bertjax.io import limits
-from bertjax.io.cells import Record, Table
+from bertjax.io.cells import Table, TableRow
 from bertjax.io.text import json_lines, numbered_lines, read_text
 from bertjax.labelled import conll, squad
 from bertjax.labelled.benchmark import Benchmark, Columns, Part, Split, choose, find_part
@@ -80,7 +80,7 @@ def items_of(benchmark: Benchmark, rows: Rows, path: str, name: str, unit: str) 
 def label_column(benchmark: Benchmark, table: Table) -> str:
     """Also refuses a table that lacks the benchmark's texts."""
     # XNLI may have all its languages in each cell.
-    first = next(table.records(), Record(0, {})).values
+    first = next(table.rows(), TableRow(0, {})).values
     names = {n.lower(): n for n in table.columns if not isinstance(first.get(n), dict | list)}
     if missing := _missing(benchmark.columns, names):
         raise UserError(

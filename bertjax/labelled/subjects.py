@@ -12,7 +12,7 @@ from bertjax.errors import UserError, did_you_mean
 from bertjax.io import buckets, files
 from bertjax.io.catalogue_rows import labelled_rows, open_catalogued
 from bertjax.io.catalogues import Address, Listing, find_address, other_splits
-from bertjax.io.cells import Record, Table
+from bertjax.io.cells import Table, TableRow
 from bertjax.io.sources import list_splits
 from bertjax.labelled import benchmark_readers, benchmarks
 from bertjax.labelled.benchmark import Benchmark, Part, Split, looked_for
@@ -91,7 +91,7 @@ def _items(benchmark: Benchmark, table: Table) -> list[Item]:
     labelled = labelled_rows(table, label)
     names = table.class_names.get(label, ()) if benchmark.kind == "classify" else ()
 
-    def cells(record: Record) -> dict[str, str]:
+    def cells(record: TableRow) -> dict[str, str]:
         value = record.values.get(label) if labelled else None
         if isinstance(value, int) and 0 <= value < len(names):
             value = names[value]
@@ -99,7 +99,7 @@ def _items(benchmark: Benchmark, table: Table) -> list[Item]:
             {**record.values, label: value}, benchmark.columns, table.place(record)
         )
 
-    records = ((record.number, cells(record)) for record in (labelled or table).records())
+    records = ((record.number, cells(record)) for record in (labelled or table).rows())
     return benchmark_readers.items_of(benchmark, records, table.path, table.path, "row")
 
 

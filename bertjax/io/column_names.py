@@ -1,0 +1,83 @@
+"""The names that people give to a table's columns, by which its header and texts are found.
+
+Each tuple lists entries in order of preference. An entry is a list of equally good names, separated
+by spaces, in which "a+b" is a pair of columns. Names are spelled as `key` returns them.
+"""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from bertjax.config import Kind
+
+_TEXTS = (
+    "text",
+    "sentence review reviewtext content body message comment commenttext tweet utterance document "
+    "sms post phrase texts inputtext",
+    "question query input prompt description abstract article passage",
+    "title headline",
+)
+_PAIRS = (
+    "sentence1+sentence2 sentencea+sentenceb text1+text2 texta+textb text+textpair s1+s2 q1+q2 "
+    "sent1+sent2 premise+hypothesis question1+question2 1string+2string claim+evidence",
+    "question+sentence question+passage question+context question+answer query+passage "
+    "query+document",
+)
+_CLASSES = (
+    "label labels goldlabel",
+    "class classes category categories target sentiment intent intents topic topics tag tags y "
+    "polarity emotion isduplicate quality",
+)
+_CONTEXTS = ("context", "passage", "paragraph", "article", "story", "text", "document")
+
+TEXTS: dict[Kind, tuple[str, ...]] = {
+    "classify": (*_PAIRS, *_TEXTS),
+    "multilabel": (*_PAIRS, *_TEXTS),
+    "regress": (*_PAIRS, *_TEXTS),
+    "tag": ("tokens words", "token word", *_TEXTS),
+    "span": tuple(f"question+{name} query+{name}" for name in _CONTEXTS),
+    "choice": (
+        *(f"{name}+question" for name in (*_CONTEXTS, "premise")),
+        "sent1+sent2",
+        "question context ctx premise prompt goal startphrase stem",
+        *_TEXTS,
+    ),
+    "lm": (
+        "prompt+completion prompt+response",
+        "instruction+output instruction+response input+output question+answer source+target",
+        *_TEXTS,
+    ),
+}
+LABELS: dict[Kind, tuple[str, ...]] = {
+    "classify": (*_CLASSES, "rating stars score"),
+    "multilabel": _CLASSES,
+    "regress": ("label labels", "score target y similarity relatednessscore rating stars value"),
+    "tag": ("nertags", "tags labels tag label ner slots", "upos postags pos"),
+    "span": ("answers answer answertext", "label"),
+    "choice": ("label labels", "answer answerkey correct correctanswer gold target"),
+}
+STARTS = ("answerstart answersanswerstart start startposition startchar",)
+CHOICE_LISTS = ("choices options endings candidates alternatives",)
+CHOICE = re.compile(r"(choice|option|ending|answer|candidate|alternative|sol|op|)(\d\d?|[a-j])")
+IDS = ("id", "idx", "guid", "uid", "qid", "pairid", "index", "unnamed0")
+
+_KNOWN = {
+    name
+    for entries in (*TEXTS.values(), *LABELS.values(), STARTS, CHOICE_LISTS, IDS)
+    for entry in entries
+    for name in re.split("[ +]", entry)
+} - {"y", "pos", "correct", "gold"}  # These are as often labels.
+
+
+def key(name: str) -> str:
+    """A column's name without case, spaces or punctuation: "Review Text" gives reviewtext."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def is_known(cell: str, expected: Sequence[str] = ()) -> bool:
+    """Whether a cell is a usual or an `expected` column name. "Review!" counts as a text."""
+    if len(cell) > 80 or (name := key(cell)).isdigit() or not name:
+        return False
+    if name in map(key, expected):
+        return True
+    return name in _KNOWN and not re.search(r"[.!?,;|\t]", cell.strip())
