@@ -18,7 +18,7 @@ if [[ " $* " == *" --rehearse "* ]]; then
   install test
   install triton
 elif [[ " $* " =~ \ (--help|-h)\  ]]; then
-  exec "$(find_python)" "$root/benchmarks/gpu_report.py" --help
+  exec "$(find_python)" "$root/scripts/gpu_report.py" --help
 elif [[ $hardware == cuda* ]]; then
   install "$hardware" gpu-test
   [[ " $* " =~ \ --peer-python[\ =] ]] || install_peer "$hardware"
@@ -26,4 +26,4 @@ else
   echo "nvidia-smi finds no GPU. To try the script on the CPU, give --rehearse." >&2
   exit 2
 fi
-[ "${1-}" = install ] || exec "$venv/bin/python" "$root/benchmarks/gpu_report.py" "$@"
+[ "${1-}" = install ] || exec "$venv/bin/python" "$root/scripts/gpu_report.py" "$@"

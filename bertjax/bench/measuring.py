@@ -1,4 +1,4 @@
-"""One way to turn timings into a speed, for both sides."""
+"""Speed and peak memory, measured alike on both sides. The peer's Python has no JAX."""
 
 import re
 import sys
@@ -7,10 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-
-from bertjax.training.log import read_entries
-
-WARM_UP_STEPS = 2
 
 
 def speed(
@@ -34,20 +30,6 @@ def speed(
     if examples is not None:
         result["examples_per_second"] = float(np.median(np.asarray(examples)[warm_up:] / times))
     return result
-
-
-def run_speed(run: Path, last_step: int, batch_size: int | None = None) -> dict[str, Any]:
-    """From the log of a run that logged every step."""
-    entries = read_entries(run, last_step)
-    tokens = np.array([entry["tokens"] for entry in entries])
-    seconds = tokens / [entry["tokens_per_second"] for entry in entries]
-    compiling = sum(entry.get("compile_seconds", 0) for entry in entries)
-    mfu = np.median([entry["mfu"] for entry in entries[WARM_UP_STEPS:]])
-    examples = None if batch_size is None else np.full(len(entries), batch_size)
-    return speed(tokens, seconds, WARM_UP_STEPS, compiling, examples) | {"mfu": float(mfu)}
-
-
-# MERGED: The most memory that this process has held, for both sides of `bertjax bench`.
 
 
 def peak_resident_bytes() -> int | None:

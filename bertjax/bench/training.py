@@ -1,4 +1,4 @@
-"""Times `pretrain` itself, and leaves its batches for the peer."""
+"""Times `pretrain` and `finetune` themselves, and saves their examples for the peer."""
 
 import dataclasses
 import json
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from bertjax import finetune, pretrain
-from bertjax.bench.measuring import WARM_UP_STEPS, run_speed
+from bertjax.bench.measuring import speed
 from bertjax.checkpoints.records import read_finetune_record, read_run_record
 from bertjax.config import (
     BenchConfig,
@@ -28,7 +28,9 @@ from bertjax.pretrain.phases import build_phases
 from bertjax.pretrain.resolving import default_task
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tokenizer.loading import load_tokenizer
+from bertjax.training.log import read_entries
 
+WARM_UP_STEPS = 2
 # The preset and length of each workload, and whether it keeps the preset's dropout.
 PRETRAINING = {
     "gpt2": ("gpt2", 1024, False),
@@ -38,37 +40,11 @@ PRETRAINING = {
 }
 
 
-def _workload_config(config: BenchConfig, workload: str, folder: Path) -> PretrainConfig:
-    name, length, dropout = PRETRAINING[workload]
-    preset, cpu = load_config(name), jax.default_backend() == "cpu"
-    model = {
-        "layers": config.layers or preset.model.layers,
-        # A small text gives a smaller vocabulary; the work must not shrink with it.
-        "vocab_size": preset.tokenizer.vocab_size,
-        **({} if dropout else {"dropout": 0.0, "attention_dropout": 0.0}),
-    }
-    return load_config(
-        name,
-        out=folder / "run",
-        data=config.data,
-        holdout=0.0,
-        mesh="data=1",
-        hosts={"count": 1},
-        # One step more than is timed, since the last one has no next step to overlap with.
-        stop_at=WARM_UP_STEPS + (config.steps or (5 if cpu else 30)) + 1,
-        batch_size=config.batch_size or (1024 if cpu else 32_768) // length,
-        model=model,
-        tokenizer={"source": None},
-        objective={"length": length, "final_length": None},
-        optimizer={"kind": "adamw", "learning_rate": 1e-4, "warmup_steps": 0},
-        log={"every": 1},
-        deterministic=config.deterministic,
-        compute=dataclasses.asdict(config.compute),
-    )
+FINETUNING = ("mrpc", "sst2")
 
 
 def time_pretraining(bench: BenchConfig, workload: str, folder: Path) -> dict[str, Any]:
-    """The start of the preset's whole schedule, whose length decides the shapes to compile."""
+    """Times the first steps of the preset's whole schedule, whose length decides the shapes."""
     timed = pretrain.run(_workload_config(bench, workload, folder))["step"] - 1
     config = read_run_record(folder / "run").config
     model = config.model
@@ -77,40 +53,11 @@ def time_pretraining(bench: BenchConfig, workload: str, folder: Path) -> dict[st
         f"pretraining, {model.layers} layers, {config.batch_size} x {config.objective.length}, "
         f"dropout {model.dropout}"
     )
-    return {"work": work, "ours": run_speed(folder / "run", timed)}
-
-
-def _leave_work_for_peers(folder: Path, steps: int) -> None:
-    """Writes the run's own examples, one to a row."""
-    run = folder / "run"
-    record = read_run_record(run)
-    config, mesh = record.config, make_mesh(record.config.mesh)
-    data, tokenizer = reopen_data(config, record.stores, run), load_tokenizer(run / "tokenizer")
-    config = dataclasses.replace(config, compute=dataclasses.replace(config.compute, pack=False))
-    phases = build_phases(config, default_task(config), tokenizer, data, mesh, folder / "index")
-    unpacked = phases[0].batches
-    arrays: dict[str, Any] = {"warm_up": WARM_UP_STEPS}
-    for step in range(steps):
-        batch = unpacked.load(step).batch
-        named = {
-            "tokens": batch.tokens,
-            "types": batch.types,
-            "ids": batch.sequence_ids,
-            **batch.columns,
-        }
-        for table, columns in batch.tables.items():
-            named |= {f"{table}_{name}": values[:, 0] for name, values in columns.items()}
-        arrays |= {f"{step}/{name}": values[0] for name, values in named.items()}
-    np.savez(folder / "batches.npz", **arrays)
-
-
-# MERGED: Times `finetune` itself, and leaves its examples for the peer.
-
-FINETUNING = ("mrpc", "sst2")
+    return {"work": work, "ours": _run_speed(folder / "run", timed)}
 
 
 def time_finetuning(bench: BenchConfig, workload: str, folder: Path) -> dict[str, Any]:
-    """The start of the recipe's whole schedule, whose length decides the shapes to compile."""
+    """Times the first steps of the recipe's whole schedule, whose length decides the shapes."""
     # One step more than is timed, since the last one has no next step to overlap with.
     steps = WARM_UP_STEPS + (bench.steps or (8 if jax.default_backend() == "cpu" else 100)) + 1
     config = FinetuneConfig(
@@ -142,4 +89,68 @@ def time_finetuning(bench: BenchConfig, workload: str, folder: Path) -> dict[str
     }
     (folder / "examples.json").write_text(json.dumps(for_peers))
     work = f"fine-tuning, {record.model.layers} layers, {size} examples a step, dropout 0.1"
-    return {"work": work, "ours": run_speed(folder / "run", steps - 1, size)}
+    return {"work": work, "ours": _run_speed(folder / "run", steps - 1, size)}
+
+
+def _workload_config(config: BenchConfig, workload: str, folder: Path) -> PretrainConfig:
+    name, length, dropout = PRETRAINING[workload]
+    preset, cpu = load_config(name), jax.default_backend() == "cpu"
+    model = {
+        "layers": config.layers or preset.model.layers,
+        # A small text gives a smaller vocabulary; the work must not shrink with it.
+        "vocab_size": preset.tokenizer.vocab_size,
+        **({} if dropout else {"dropout": 0.0, "attention_dropout": 0.0}),
+    }
+    return load_config(
+        name,
+        out=folder / "run",
+        data=config.data,
+        holdout=0.0,
+        mesh="data=1",
+        hosts={"count": 1},
+        # One step more than is timed, since the last one has no next step to overlap with.
+        stop_at=WARM_UP_STEPS + (config.steps or (5 if cpu else 30)) + 1,
+        batch_size=config.batch_size or (1024 if cpu else 32_768) // length,
+        model=model,
+        tokenizer={"source": None},
+        objective={"length": length, "final_length": None},
+        optimizer={"kind": "adamw", "learning_rate": 1e-4, "warmup_steps": 0},
+        log={"every": 1},
+        deterministic=config.deterministic,
+        compute=dataclasses.asdict(config.compute),
+    )
+
+
+def _leave_work_for_peers(folder: Path, steps: int) -> None:
+    """Writes the run's own examples, one to a row."""
+    run = folder / "run"
+    record = read_run_record(run)
+    config, mesh = record.config, make_mesh(record.config.mesh)
+    data, tokenizer = reopen_data(config, record.stores, run), load_tokenizer(run / "tokenizer")
+    config = dataclasses.replace(config, compute=dataclasses.replace(config.compute, pack=False))
+    phases = build_phases(config, default_task(config), tokenizer, data, mesh, folder / "index")
+    unpacked = phases[0].batches
+    arrays: dict[str, Any] = {"warm_up": WARM_UP_STEPS}
+    for step in range(steps):
+        batch = unpacked.load(step).batch
+        named = {
+            "tokens": batch.tokens,
+            "types": batch.types,
+            "ids": batch.sequence_ids,
+            **batch.columns,
+        }
+        for table, columns in batch.tables.items():
+            named |= {f"{table}_{name}": values[:, 0] for name, values in columns.items()}
+        arrays |= {f"{step}/{name}": values[0] for name, values in named.items()}
+    np.savez(folder / "batches.npz", **arrays)
+
+
+def _run_speed(run: Path, last_step: int, batch_size: int | None = None) -> dict[str, Any]:
+    """Returns the speed of a run that logged every step."""
+    entries = read_entries(run, last_step)
+    tokens = np.array([entry["tokens"] for entry in entries])
+    seconds = tokens / [entry["tokens_per_second"] for entry in entries]
+    compiling = sum(entry.get("compile_seconds", 0) for entry in entries)
+    mfu = np.median([entry["mfu"] for entry in entries[WARM_UP_STEPS:]])
+    examples = None if batch_size is None else np.full(len(entries), batch_size)
+    return speed(tokens, seconds, WARM_UP_STEPS, compiling, examples) | {"mfu": float(mfu)}

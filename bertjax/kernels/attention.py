@@ -1,4 +1,4 @@
-"""Attention within sequences: its description, the XLA reference, and the vendors' kernels.
+"""Attention: its description, the reference, and the vendors' and CPU kernels.
 
 R rows, L queries, M keys, H heads, K features of a head. A sequence is a run of columns with one
 id. Padding has id 0 and attends to itself, so no query is left without a key.
@@ -85,6 +85,7 @@ def weighted_values(weights_RHLM: Array, value_RMHK: Array) -> Array:
 
 
 def reference(qkv_RL3HK: Array, ids_RL: Array, hashes: Hashes | None, spec: AttentionSpec) -> Array:
+    """Attention in plain JAX, which every kernel is held to."""
     query, key, value = jnp.unstack(qkv_RL3HK, axis=2)
     weights = attention_weights(query, key, visible(ids_RL, ids_RL, spec))
     return weighted_values(drop_attention(weights, hashes, spec.dropout), value)
@@ -156,17 +157,17 @@ def _needs_ids(spec: AttentionSpec, packed: bool) -> bool:
     return packed or spec.direction != "left"
 
 
-# MERGED: Attention arranged for a CPU, where each pass over the weights costs as much as a
-# MERGED: product.  A block of queries reads only the keys within its reach. The weights are never
-# MERGED: normalised or transposed: the far smaller outputs are. All of it is in float32, since
-# MERGED: XLA lacks batched bfloat16 products of some shapes. attention.py has the legend of
-# MERGED: shapes.
-
 # More blocks skip more of the keys, but each adds to the time to compile.
 LEAST_BLOCK, MOST_BLOCKS = 128, 4
 
 
 def blocked(qkv_RL3HK: Array, ids_RL: Array, hashes: Hashes | None, spec: AttentionSpec) -> Array:
+    """Attention arranged for a CPU, where each pass over the weights costs as much as a product.
+
+    A block of queries reads only the keys within its reach. The weights are never normalised or
+    transposed: the far smaller outputs are. All of it is in float32, since XLA lacks batched
+    bfloat16 products of some shapes.
+    """
     query, key, value = jnp.unstack(qkv_RL3HK, axis=2)
     scaled = query * query.shape[-1] ** -0.5
     query_RHLK, key_RHMK, value_RHMK = (jnp.float32(x.swapaxes(1, 2)) for x in (scaled, key, value))

@@ -2,7 +2,7 @@
 # shellcheck shell=bash disable=SC2154
 
 checkout=.bertjax/checkout
-code=(benchmarks bertjax configs launch LICENSE pyproject.toml README.md setup.cfg)
+code=(bertjax configs launch LICENSE pyproject.toml README.md setup.cfg)
 
 # Without --node and --worker, gcloud reaches only the first worker of the first slice.
 on_workers() { queued "$@" --node=all --worker=all ${iap:+--tunnel-through-iap}; }

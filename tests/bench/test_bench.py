@@ -6,11 +6,10 @@ import venv
 import pytest
 
 from bertjax import UserError
-from bertjax.bench import peers, training
+from bertjax.bench import run, training
 from bertjax.bench.measuring import speed
 from bertjax.cli.reports import benchmarked
 from bertjax.config import BenchConfig
-from bertjax.presets import shipped_folder
 from tests.support import exhaustive, results
 from tests.tiny_models import rows_for
 
@@ -43,9 +42,8 @@ def test_every_side_works_on_the_same_tokens(capsys, text, workload, others):
 
 
 @pytest.mark.parametrize(("workload", "rate"), [("gpt2", 0), ("gpt2-dropout", 0.1)])
-def test_both_sides_have_the_workload_s_dropout(monkeypatch, tmp_path, workload, rate):
-    monkeypatch.syspath_prepend(shipped_folder("benchmarks"))
-    from transformers_pretrain import build_model, torch
+def test_both_sides_have_the_workload_s_dropout(tmp_path, workload, rate):
+    from bertjax.bench.peers.pretraining import build_model, torch
 
     ours = training._workload_config(BenchConfig(layers=1), workload, tmp_path)
     assert (ours.model.dropout, ours.model.attention_dropout) == (rate, rate)
@@ -58,23 +56,23 @@ def test_the_peer_may_have_an_environment_of_its_own(monkeypatch, tmp_path):
     venv.create(tmp_path / "peer", symlinks=True)
     python = str(tmp_path / "peer/bin/python")
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
-    assert peers.find_peer(BenchConfig()) == sys.executable
+    assert run.find_peer(BenchConfig()) == sys.executable
     with pytest.raises(UserError, match="lacks PyTorch"):
-        peers.find_peer(BenchConfig(peer_python=python))
+        run.find_peer(BenchConfig(peer_python=python))
     with pytest.raises(UserError, match="not a program"):
-        peers.find_peer(BenchConfig(peer_python=str(tmp_path)))
+        run.find_peer(BenchConfig(peer_python=str(tmp_path)))
     [site] = tmp_path.glob("peer/lib/*/site-packages")
-    for name in peers.NEEDED:
+    for name in run.NEEDED:
         (site / f"{name}.py").touch()
-    assert peers.find_peer(BenchConfig()) == python
-    (tmp_path / "transformers_made_up.py").write_text(
+    assert run.find_peer(BenchConfig()) == python
+    (tmp_path / "made_up.py").write_text(
         "import importlib.util, json, torch\n"
         "from bertjax.bench.measuring import peak_resident_bytes\n"
         "assert not importlib.util.find_spec('jax')\n"
         "print(json.dumps({'tokens': [6], 'seconds': [2], 'warm_up': 0}))"
     )
-    monkeypatch.setattr(peers, "shipped_folder", lambda _: tmp_path)
-    timed = peers.time_peers(BenchConfig(), python, "made_up", "gpu", tmp_path)
+    monkeypatch.setattr(run, "PEERS", tmp_path)
+    timed = run.time_peers(BenchConfig(), python, "made_up", "gpu", tmp_path)
     assert timed["transformers tuned and compiled"]["tokens_per_second"] == 3
 
 

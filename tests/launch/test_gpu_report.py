@@ -6,8 +6,8 @@ import sys
 import psutil
 import pytest
 
-from benchmarks import gpu_report
 from bertjax.bench.measuring import speed
+from scripts import gpu_report
 from tests.launch.sandbox import ROOT, wait_for
 
 MACHINE = {"platform": "gpu", "device": "A card", "versions": {"jax": "1"}, "rehearse": False}

@@ -1,6 +1,6 @@
 """Time and peak memory of whole commands, on some work and on ten times as much.
 
-python -m benchmarks.scaling CORPUS
+python -m scripts.scaling CORPUS
 """
 
 import argparse
@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.prepare_memory import read_paragraphs, resident_bytes, varied_documents, write_text
+from scripts.prepare_memory import read_paragraphs, resident_bytes, varied_documents, write_text
 
 # A small model, so that whatever grows with the input is not hidden behind its arithmetic.
 COMMANDS = {

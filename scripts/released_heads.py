@@ -1,6 +1,6 @@
 """Sets bertjax's predictions with two released fine-tuned models beside transformers' own.
 
-    python benchmarks/released_heads.py DATA
+    python scripts/released_heads.py DATA
 
 DATA holds ner-wikigold/wikigold.conll.txt.gz and squad/dev-v1.1.json.gz. Every prediction that
 differs is printed, with what transformers made of both. This needs seqeval.

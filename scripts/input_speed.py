@@ -1,6 +1,6 @@
 """Real tokens a second from the MLM+NSP input pipeline, on one core.
 
-python benchmarks/input_speed.py TOKEN_STORE
+python scripts/input_speed.py TOKEN_STORE
 """
 
 import os

@@ -1,6 +1,6 @@
 """Sets a finished run's held-out scores beside models that need no transformer.
 
-    python benchmarks/baselines.py RUN
+    python scripts/baselines.py RUN
 
 For a causal run: interpolated Kneser-Ney bigrams. For a run with NSP: gradient-boosted trees that
 see only the two segments' lengths (this needs scikit-learn).

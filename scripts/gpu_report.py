@@ -172,7 +172,7 @@ def describe_machine(settings: Settings) -> dict[str, Any]:
     if status != 0:
         sys.exit(f"JAX did not start. See {log}.")
     code = hashlib.sha256()
-    for pattern in ("bertjax/**/*.py", "benchmarks/*.py", "configs/*.toml", "tests/kernels/*.py"):
+    for pattern in ("bertjax/**/*.py", "scripts/*.py", "configs/*.toml", "tests/kernels/*.py"):
         for path in sorted(ROOT.glob(pattern)):
             code.update(path.read_bytes())
     return _json_rows(printed)[-1] | {"code": code.hexdigest()[:12], "rehearse": settings.rehearse}

@@ -1,6 +1,6 @@
 """The peer's side of `bertjax bench` for decoding and encoding, with random weights.
 
-    python transformers_inference.py FOLDER cpu|gpu eager|tuned [compiled]
+    python -m bertjax.bench.peers.inference FOLDER cpu|gpu eager|tuned [compiled]
 
 eager decodes with `generate` as it comes, and encodes batches of 32 texts in their order, padded
 to each batch's longest. tuned decodes with a static cache, which transformers compiles on a GPU,
@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 import transformers
-from transformers_timing import report
+
+from bertjax.bench.peers.timing import report
 
 
 def decoder(work: dict[str, Any], device: str, dtype: Any, options: list[str]) -> Callable[[], int]:

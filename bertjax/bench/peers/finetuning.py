@@ -1,9 +1,9 @@
 """The peer's side of fine-tuning: transformers' own tokenizer, heads and losses.
 
-    python transformers_finetune.py FOLDER cpu|gpu eager|tuned [compiled]
+    python -m bertjax.bench.peers.finetuning FOLDER cpu|gpu eager|tuned [compiled]
 
 times the examples that bertjax trained on. Each batch is padded to its own longest sequence, and
-waits on the device beforehand. tuned has fused AdamW. finetune_quality.py trains with this too.
+waits on the device beforehand. tuned has fused AdamW.
 """
 
 import json
@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 import transformers
-from transformers_timing import report, step_seconds
+
+from bertjax.bench.peers.timing import report, step_seconds
 
 Features = dict[str, Any]
 

@@ -1,6 +1,6 @@
 """The peer's side of `bertjax bench`: transformers on the batches that bertjax trained on.
 
-    python transformers_pretrain.py FOLDER cpu|gpu eager|tuned [compiled]
+    python -m bertjax.bench.peers.pretraining FOLDER cpu|gpu eager|tuned [compiled]
 
 eager is the stock model with its own loss. tuned has fused AdamW, a vocabulary padded to a multiple
 of 128, and, for BERT, logits only at the masked positions. Batches wait on the device beforehand,
@@ -17,7 +17,8 @@ import numpy as np
 import torch
 import transformers
 from torch.nn.functional import cross_entropy
-from transformers_timing import report, step_seconds
+
+from bertjax.bench.peers.timing import report, step_seconds
 
 IGNORED = -100
 

@@ -1,6 +1,6 @@
 """How soon, and in how much memory, the last of 1,000 hosts has its rows of step 1,000,000.
 
-python benchmarks/large_store.py EMPTY_FOLDER
+python scripts/large_store.py EMPTY_FOLDER
 
 The stores are sparse: their documents and sentences are real, and their tokens are holes.
 """

@@ -1,6 +1,6 @@
 """Fine-tunes a two-layer BERT in bertjax and in transformers, with one recipe and the same data.
 
-    python benchmarks/finetune_quality.py DATA OUT [TASK...]
+    python scripts/finetune_quality.py DATA OUT [TASK...]
 
 DATA has a folder for each benchmark. The same command again resumes. Both sides are scored after
 their last step. The peer shares only the file readers and the SQuAD scorer with bertjax.
@@ -17,9 +17,9 @@ import seqeval.metrics
 import torch
 import transformers
 from scipy.stats import spearmanr
-from transformers_finetune import Features, padded, training_steps
 
 from bertjax import finetune
+from bertjax.bench.peers.finetuning import Features, padded, training_steps
 from bertjax.config import FinetuneConfig, OptimizerChanges, SelectionConfig
 from bertjax.finetune.data import read_splits
 from bertjax.io import files

@@ -1,6 +1,6 @@
 """Peak memory and speed of vocabulary training plus `prepare`, on 20 MB and on 200 MB of text.
 
-python benchmarks/prepare_memory.py CORPUS [--format prose] [--kind byte-bpe] [--workers N]
+python scripts/prepare_memory.py CORPUS [--format prose] [--kind byte-bpe] [--workers N]
 """
 
 import argparse

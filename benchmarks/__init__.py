@@ -1,1 +1,0 @@
-"""Scripts that measure bertjax beside its peers. Each runs in a process of its own."""

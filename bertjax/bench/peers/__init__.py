@@ -1,0 +1,1 @@
+"""The benchmark's other side: transformers on PyTorch. Each module runs as a separate program."""
