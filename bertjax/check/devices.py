@@ -1,4 +1,4 @@
-"""Checks of the devices and their libraries."""
+"""Checks of the libraries, the devices, the collectives between them, and the kernels."""
 
 import importlib
 import importlib.metadata
@@ -30,6 +30,26 @@ LIBRARIES = re.compile(
 )
 NVIDIA, DISPLAY_CLASS = "0x10de", "0x03"
 _EXTRAS = "pip install '.[cuda13]' with a driver of version 580 or later, or else '.[cuda]'"
+
+
+VALUES = 2**20
+"""Sent by all the devices together: enough for the protocols that carry a step's gradients."""
+AXIS = "devices"
+
+REMEDY_FOR_DEVICES = (
+    "On GPUs, run again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 cures it, the links between "
+    f"the cards are at fault; in a container, raise --shm-size. Or {REINSTALL}."
+)
+REMEDY_FOR_HOSTS = (
+    "Let the hosts reach each other on every port. On GPUs, run again with NCCL_DEBUG=INFO, and "
+    "name the network interface in NCCL_SOCKET_IFNAME."
+)
+
+
+REMEDY_FOR_KERNELS = (
+    "--compute.kernels auto leaves out a kernel that fails its trial, and --compute.kernels "
+    f"reference avoids them all. To mend it, {REINSTALL}."
+)
 
 
 def check_libraries() -> Outcome:
@@ -140,22 +160,6 @@ def check_triton() -> Outcome:
     return Outcome("passed", "triton and jax_triton import, in versions that suit this JAX.")
 
 
-# MERGED: Checks of the collectives that a mesh relies on, against values worked out in NumPy.
-
-VALUES = 2**20
-"""Sent by all the devices together: enough for the protocols that carry a step's gradients."""
-AXIS = "devices"
-
-REMEDY_FOR_DEVICES = (
-    "On GPUs, run again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 cures it, the links between "
-    f"the cards are at fault; in a container, raise --shm-size. Or {REINSTALL}."
-)
-REMEDY_FOR_HOSTS = (
-    "Let the hosts reach each other on every port. On GPUs, run again with NCCL_DEBUG=INFO, and "
-    "name the network interface in NCCL_SOCKET_IFNAME."
-)
-
-
 def check_between_devices() -> Outcome:
     if jax.local_device_count() == 1:
         return Outcome("skipped", "This host has one device.")
@@ -208,14 +212,6 @@ def _exchange(block: Array) -> dict[str, Array]:
         "permute": lax.ppermute(pieces, AXIS, ring),
     }
     return {name: each[None] for name, each in received.items()}
-
-
-# MERGED: The check of one fast kernel against the reference.
-
-REMEDY_FOR_KERNELS = (
-    "--compute.kernels auto leaves out a kernel that fails its trial, and --compute.kernels "
-    f"reference avoids them all. To mend it, {REINSTALL}."
-)
 
 
 def check_kernel(candidate: Candidate) -> Outcome:

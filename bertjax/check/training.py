@@ -1,4 +1,4 @@
-"""Checks of `pretrain`: on a mesh against one device, and across a kill."""
+"""Checks of training, resuming and decoding, with small models on invented text."""
 
 import dataclasses
 import os
@@ -30,7 +30,6 @@ from bertjax.training.log import Entry, read_entries
 
 IT_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15}
 
-# MERGED: The invented text, the small models and the mesh that the checks try.
 
 SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 VOCAB_SIZE = 256
@@ -38,6 +37,38 @@ WORDS = [f"w{number}" for number in range(VOCAB_SIZE - len(SPECIALS))]
 # Every kernel takes heads of 64 and rows of 128 tokens, and a tensor axis of 2 divides the heads.
 MODEL = {"layers": 2, "hidden": 128, "heads": 2, "feed_forward": 256, "max_positions": 128}
 VOCABULARY, TEXT = "vocab.txt", "text.txt"
+
+
+STEPS = 12
+SAVE_EVERY = 3
+# Adam ignores the scale of a gradient, so a wrong all-reduce may show in its norm alone.
+FIGURES = ("loss", "gradient_norm")
+TOLERANCES = {"float32": (1e-4, 2e-3), "bfloat16": (5e-3, 5e-2)}
+"""The largest relative difference of each figure from float32 on one CPU device."""
+FALL = 0.9
+"""The last loss must be below this share of the first."""
+
+REMEDY_FOR_TRAINING = (
+    "Mend any failure above first. If bertjax check passes with --compute.kernels reference or "
+    f"--compute.dtype float32, train with that flag. Or {REINSTALL}."
+)
+REMEDY_FOR_RESUME = (
+    "Give another --folder, to see whether the file system is at fault. If bertjax check passes "
+    "with --compute.kernels reference, train with that flag."
+)
+
+
+PROMPT_LENGTHS, NEW_TOKENS = (2, 3, 5, 8, 11, 14, 17, 20), 32
+SPREADS = {"kernel": 0.12, "tokens": 0.2, "positions": 0.8}
+"""Standard deviations of the weights. With the usual 0.02, a row would repeat one token whatever
+the cache held."""
+LOGIT_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15}
+"""How far a chosen token's logit may lie below the best, in standard deviations of the logits."""
+
+REMEDY_FOR_DECODING = (
+    "If bertjax check passes with --compute.dtype float32, generate with --dtype float32. Or "
+    f"{REINSTALL}."
+)
 
 
 def write_samples(folder: Path) -> None:
@@ -83,25 +114,6 @@ def sample_run(folder: Path, devices: Sequence[Any], compute: ComputeConfig) -> 
         # A worker has joined the other hosts by now, if there are any.
         hosts={"count": 1},
     )
-
-
-STEPS = 12
-SAVE_EVERY = 3
-# Adam ignores the scale of a gradient, so a wrong all-reduce may show in its norm alone.
-FIGURES = ("loss", "gradient_norm")
-TOLERANCES = {"float32": (1e-4, 2e-3), "bfloat16": (5e-3, 5e-2)}
-"""The largest relative difference of each figure from float32 on one CPU device."""
-FALL = 0.9
-"""The last loss must be below this share of the first."""
-
-REMEDY_FOR_TRAINING = (
-    "Mend any failure above first. If bertjax check passes with --compute.kernels reference or "
-    f"--compute.dtype float32, train with that flag. Or {REINSTALL}."
-)
-REMEDY_FOR_RESUME = (
-    "Give another --folder, to see whether the file system is at fault. If bertjax check passes "
-    "with --compute.kernels reference, train with that flag."
-)
 
 
 def on_all_devices(folder: Path, compute: ComputeConfig) -> tuple[PretrainConfig, str]:
@@ -192,21 +204,6 @@ def check_resume(config: PretrainConfig, killed: Path, whole: Path) -> Outcome |
         return Outcome("failed", reason, REMEDY_FOR_RESUME)
     reason = f"A killed run resumed from step {saved}, and matched an unbroken run bit for bit."
     return Outcome("passed", reason)
-
-
-# MERGED: The check of generation with the KV cache against a pass without one.
-
-PROMPT_LENGTHS, NEW_TOKENS = (2, 3, 5, 8, 11, 14, 17, 20), 32
-SPREADS = {"kernel": 0.12, "tokens": 0.2, "positions": 0.8}
-"""Standard deviations of the weights. With the usual 0.02, a row would repeat one token whatever
-the cache held."""
-LOGIT_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15}
-"""How far a chosen token's logit may lie below the best, in standard deviations of the logits."""
-
-REMEDY_FOR_DECODING = (
-    "If bertjax check passes with --compute.dtype float32, generate with --dtype float32. Or "
-    f"{REINSTALL}."
-)
 
 
 def check_decoding(samples: Path, compute: ComputeConfig) -> Outcome:

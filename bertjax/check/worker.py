@@ -1,8 +1,4 @@
-"""A child process that holds the devices and calls the functions that it is sent.
-
-The parent never starts JAX: a TPU chip serves one process at a time, and a crash or a hang in a
-driver must not end the command.
-"""
+"""A child process that holds the devices and runs checks, and the outcomes that it returns."""
 
 import contextlib
 import os
@@ -26,6 +22,12 @@ T = TypeVar("T")
 SECONDS_TO_EXIT = 30.0
 # What XLA, libtpu and CUDA print before they abort.
 _FATAL = re.compile(r"^(?:F\d{4} |LLVM ERROR|terminate called).*", re.M)
+
+
+REINSTALL = (
+    "reinstall the extra for this hardware, which restores versions that work together: "
+    "pip install '.[cuda]', '.[cuda13]' or '.[tpu]'"
+)
 
 
 class CallError(Exception):
@@ -114,6 +116,13 @@ class Worker:
         return os.pread(file, most, max(0, os.fstat(file).st_size - most)).decode(errors="replace")
 
 
+class Outcome(NamedTuple):
+    status: Literal["passed", "failed", "skipped"]
+    reason: str
+    remedy: str | None = None
+    """Every failure has one. A skipped check has one if something would let it run."""
+
+
 def _ending(status: int | None, printed: str) -> str:
     if status == -signal.SIGKILL:
         return "Its process was killed, most likely for want of memory."
@@ -146,25 +155,6 @@ def _serve(connection: Connection) -> None:
             connection.send((True, str(error) if isinstance(error, UserError) else described))
 
 
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
-
-
-# MERGED: The outcome of one check, and of one check on several hosts.
-
-REINSTALL = (
-    "reinstall the extra for this hardware, which restores versions that work together: "
-    "pip install '.[cuda]', '.[cuda13]' or '.[tpu]'"
-)
-
-
-class Outcome(NamedTuple):
-    status: Literal["passed", "failed", "skipped"]
-    reason: str
-    remedy: str | None = None
-    """Every failure has one. A skipped check has one if something would let it run."""
-
-
 def worst_of(hosts: Sequence[Outcome]) -> Outcome:
     """Returns the worst of the hosts' outcomes. Unless all are alike, it names their hosts."""
     worst = min(hosts, key=lambda each: ("failed", "skipped", "passed").index(each.status))
@@ -178,3 +168,7 @@ def worst_of(hosts: Sequence[Outcome]) -> Outcome:
     parts = [f"On host {some_of(where, 8)}: {reason}" for reason, where in reasons.items()]
     more = f" {len(parts) - 4} more reasons are left out." * (len(parts) > 4)
     return worst._replace(reason=" ".join(parts[:4]) + more)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

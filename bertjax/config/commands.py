@@ -1,4 +1,4 @@
-"""The settings of the benchmark."""
+"""The settings of bench, check, probe and reproduce."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -34,17 +34,17 @@ class BenchConfig:
     model: str = "google-bert/bert-base-uncased"
     """The BERT to fine-tune: a Hugging Face folder or a Hub id."""
     batch_size: int | None = None
-    """Examples in a step, rows to decode or texts to encode. None suits the device."""
+    """Examples in a step, rows to decode or texts to encode. The default depends on the device."""
     steps: int | None = None
-    """Timed steps or rounds. None suits the device."""
+    """Timed steps or rounds. The default depends on the device."""
     peers: bool = True
     """Time transformers too, if it is installed."""
     peer_python: str | None = None
-    """A Python with PyTorch and transformers. None takes launch/local.sh's, or else bertjax's."""
+    """A Python with PyTorch and transformers. By default launch/local.sh's, or bertjax's own."""
     compile_peer: bool | None = None
-    """Use torch.compile in the tuned peer. None does on a GPU; on a CPU it takes many minutes."""
+    """Use torch.compile in the tuned peer. On by default on a GPU; on a CPU it takes minutes."""
     layers: int | None = None
-    """Fewer layers than the real models have, for a quick look. To fine-tune, give model."""
+    """Fewer layers than the real models have, for a quick look. Fine-tuning follows --model."""
     deterministic: bool = False
     """Train as --deterministic does, to see its cost on a GPU."""
     compute: ComputeConfig = ComputeConfig()
@@ -53,8 +53,6 @@ class BenchConfig:
     def __post_init__(self) -> None:
         within(self, "", "batch_size steps layers", 1)
 
-
-# MERGED: The settings of `bertjax check`.
 
 Group = Literal["devices", "collectives", "kernels", "decoding", "training", "resume"]
 
@@ -67,7 +65,7 @@ class CheckConfig:
     """The groups of checks to run."""
     folder: str | None = None
     """Where the trial runs are written, and then removed. Several hosts need one that they share:
-    gs:// or a network file system. None is the system's temporary folder."""
+    gs:// or a network file system. By default, the system's temporary folder."""
     timeout_minutes: float = 15.0
     """A check fails if its process gives no answer for this long."""
     compute: ComputeConfig = ComputeConfig()
@@ -79,9 +77,6 @@ class CheckConfig:
         within(self, "", "timeout_minutes", 0, ends="()")
         if not self.only:
             raise UserError(f"--only names no check. Choose from: {', '.join(get_args(Group))}.")
-
-
-# MERGED: The settings of probe.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,15 +99,15 @@ class ProbeConfig(UseConfig):
     encoding: str | None = None
     """The files' encoding, such as cp1252."""
     states: str | None = None
-    """A folder that keeps the model's states for other runs. None removes them at the end."""
+    """A folder that keeps the hidden states for other runs. By default they are removed."""
     normalize: bool | None = None
-    """Give each state a mean of 0 and a variance of 1. None does so for GPT-2 and its like."""
+    """Standardise each hidden state. On by default for pre-norm models, such as GPT-2."""
     width: int = 256
     """The size of a probe's hidden layer."""
     dropout: float = 0.1
-    """The rate for that layer."""
+    """The dropout rate on a probe's hidden layer."""
     epochs: float = 3.0
-    """Passes over a task's targets, but from 200 to 10,000 steps."""
+    """Passes over a task's targets, kept between 200 and 10,000 steps."""
     steps: int | None = None
     """Steps for every task, in place of epochs."""
     batch_size: int = 256
@@ -120,6 +115,7 @@ class ProbeConfig(UseConfig):
     learning_rate: float = 5e-3
     """Adam's highest rate. It falls to zero by the last step."""
     seed: int = 0
+    """Decides the probes' initial weights, batches and dropout."""
 
     def __post_init__(self) -> None:
         within(self, "", "limit dev_limit steps batch_size", 1)
@@ -128,9 +124,6 @@ class ProbeConfig(UseConfig):
         within(self, "", "dropout", 0, 1)
         within(self, "", "epochs learning_rate", 0, ends="()")
         within(self, "", "seed", 0, 2**31)
-
-
-# MERGED: The settings of reproduce.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,9 +137,9 @@ class ReproduceConfig:
     out: str = ""
     """The folder for the runs and the reports. Tables may share one, and then share runs."""
     rows: tuple[str, ...] = ()
-    """Run only these rows. Any others show what has been run before."""
+    """Run only these rows of the table. The other rows show their earlier results."""
     columns: tuple[str, ...] = ()
-    """The same for columns."""
+    """Run only these columns of the table."""
     download: bool = False
     """Fetch the freely available sets that are missing, into the data folder."""
     scale: Literal["paper", "small"] = "paper"
@@ -154,7 +147,7 @@ class ReproduceConfig:
     limit: int | None = None
     """Train on, and score, at most this many examples of each set."""
     steps: int | None = None
-    """The length of any pretraining."""
+    """Steps for each pretraining run, in place of the table's."""
     seeds: tuple[int, ...] = ()
     """The seeds of fine-tuning, in place of the table's."""
     model: str | None = None

@@ -1,4 +1,4 @@
-"""The compiler's options for each kind of device, and the memory that a program needs."""
+"""Compiling: the options for each device, a program's memory, and the cache of programs."""
 
 import logging
 import os
@@ -43,8 +43,16 @@ OPTIONS: dict[str, dict[str, Any]] = {
 GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
+class Memory(NamedTuple):
+    """Bytes on each device."""
+
+    held: int
+    """The arguments, the results and the code."""
+    scratch: int
+
+
 def options_for(device: Any, deterministic: bool = False) -> dict[str, Any]:
-    """Leaves out any that the user has set, since an option here would override theirs."""
+    """Returns the device's options, but for any that the user has set: ours would win."""
     ours = next((each for kind, each in OPTIONS.items() if kind in device.device_kind), {})
     if device.platform == "gpu":
         ours = GPU_OPTIONS
@@ -68,14 +76,6 @@ def compile_with(lowered: Lowered, options: dict[str, Any]) -> tuple[Compiled, d
     return compile_with(lowered, {k: v for k, v in options.items() if k not in refused})
 
 
-class Memory(NamedTuple):
-    """Bytes on each device."""
-
-    held: int
-    """The arguments, the results and the code."""
-    scratch: int
-
-
 def memory_of(program: Compiled) -> Memory:
     stats: Any = program.memory_analysis()
     results = stats.output_size_in_bytes - stats.alias_size_in_bytes
@@ -84,15 +84,12 @@ def memory_of(program: Compiled) -> Memory:
 
 
 def memory_limit(device: Any) -> int | None:
-    """A CPU states none."""
+    """Returns the device's bytes of memory, or None for a CPU."""
     return (device.memory_stats() or {}).get("bytes_limit")
 
 
-# MERGED: Keeps compiled programs on disk, so that a second start is quick.
-
-
 def keep_compiled_programs() -> None:
-    """Leaves JAX as it is if the user has chosen a folder, or turned its cache off."""
+    """Turns on JAX's cache of programs, unless the user has chosen a folder or turned it off."""
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return

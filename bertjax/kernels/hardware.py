@@ -1,4 +1,4 @@
-"""Which accelerators this machine has, known without loading a driver or asking the network."""
+"""Finds this machine's accelerators with no driver or network, and prepares the process."""
 
 import contextlib
 import ctypes
@@ -31,6 +31,12 @@ CLASHING_PACKAGES = (
 )
 
 
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+MADV_HUGEPAGE = 14
+USERS_SETTINGS = ("MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_")
+
+
 def has_tpu(pci: Path = PCI) -> bool:
     return any(
         vendor.read_text().strip() == GOOGLE
@@ -40,8 +46,8 @@ def has_tpu(pci: Path = PCI) -> bool:
 
 
 def leave_libtpu_unloaded(pci: Path = PCI) -> None:
-    """Unless its platforms are named, JAX starts an installed libtpu to see if it finds a chip.
-    That takes a lock and writes logs. Naming the other platforms would lose a GPU's plug-in."""
+    """Keeps JAX from starting libtpu on a machine with no TPU, where it would take a lock and
+    write logs. Naming the other platforms instead would lose a GPU's plug-in."""
 
     def no_tpu() -> NoReturn:
         raise RuntimeError("This machine has no TPU chip. To try anyway, set JAX_PLATFORMS=tpu.")
@@ -144,19 +150,12 @@ def _mixed_cuda() -> str | None:
     return None
 
 
-# MERGED: Tunes the C library's heap, which holds a CPU step's scratch memory.
-
-# From glibc's malloc.h.
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
-MADV_HUGEPAGE = 14
-USERS_SETTINGS = ("MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_")
-
-
 def keep_freed_memory() -> None:
-    """XLA frees its scratch memory after every step, and glibc unmaps it. Faulting those pages in
-    again takes over a quarter of a step's time.
+    """Tells glibc to keep freed memory, when the device is a CPU.
 
-    This works fully only before JAX starts its threads, so it cannot ask JAX for the device.
+    XLA frees its scratch memory after every step, and faulting those pages in again takes over a
+    quarter of a step's time. This works fully only before JAX starts its threads, so it cannot
+    ask JAX for the device.
     """
     if any(name in os.environ for name in USERS_SETTINGS):
         return

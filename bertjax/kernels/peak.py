@@ -1,4 +1,4 @@
-"""The most arithmetic that a mesh can do, which MFU is a share of."""
+"""A mesh's peak FLOP/s, the denominator of MFU."""
 
 import functools
 import time

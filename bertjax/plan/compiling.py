@@ -1,4 +1,8 @@
-"""Compiles one phase's training step, just as the loop would. It runs through `isolated`."""
+"""Compiles one phase's training step as the loop would, from a synthetic batch.
+
+The compiler has a process of its own. libtpu reads its settings once, reports from C++, and ends
+the process over a flag that it does not know; and a plan must not take a real GPU's memory.
+"""
 
 import contextlib
 import dataclasses
@@ -41,50 +45,25 @@ from bertjax.training.memory import Need, measure
 from bertjax.training.programs import Programs
 from bertjax.training.state import abstract_state, bytes_per_device
 
-# MERGED: What a plan uses in place of a tokenizer and a corpus.
-
 PIECES = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a")
 DOCUMENTS = 8
 
 
-def resolved(config: PretrainConfig) -> PretrainConfig:
-    """With the architecture and the vocabulary's size that a run would have."""
-    if config.init:
-        return resolving.with_architecture(config, open_pretrained(config.init).model)
-    size = config.model.vocab_size or _pieces(config)
-    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
+T = TypeVar("T")
 
-
-def _pieces(config: PretrainConfig) -> int:
-    # A preset that names a tokenizer states its size too, so that one need not be fetched.
-    presets = (load_config(name).tokenizer for name in preset_names())
-    stated = {preset.source: preset.vocab_size for preset in presets if preset.source}
-    stores = (entry for entry in config.data if store.is_store(files.any_path(entry)))
-    if (source := config.tokenizer.source or next(stores, None)) is None:
-        return config.tokenizer.vocab_size
-    return stated.get(source) or find_tokenizer(source, config.tokenizer).vocab_size
-
-
-def fullest_batch(config: PretrainConfig, layout: Layout) -> Batch:
-    """A step whose examples all have the full length, so that no corpus needs more rows."""
-    objective = dataclasses.replace(config.objective, short_share=0.0)
-    task = resolving.default_task(dataclasses.replace(config, objective=objective))
-    size = layout.length - (2 + objective.nsp if objective.kind == "mlm" else 0)
-    # Each document is one example, of two sentences.
-    tokens, sentences = np.full(size, PIECES.index("a")), np.unique([0, size // 2])
-    documents = [store.Passage(tokens, sentences, np.ones(size, bool))] * DOCUMENTS
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "vocab.txt").write_text("\n".join(PIECES))
-        tokenizer = load_tokenizer(folder / "vocab.txt")
-        shard = store.write_shard(
-            folder / "shards" / "0", documents, vocab_size=len(PIECES), separator=None, unknown=None
-        )
-        store.write_manifest(folder, [shard], tokenizer=tokenizer.fingerprint, separator=None)
-        corpus = Corpus([store.open_store(folder)])
-        examples = task.examples(corpus, tokenizer, layout.length, folder / "index")
-        order = Order([len(examples)], [1.0], config.seed)
-        return Batches([examples], order, config.batch_size, layout).load(0).batch
+ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    # What libtpu would otherwise ask the metadata server. They do not limit the target.
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    # Its lock guards the chips, and none is opened, so a plan can run beside a job or another plan.
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    # Warnings go to stderr, and a program from the cache would come without them.
+    "TPU_STDERR_LOG_LEVEL": "1",
+    "TPU_MIN_LOG_LEVEL": "0",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+}
 
 
 @dataclass(frozen=True)
@@ -146,6 +125,46 @@ def _compile_step(config: PretrainConfig, length: int, devices: list[Any]) -> St
     )
 
 
+def resolved(config: PretrainConfig) -> PretrainConfig:
+    """With the architecture and the vocabulary's size that a run would have."""
+    if config.init:
+        return resolving.with_architecture(config, open_pretrained(config.init).model)
+    size = config.model.vocab_size or _pieces(config)
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
+
+
+def _pieces(config: PretrainConfig) -> int:
+    # A preset that names a tokenizer states its size too, so that one need not be fetched.
+    presets = (load_config(name).tokenizer for name in preset_names())
+    stated = {preset.source: preset.vocab_size for preset in presets if preset.source}
+    stores = (entry for entry in config.data if store.is_store(files.any_path(entry)))
+    if (source := config.tokenizer.source or next(stores, None)) is None:
+        return config.tokenizer.vocab_size
+    return stated.get(source) or find_tokenizer(source, config.tokenizer).vocab_size
+
+
+def fullest_batch(config: PretrainConfig, layout: Layout) -> Batch:
+    """A step whose examples all have the full length, so that no corpus needs more rows."""
+    objective = dataclasses.replace(config.objective, short_share=0.0)
+    task = resolving.default_task(dataclasses.replace(config, objective=objective))
+    size = layout.length - (2 + objective.nsp if objective.kind == "mlm" else 0)
+    # Each document is one example, of two sentences.
+    tokens, sentences = np.full(size, PIECES.index("a")), np.unique([0, size // 2])
+    documents = [store.Passage(tokens, sentences, np.ones(size, bool))] * DOCUMENTS
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "vocab.txt").write_text("\n".join(PIECES))
+        tokenizer = load_tokenizer(folder / "vocab.txt")
+        shard = store.write_shard(
+            folder / "shards" / "0", documents, vocab_size=len(PIECES), separator=None, unknown=None
+        )
+        store.write_manifest(folder, [shard], tokenizer=tokenizer.fingerprint, separator=None)
+        corpus = Corpus([store.open_store(folder)])
+        examples = task.examples(corpus, tokenizer, layout.length, folder / "index")
+        order = Order([len(examples)], [1.0], config.seed)
+        return Batches([examples], order, config.batch_size, layout).load(0).batch
+
+
 def _limit(device: Any) -> int:
     """The bytes that a run would have."""
     if device.platform != "gpu":
@@ -166,28 +185,6 @@ def _excess_logits(
     fsdp = mesh.shape["fsdp"]
     in_parts = {(*parts, hidden // fsdp) for parts in ((), (1,), (fsdp,), (fsdp * tensor,))}
     return excess_logits(text, share, padded, in_parts | {(hidden,)})
-
-
-# MERGED: Calls a function in a process of its own, set up to compile for a device that is not
-# MERGED: there.  libtpu reads its settings once, reports from C++, and ends the process over a
-# MERGED: flag that it does not know. None of that should touch the caller, and a plan must not
-# MERGED: take a real GPU's memory.
-
-T = TypeVar("T")
-
-ENVIRONMENT = {
-    "JAX_PLATFORMS": "cpu",
-    "TPU_SKIP_MDS_QUERY": "1",
-    # What libtpu would otherwise ask the metadata server. They do not limit the target.
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    # Its lock guards the chips, and none is opened, so a plan can run beside a job or another plan.
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    # Warnings go to stderr, and a program from the cache would come without them.
-    "TPU_STDERR_LOG_LEVEL": "1",
-    "TPU_MIN_LOG_LEVEL": "0",
-    "JAX_ENABLE_COMPILATION_CACHE": "false",
-}
 
 
 def require_libtpu() -> None:

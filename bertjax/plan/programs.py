@@ -1,4 +1,4 @@
-"""What a compiled program's text, and the compiler's warnings, say about it."""
+"""Reads a compiled program: its collectives, bytes moved, and Triton kernels' resources."""
 
 import math
 import re
@@ -12,6 +12,10 @@ _COMPUTATION = re.compile(r"^(?:ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.M | 
 _NO_KERNEL = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier")
 _WORKSPACE = re.compile(r"[su]8\[\d+\]\{0\}")
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+)\w*\[([\d,]*)\]")
+
+
+DUMP_VARIABLE = "JAX_TRITON_DUMP_DIR"
+"""If it is set before jax-triton is imported, that folder gets each kernel's PTX."""
 
 
 def collectives(text: str) -> dict[str, dict[str, int]]:
@@ -104,12 +108,6 @@ def _arrays(result: str) -> Iterator[tuple[int, tuple[int, ...]]]:
     for kind, sizes in _ARRAY.findall(result):
         bits = 8 if kind == "pred" else int(re.sub(r"\D", "", kind))
         yield bits, tuple(int(size) for size in sizes.split(",") if size)
-
-
-# MERGED: What the Triton kernels of a compiled step ask of a GPU's core.
-
-DUMP_VARIABLE = "JAX_TRITON_DUMP_DIR"
-"""If it is set before jax-triton is imported, that folder gets each kernel's PTX."""
 
 
 def resources(dump: Path) -> dict[str, dict[str, int]]:

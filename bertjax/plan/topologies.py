@@ -1,4 +1,4 @@
-"""From a GPU's name, such as h100-8, to devices that XLA can compile for with no driver."""
+"""From a name such as v5e-256 or h100-8 to devices that XLA can compile for, with none at hand."""
 
 import contextlib
 import itertools
@@ -18,6 +18,12 @@ MOST_CARDS = 8
 """In one machine."""
 JAX_SHARE = 0.75
 """Of a GPU's memory, unless XLA_CLIENT_MEM_FRACTION says otherwise."""
+
+
+FLAT = [(1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)]
+BELOW_A_CUBE = [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4)]
+CUBE = 4
+MOST_CUBES = {"v4": 64, "v5p": 96}
 
 
 class Card(NamedTuple):
@@ -76,6 +82,28 @@ class Machine:
             yield
 
 
+@dataclass(frozen=True)
+class Slice:
+    generation: str
+    sides: tuple[int, ...]
+
+    @property
+    def chips(self) -> int:
+        return math.prod(self.sides)
+
+    def devices(self, slices: int = 1) -> list[Any]:
+        """Devices to compile for, which can run nothing. This loads libtpu."""
+        # Up to eight chips of a flat slice share one host. Any other host has four.
+        one_host = len(self.sides) == 2 and self.chips <= 8
+        return topologies.get_topology_desc(
+            f"{self.generation.removesuffix('p')}:{'x'.join(map(str, self.sides))}",
+            "tpu",
+            chip_config_name="megacore" if self.generation in MOST_CUBES else "default",
+            chips_per_host_bounds=(*self.sides, 1) if one_host else (2, 2, 1),
+            num_slices=slices,
+        ).devices
+
+
 def find_machine(name: str) -> Machine | None:
     """None if the name is not a GPU's."""
     match = re.fullmatch(rf"({'|'.join(CARDS)})-([0-9]+)", name.lower().replace("rtx-", "rtx"))
@@ -85,6 +113,23 @@ def find_machine(name: str) -> Machine | None:
             f"give --topology {match[1]}-{MOST_CARDS} and their number as --slices."
         )
     return Machine(CARDS[match[1]], int(match[2])) if match else None
+
+
+def find_slice(name: str) -> Slice:
+    match = re.fullmatch(r"(v4|v5e|v5p|v6e)-([0-9]+)", name.lower().replace("v5litepod", "v5e"))
+    if not match:
+        raise UserError(
+            f"There is no topology {name!r}. Give --topology as v4-N, v5e-N (or v5litepod-N), "
+            "v5p-N or v6e-N for a TPU slice, such as v5e-256, or as h100-N, a100-N, l4-N or "
+            "rtx4090-N for a machine with N GPUs."
+        )
+    generation, size = match[1], int(match[2])
+    known = _sizes(generation)
+    if size not in known:
+        nearest = sorted(sorted(known, key=lambda other: abs(other - size))[:2])
+        choices = " or ".join(f"{generation}-{other}" for other in nearest)
+        raise UserError(f"There is no TPU slice {name}. The nearest are {choices}.")
+    return Slice(generation, known[size])
 
 
 def require_cuda_plugin() -> None:
@@ -124,53 +169,6 @@ def _target_config(card: Card) -> str:
         f"dnn_version_info {{ major: 9 minor: 12 }} gpu_device_info {{ {lines} "
         f"cuda_compute_capability {{ major: {major} minor: {minor} {extension} }} }}"
     )
-
-
-# MERGED: From a Cloud TPU's name, such as v5e-256, to the arrangement of its chips.
-
-FLAT = [(1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)]
-BELOW_A_CUBE = [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4)]
-CUBE = 4
-MOST_CUBES = {"v4": 64, "v5p": 96}
-
-
-@dataclass(frozen=True)
-class Slice:
-    generation: str
-    sides: tuple[int, ...]
-
-    @property
-    def chips(self) -> int:
-        return math.prod(self.sides)
-
-    def devices(self, slices: int = 1) -> list[Any]:
-        """Devices to compile for, which can run nothing. This loads libtpu."""
-        # Up to eight chips of a flat slice share one host. Any other host has four.
-        one_host = len(self.sides) == 2 and self.chips <= 8
-        return topologies.get_topology_desc(
-            f"{self.generation.removesuffix('p')}:{'x'.join(map(str, self.sides))}",
-            "tpu",
-            chip_config_name="megacore" if self.generation in MOST_CUBES else "default",
-            chips_per_host_bounds=(*self.sides, 1) if one_host else (2, 2, 1),
-            num_slices=slices,
-        ).devices
-
-
-def find_slice(name: str) -> Slice:
-    match = re.fullmatch(r"(v4|v5e|v5p|v6e)-([0-9]+)", name.lower().replace("v5litepod", "v5e"))
-    if not match:
-        raise UserError(
-            f"There is no topology {name!r}. Give --topology as v4-N, v5e-N (or v5litepod-N), "
-            "v5p-N or v6e-N for a TPU slice, such as v5e-256, or as h100-N, a100-N, l4-N or "
-            "rtx4090-N for a machine with N GPUs."
-        )
-    generation, size = match[1], int(match[2])
-    known = _sizes(generation)
-    if size not in known:
-        nearest = sorted(sorted(known, key=lambda other: abs(other - size))[:2])
-        choices = " or ".join(f"{generation}-{other}" for other in nearest)
-        raise UserError(f"There is no TPU slice {name}. The nearest are {choices}.")
-    return Slice(generation, known[size])
 
 
 def _sizes(generation: str) -> dict[int, tuple[int, ...]]:

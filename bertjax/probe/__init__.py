@@ -17,15 +17,12 @@ from bertjax.inference.model import Model, load
 from bertjax.io import files
 from bertjax.io.models import model_files
 from bertjax.probe import report, states, training
-from bertjax.probe.report import draw
 from bertjax.probe.sentences import find_sources
 from bertjax.probe.splits import Task, read_tasks
-from bertjax.probe.training import examples_of
 from bertjax.terminal import show_log
 
 log = logging.getLogger("bertjax.probe")
 
-# MERGED: A probing folder's results.json, and what resuming may not change.
 
 KIND = "probe"
 VERSION = upgrades.version_of(KIND)
@@ -33,11 +30,78 @@ RECORD = "results.json"
 # The model and the files may move, since their content is compared. Tasks may be added.
 _MAY_CHANGE = ("model", "tasks", "unscored", "out", "states", "mesh", "compute", "encoding")
 
-Record = dict[str, Any]
+
+__all__ = ["run"]
 
 
-def resumed_config(folder: Path, config: ProbeConfig) -> ProbeConfig:
-    """`config` with the recorded value of each setting that is left to its default."""
+PLOT = "layers.png"
+
+
+def run(config: ProbeConfig) -> dict[str, Any]:
+    """Probes each task that `config.out` has no results for, and gives a row for every task."""
+    show_log()
+    config = checked(config)
+    folder = files.output_path(config.out)
+    config = _resumed_config(folder, config)
+    store = files.output_path(config.states) if config.states else folder / "states"
+    if store.resolve() == folder.resolve():
+        raise UserError("--states and --out are the same folder. Give two.")
+    tasks = read_tasks(config)
+    model = load(config.model, **config.placement)
+    named = [path for each in find_sources(config.tasks) for path in (each.train, each.dev) if path]
+    files.check_inputs_survive(
+        [folder / RECORD, folder / PLOT, *([] if config.states else [store])],
+        [*named, *model_files(config.model)],
+    )
+    made_by = states.identity(model, config.normalize)
+    with contextlib.ExitStack() as claims:
+        claims.enter_context(files.claim_folder(folder, KIND, RECORD))
+        finished = _finished_tasks(folder, config, made_by["fingerprint"], tasks)
+        claims.enter_context(files.claim_folder(store, states.KIND, states.RECORD))
+        states.start_states(store, made_by)
+        for task in tasks:
+            if task.name in finished:
+                log.info(f"{task.name} is finished already.")
+                continue
+            row = _probe(task, model, store, config)
+            finished[task.name] = {"data": task.record, "unscored": task.unscored, "row": row}
+            _write_results(folder, config, made_by["fingerprint"], finished)
+        rows = [finished[task.name]["row"] for task in tasks]
+        files.write_atomically(folder / PLOT, report.draw(rows, config.model))
+        if not config.states:
+            files.remove_folder(store)
+    return {"model": config.model, "out": config.out, "plot": str(folder / PLOT), "rows": rows}
+
+
+def _probe(task: Task, model: Model, store: Path, config: ProbeConfig) -> dict[str, Any]:
+    cut = len(task.train.items)
+    states_NLD, bounds, windowed = states.encode(store, model, [*task.train.items, *task.dev.items])
+    train = training.examples_of(task.train.items, bounds[:cut], task.labels)
+    dev = training.examples_of(task.dev.items, bounds[cut:], task.labels)
+    targets = len(train.labels_TC)
+    steps = training.steps_for(config, targets)
+    log.info(
+        f"{task.name}: training {states_NLD.shape[1]} probes for {steps:,} steps, on {targets:,} "
+        f"targets with {len(task.labels):,} labels from {task.train.name}."
+    )
+    probes = training.train(states_NLD, train, config, task.name)
+    predicted = training.predict(probes, states_NLD, dev.spans_TS2, config.batch_size)
+    scored = np.isin(task.labels, task.unscored, invert=True)
+    counts = report.sentence_counts(
+        predicted[..., scored], dev.labels_TC[:, scored], dev.sentences_T
+    )
+    return {
+        "task": task.name,
+        **report.measures(counts, training.learned_mix(probes)),
+        "n": len(dev.labels_TC),
+        "train_targets": targets,
+        "steps": steps,
+        "windowed": windowed,
+    }
+
+
+def _resumed_config(folder: Path, config: ProbeConfig) -> ProbeConfig:
+    """Returns `config` with the recorded value of each setting that is left at its default."""
     if not files.is_record(folder / RECORD, KIND):
         return config
     record = files.read_record(folder / RECORD, KIND, VERSION)
@@ -45,9 +109,9 @@ def resumed_config(folder: Path, config: ProbeConfig) -> ProbeConfig:
     return with_recorded(config, given_settings(config), stored, record["given"])
 
 
-def finished_tasks(
+def _finished_tasks(
     folder: Path, config: ProbeConfig, fingerprint: str, tasks: list[Task]
-) -> dict[str, Record]:
+) -> dict[str, Any]:
     if not (folder / RECORD).exists():
         return {}
     record = files.read_record(folder / RECORD, KIND, VERSION)
@@ -71,81 +135,12 @@ def finished_tasks(
     return finished
 
 
-def write_results(
-    folder: Path, config: ProbeConfig, fingerprint: str, finished: dict[str, Record]
+def _write_results(
+    folder: Path, config: ProbeConfig, fingerprint: str, finished: dict[str, Any]
 ) -> None:
-    body: Record = {
+    body: dict[str, Any] = {
         "config": dataclasses.asdict(config),
         "given": given_settings(config).as_record(),
     }
     body |= {"fingerprint": fingerprint, "tasks": finished}
     files.write_record(folder / RECORD, KIND, VERSION, body)
-
-
-__all__ = ["run"]
-
-
-PLOT = "layers.png"
-
-
-def run(config: ProbeConfig) -> dict[str, Any]:
-    """Probes each task that `config.out` has no results for, and gives a row for every task."""
-    show_log()
-    config = checked(config)
-    folder = files.output_path(config.out)
-    config = resumed_config(folder, config)
-    store = files.output_path(config.states) if config.states else folder / "states"
-    if store.resolve() == folder.resolve():
-        raise UserError("--states and --out are the same folder. Give two.")
-    tasks = read_tasks(config)
-    model = load(config.model, **config.placement)
-    named = [path for each in find_sources(config.tasks) for path in (each.train, each.dev) if path]
-    files.check_inputs_survive(
-        [folder / RECORD, folder / PLOT, *([] if config.states else [store])],
-        [*named, *model_files(config.model)],
-    )
-    made_by = states.identity(model, config.normalize)
-    with contextlib.ExitStack() as claims:
-        claims.enter_context(files.claim_folder(folder, KIND, RECORD))
-        finished = finished_tasks(folder, config, made_by["fingerprint"], tasks)
-        claims.enter_context(files.claim_folder(store, states.KIND, states.RECORD))
-        states.start_states(store, made_by)
-        for task in tasks:
-            if task.name in finished:
-                log.info(f"{task.name} is finished already.")
-                continue
-            row = _probe(task, model, store, config)
-            finished[task.name] = {"data": task.record, "unscored": task.unscored, "row": row}
-            write_results(folder, config, made_by["fingerprint"], finished)
-        rows = [finished[task.name]["row"] for task in tasks]
-        files.write_atomically(folder / PLOT, draw(rows, config.model))
-        if not config.states:
-            files.remove_folder(store)
-    return {"model": config.model, "out": config.out, "plot": str(folder / PLOT), "rows": rows}
-
-
-def _probe(task: Task, model: Model, store: Path, config: ProbeConfig) -> dict[str, Any]:
-    cut = len(task.train.items)
-    states_NLD, bounds, windowed = states.encode(store, model, [*task.train.items, *task.dev.items])
-    train = examples_of(task.train.items, bounds[:cut], task.labels)
-    dev = examples_of(task.dev.items, bounds[cut:], task.labels)
-    targets = len(train.labels_TC)
-    steps = training.steps_for(config, targets)
-    log.info(
-        f"{task.name}: training {states_NLD.shape[1]} probes for {steps:,} steps, on {targets:,} "
-        f"targets with {len(task.labels):,} labels from {task.train.name}."
-    )
-    probes = training.train(states_NLD, train, config, task.name)
-    predicted = training.predict(probes, states_NLD, dev.spans_TS2, config.batch_size)
-    scored = np.isin(task.labels, task.unscored, invert=True)
-    counts = report.sentence_counts(
-        predicted[..., scored], dev.labels_TC[:, scored], dev.sentences_T
-    )
-    return {
-        "task": task.name,
-        **report.measures(counts, training.learned_mix(probes)),
-        "n": len(dev.labels_TC),
-        "train_targets": targets,
-        "steps": steps,
-        "windowed": windowed,
-    }

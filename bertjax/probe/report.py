@@ -1,4 +1,4 @@
-"""The figures of Tenney et al. (2019), from the probes' answers and mixing weights."""
+"""The measures of Tenney et al. (2019), from the probes' answers and weights, and their plot."""
 
 import io
 from collections.abc import Sequence
@@ -14,10 +14,15 @@ from scipy.stats import entropy
 RESAMPLES = 1000
 
 
+Row = dict[str, Any]
+
+GAIN, MIX = "#b07cc6", "#1f4e8c"
+
+
 def sentence_counts(
     predicted_PTC: np.ndarray, wanted_TC: np.ndarray, sentences_T: np.ndarray
 ) -> np.ndarray:
-    """[sentences, 2, probes]: twice the right labels, and the predicted plus the wanted ones."""
+    """Returns F1's numerator and denominator for each sentence: [sentences, 2, probes]."""
     right_PT = (predicted_PTC & wanted_TC).sum(-1)
     counts_T2P = np.stack([2 * right_PT.T, (predicted_PTC.sum(-1) + wanted_TC.sum(-1)).T], 1)
     return np.add.reduceat(counts_T2P, np.unique(sentences_T, return_index=True)[1])
@@ -74,15 +79,8 @@ def measures(counts: np.ndarray, weights_L: np.ndarray) -> dict[str, Any]:
     }
 
 
-# MERGED: The paper's two figures in one image: a summary of all tasks, and each one's layers.
-
-Row = dict[str, Any]
-
-GAIN, MIX = "#b07cc6", "#1f4e8c"
-
-
 def draw(rows: Sequence[Row], title: str) -> bytes:
-    """A PNG. The rows are those of one model."""
+    """Returns a PNG of the paper's two figures: a summary of all tasks, and each one's layers."""
     heights = [0.75 + 0.5 * len(rows), 0.8 + 1.15 * len(rows)]
     # A task's name or a path is no formula, whatever dollar signs it has.
     with rc_context({"text.parse_math": False, "font.size": 9}):

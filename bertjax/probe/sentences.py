@@ -1,4 +1,4 @@
-"""What a probe is asked: the labels of one span of words, or of two."""
+"""Reads probing targets, the labels of one span or two, from CoNLL, treebanks and edge JSONL."""
 
 import json
 import logging
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from bertjax.config import Reading
 from bertjax.errors import UserError, suggestion
 from bertjax.io import files
-from bertjax.io.tables import format_of, open_json
+from bertjax.io.tables import format_of, open_table
 from bertjax.io.text import head_text, numbered_lines
 from bertjax.labelled.conll import opens_as_conllu, read_columns, read_conll
 from bertjax.labelled.items import Dataset, Item
@@ -26,6 +26,23 @@ Span = tuple[int, int]
 """Half-open, in words."""
 
 
+UNKNOWN = "_"
+
+
+OPENING = re.compile(r"\s*\(\s*[^\s()]*\s*(\(|[^\s()]+\))")
+
+# A no-break space can be part of a word.
+_TOKEN = re.compile(r"[()]|[^ \t()]+")
+_WRAPPERS = ("", "ROOT", "TOP")
+_UNSPOKEN = "-NONE-"
+
+
+EXAMPLE = '{"text": "Owls hunt", "targets": [{"span1": [1, 2], "span2": [0, 1], "label": "A0"}]}'
+
+
+KINDS = ("pos", "xpos", "dependencies", "entities", "constituents")
+
+
 class Target(NamedTuple):
     spans: tuple[Span, ...]
     labels: tuple[str, ...]
@@ -35,17 +52,104 @@ class Target(NamedTuple):
         return [self.spans, self.labels, *sorted(added_to_hash(self).items())]
 
 
+@dataclass
+class _Node:
+    line: int
+    start: int
+    texts: list[str] = field(default_factory=list)
+    """Its label, and then its word if it has one."""
+    has_children: bool = False
+
+
+class TaskFiles(NamedTuple):
+    name: str
+    train: Path
+    dev: Path | None
+
+
+def find_sources(tasks: tuple[str, ...]) -> list[TaskFiles]:
+    if not tasks:
+        raise UserError("There is nothing to probe. Give --tasks NAME=PATH, such as pos=treebank/.")
+    sources = [_source(task) for task in tasks]
+    names = [source.name for source in sources]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise UserError(f"Two tasks are named {twice}. Add endings, as in {twice}-a and {twice}-b.")
+    return sources
+
+
+def read_sentences(name: str, path: Path, encoding: str | None) -> Dataset:
+    return Dataset(path.name, "tag", _read(name.partition("-")[0].lower(), str(path), encoding))
+
+
+def _source(task: str) -> TaskFiles:
+    name, _, given = task.partition("=")
+    if not name or not given:
+        raise UserError(f"Cannot read the task {task}. Write NAME=PATH, such as pos=treebank/.")
+    # A comma may also be part of one path's name.
+    whole, *parts = map(files.local_path, [given, *given.split(",")])
+    paths = parts if len(parts) == 2 and not whole.exists() else [whole]
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"{path} does not exist. Check the path of the task {name}.")
+    if len(paths) == 2:
+        return TaskFiles(name, *paths)
+    if not whole.is_dir():
+        return TaskFiles(name, whole, None)
+    # The paper's tools leave copies whose spans count another tokenizer's pieces.
+    every = [p for p in sorted(whole.iterdir()) if p.is_file() and not p.name.startswith(".")]
+    every = [path for path in every if ".retokenized." not in path.name]
+    train, dev = (_split_file(every, split, name) for split in ("train", "dev"))
+    if train:
+        return TaskFiles(name, train, dev)
+    if len(every) == 1:
+        return TaskFiles(name, every[0], None)
+    raise UserError(
+        f"No file in {whole} has train in its name. Give {name}=FILE or {name}=TRAIN,DEV."
+    )
+
+
+def _split_file(every: list[Path], split: str, name: str) -> Path | None:
+    words = set(SPLIT_NAMES[split].split("|"))
+    found = [path for path in every if words & set(re.split(r"[._-]", path.name.lower()))]
+    # A treebank comes with the bare text of each split.
+    if any(".conllu" in path.suffixes for path in found):
+        found = [path for path in found if ".txt" not in path.suffixes]
+    if len(found) > 1:
+        raise UserError(
+            f"{found[0].parent} has several {split} files ({', '.join(p.name for p in found)}). "
+            f"Name the two to use, as {name}=TRAIN,DEV."
+        )
+    return found[0] if found else None
+
+
+def _read(kind: str, path: str, encoding: str | None) -> list[Item]:
+    if format_of(path, Reading(encoding=encoding)) == "json":
+        return read_edges(path, encoding)
+    if kind not in KINDS:
+        raise UserError(
+            f"{path} is not edge-probing JSONL, so the task's name must say what to read from it, "
+            f"and {kind} does not. {suggestion(kind, KINDS)}"
+        )
+    head = head_text(path, encoding)
+    if kind == "constituents" or (kind == "pos" and OPENING.match(head)):
+        return read_trees(path, encoding, phrases=kind == "constituents")
+    if kind == "pos":
+        return read_tags(path, encoding)
+    if kind == "entities":
+        return read_entities(path, encoding)
+    if not opens_as_conllu(head):
+        raise UserError(f"{path} is not CoNLL-U. For {kind}, give ten columns with tabs between.")
+    if kind == "xpos":
+        return read_tags(path, encoding, "XPOS")
+    return read_dependencies(path, encoding)
+
+
 def sentence(
     words: Sequence[str], targets: Iterable[Target], place: str, document: tuple[str, ...] = ()
 ) -> Item:
     """An item whose label is its targets. Those of one document share one `document` object."""
     text = " ".join(words)
     return Item((text,), tuple(targets), place=place, words=tuple(words), document=document)
-
-
-# MERGED: Targets from CoNLL-U and from CoNLL's columns.
-
-UNKNOWN = "_"
 
 
 def read_tags(path: str, encoding: str | None, column: str | None = None) -> list[Item]:
@@ -111,25 +215,6 @@ def _check_known(tagged: Dataset, what: str, path: str) -> None:
         log.warning(f"{count:,} words of {path} have {UNKNOWN} for a {what}, and are no targets.")
 
 
-# MERGED: Targets from bracketed trees, as the Penn Treebank writes them.
-
-OPENING = re.compile(r"\s*\(\s*[^\s()]*\s*(\(|[^\s()]+\))")
-
-# A no-break space can be part of a word.
-_TOKEN = re.compile(r"[()]|[^ \t()]+")
-_WRAPPERS = ("", "ROOT", "TOP")
-_UNSPOKEN = "-NONE-"
-
-
-@dataclass
-class _Node:
-    line: int
-    start: int
-    texts: list[str] = field(default_factory=list)
-    """Its label, and then its word if it has one."""
-    has_children: bool = False
-
-
 def read_trees(path: str, encoding: str | None, phrases: bool) -> list[Item]:
     """The targets are the phrases, or else the words' own tags."""
     return list(_sentences(path, encoding, phrases))
@@ -184,19 +269,14 @@ def _close(node: _Node, words: list[str], path: str) -> str:
     return tag
 
 
-# MERGED: Targets from the JSONL format of Tenney et al.'s edge probing.
-
-EXAMPLE = '{"text": "Owls hunt", "targets": [{"span1": [1, 2], "span2": [0, 1], "label": "A0"}]}'
-
-
 def read_edges(path: str, encoding: str | None) -> list[Item]:
-    table, items = open_json(path, encoding), []
+    table, items = open_table(path, Reading(encoding=encoding)), []
     documents: dict[str, tuple[str, ...]] = {}
-    for record in table.records():
-        place = table.place(record)
-        if record.problem:
-            raise UserError(f"{place} {record.problem}")
-        text, targets, info = map(record.values.get, ("text", "targets", "info"))
+    for row in table.rows():
+        place = table.place(row)
+        if row.problem:
+            raise UserError(f"{place} {row.problem}")
+        text, targets, info = map(row.values.get, ("text", "targets", "info"))
         if not isinstance(text, str) or not isinstance(targets, list):
             raise UserError(f"{place} lacks a text or a list of targets. Give rows like {EXAMPLE}.")
         words, document = text.split(), info.get("document_id") if isinstance(info, dict) else None
@@ -228,91 +308,3 @@ def _span(given: Any, words: int, place: str) -> Span:
             "[start, end], counting words from 0, with the end left out: [0, 1] is the first word."
         )
     return given[0], given[1]
-
-
-# MERGED: From NAME=PATH to a task's files, and from a file to its sentences.
-
-KINDS = ("pos", "xpos", "dependencies", "entities", "constituents")
-
-
-class Source(NamedTuple):
-    name: str
-    train: Path
-    dev: Path | None
-
-
-def find_sources(tasks: tuple[str, ...]) -> list[Source]:
-    if not tasks:
-        raise UserError("There is nothing to probe. Give --tasks NAME=PATH, such as pos=treebank/.")
-    sources = [_source(task) for task in tasks]
-    names = [source.name for source in sources]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise UserError(f"Two tasks are named {twice}. Add endings, as in {twice}-a and {twice}-b.")
-    return sources
-
-
-def read_sentences(name: str, path: Path, encoding: str | None) -> Dataset:
-    return Dataset(path.name, "tag", _read(name.partition("-")[0].lower(), str(path), encoding))
-
-
-def _source(task: str) -> Source:
-    name, _, given = task.partition("=")
-    if not name or not given:
-        raise UserError(f"Cannot read the task {task}. Write NAME=PATH, such as pos=treebank/.")
-    # A comma may also be part of one path's name.
-    whole, *parts = map(files.local_path, [given, *given.split(",")])
-    paths = parts if len(parts) == 2 and not whole.exists() else [whole]
-    for path in paths:
-        if not path.exists():
-            raise UserError(f"{path} does not exist. Check the path of the task {name}.")
-    if len(paths) == 2:
-        return Source(name, *paths)
-    if not whole.is_dir():
-        return Source(name, whole, None)
-    # The paper's tools leave copies whose spans count another tokenizer's pieces.
-    every = [p for p in sorted(whole.iterdir()) if p.is_file() and not p.name.startswith(".")]
-    every = [path for path in every if ".retokenized." not in path.name]
-    train, dev = (_split_file(every, split, name) for split in ("train", "dev"))
-    if train:
-        return Source(name, train, dev)
-    if len(every) == 1:
-        return Source(name, every[0], None)
-    raise UserError(
-        f"No file in {whole} has train in its name. Give {name}=FILE or {name}=TRAIN,DEV."
-    )
-
-
-def _split_file(every: list[Path], split: str, name: str) -> Path | None:
-    words = set(SPLIT_NAMES[split].split("|"))
-    found = [path for path in every if words & set(re.split(r"[._-]", path.name.lower()))]
-    # A treebank comes with the bare text of each split.
-    if any(".conllu" in path.suffixes for path in found):
-        found = [path for path in found if ".txt" not in path.suffixes]
-    if len(found) > 1:
-        raise UserError(
-            f"{found[0].parent} has several {split} files ({', '.join(p.name for p in found)}). "
-            f"Name the two to use, as {name}=TRAIN,DEV."
-        )
-    return found[0] if found else None
-
-
-def _read(kind: str, path: str, encoding: str | None) -> list[Item]:
-    if format_of(path, Reading(encoding=encoding)) == "json":
-        return read_edges(path, encoding)
-    if kind not in KINDS:
-        raise UserError(
-            f"{path} is not edge-probing JSONL, so the task's name must say what to read from it, "
-            f"and {kind} does not. {suggestion(kind, KINDS)}"
-        )
-    head = head_text(path, encoding)
-    if kind == "constituents" or (kind == "pos" and OPENING.match(head)):
-        return read_trees(path, encoding, phrases=kind == "constituents")
-    if kind == "pos":
-        return read_tags(path, encoding)
-    if kind == "entities":
-        return read_entities(path, encoding)
-    if not opens_as_conllu(head):
-        raise UserError(f"{path} is not CoNLL-U. For {kind}, give ten columns with tabs between.")
-    if kind == "xpos":
-        return read_tags(path, encoding, "XPOS")
-    return read_dependencies(path, encoding)

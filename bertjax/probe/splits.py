@@ -10,7 +10,7 @@ from bertjax.config.commands import ProbeConfig
 from bertjax.errors import UserError, suggestion
 from bertjax.labelled.items import Dataset
 from bertjax.labelled.splitting import fingerprint, hold_out, sample, shared_texts
-from bertjax.probe.sentences import Source, find_sources, read_sentences
+from bertjax.probe.sentences import TaskFiles, find_sources, read_sentences
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def read_tasks(config: ProbeConfig) -> list[Task]:
     return [_task(source, config, patterns[source.name]) for source in sources]
 
 
-def _task(source: Source, config: ProbeConfig, patterns: list[str]) -> Task:
+def _task(source: TaskFiles, config: ProbeConfig, patterns: list[str]) -> Task:
     name, train = source.name, read_sentences(source.name, source.train, config.encoding)
     if source.dev:
         dev = read_sentences(name, source.dev, config.encoding)
@@ -74,7 +74,7 @@ def _task(source: Source, config: ProbeConfig, patterns: list[str]) -> Task:
 
 
 def _hold_out(name: str, whole: Dataset, share: float) -> tuple[Dataset, Dataset]:
-    """Blind to the targets, so that all tasks of one file hold out the same sentences."""
+    """Splits without reading the targets, so that all tasks of a file hold out the same part."""
     bare = [replace(item, label=None, id=str(at)) for at, item in enumerate(whole.items)]
     try:
         parts = hold_out(replace(whole, items=bare), share)

@@ -46,7 +46,7 @@ class Encoded(NamedTuple):
 
 
 def identity(model: Model, normalize: bool | None) -> dict[str, Any]:
-    """All that the states depend on, but the text."""
+    """Returns all that the stored states depend on, apart from the text."""
     settings = {name: getattr(model.config, name) for name in _HASHED.split()}
     settings |= added_to_hash(model.config)
     digest = hashlib.sha256(files.digest([settings, model.tokenizer.fingerprint]).encode())
@@ -74,7 +74,7 @@ def start_states(folder: Path, made_by: dict[str, Any]) -> None:
 
 
 def encode(folder: Path, model: Model, items: Sequence[Item]) -> Encoded:
-    """Adds to the folder those sentences that it lacks."""
+    """Returns the sentences' hidden states, and first stores those that the folder lacks."""
     record = files.read_record(folder / RECORD, KIND, VERSION)
     row_bytes = int(np.prod(record["shape"])) * STATE.itemsize
     pieces = _pieces(model, items)

@@ -1,7 +1,13 @@
-"""Trains a probe for each layer, side by side, and asks them about the dev targets.
+"""Trains a probe for each layer, side by side, and predicts the dev targets.
+
+A probe is a mix of layers, attention over each span's pieces, and an MLP. The paper projects each
+piece, pools, and applies the MLP's first layer. All three are linear in the piece, so pooling first
+and applying one matrix gives the same functions for far less work.
 
 The probes share their starting weights, batches and dropout, but no parameter. So chance moves
 all their scores alike, and largely cancels in the differences.
+
+N pieces, L layers, D features, B targets, S spans for each, W hidden units and C labels.
 """
 
 import functools
@@ -22,59 +28,14 @@ from bertjax.inference.network import power_of_two
 from bertjax.labelled.items import Item
 from bertjax.terminal import show_progress
 
-# MERGED: One probe: a mix of layers, attention over each span's pieces, and an MLP.  The paper
-# MERGED: projects each piece, pools, and applies the MLP's first layer. All three are linear in
-# MERGED: the piece, so pooling first and applying one matrix gives the same functions for far
-# MERGED: less work.  N pieces, L layers, D features, B targets, S spans for each, W hidden units
-# MERGED: and C labels.
-
 Params = dict[str, Array]
 
 
-def initial(key: Array, shape: tuple[int, ...], sides: int, width: int, prior_C: Array) -> Params:
-    """It starts with an even mix, mean pooling, and each label's share as its answer."""
-    layers, features = shape
-    scale = 0.5 / math.sqrt(sides * features)
-    return {
-        "mix": jnp.zeros(layers),
-        "gain": jnp.ones((), jnp.float32),
-        "attention": jnp.zeros((sides, features)),
-        "hidden": scale * jax.random.normal(key, (sides, features, width)),
-        "hidden_bias": jnp.zeros(width),
-        "output": jnp.zeros((width, len(prior_C))),
-        "output_bias": jax.scipy.special.logit(prior_C),
-    }
-
-
-def mixing_weights(params: Params, top: Array | int) -> Array:
-    """Exactly zero above the layer `top`."""
-    return jax.nn.softmax(params["mix"], where=jnp.arange(len(params["mix"])) <= top)
-
-
-def logits(params: Params, top: Array, states_NLD: Array, spans_N: Array, kept_BW: Array) -> Array:
-    """`kept_BW` is the dropout's factor for each hidden unit."""
-    sides, targets = len(params["attention"]), len(kept_BW)
-    # With a copy of the weights for each piece, the gradient needs no transposed states.
-    mix_NL = jnp.broadcast_to(params["gain"] * mixing_weights(params, top), states_NLD.shape[:2])
-    mixed_ND = jnp.einsum("nl,nld->nd", mix_NL, states_NLD)
-    query_ND = jnp.where(
-        (spans_N < targets)[:, None], params["attention"][0], params["attention"][-1]
-    )
-    scores_N = (query_ND * mixed_ND).sum(-1)
-    weighted_ND = _softmax_within(scores_N, spans_N, sides * targets + 1)[:, None] * mixed_ND
-    pooled_SBD = jax.ops.segment_sum(weighted_ND, spans_N, sides * targets, indices_are_sorted=True)
-    hidden_SBW = pooled_SBD.reshape(sides, targets, -1) @ params["hidden"]
-    hidden_BW = jax.nn.standardize(jnp.tanh(hidden_SBW.sum(0) + params["hidden_bias"]))
-    return (hidden_BW * kept_BW) @ params["output"] + params["output_bias"]
-
-
-def _softmax_within(scores_N: Array, spans_N: Array, spans: int) -> Array:
-    highest = jax.ops.segment_max(jax.lax.stop_gradient(scores_N), spans_N, spans)
-    powers_N = jnp.exp(scores_N - highest[spans_N])
-    return powers_N / jax.ops.segment_sum(powers_N, spans_N, spans)[spans_N]
-
-
-# MERGED: A task's targets as rows of the stored states, and batches of those.
+FEWEST_STEPS, MOST_STEPS = 200, 10_000
+WARMUP_SHARE = 0.05
+# Adam moves every weight at one pace, and these have much further to go than the others.
+RATE_FACTORS = {"mix": 10, "output": 10, "output_bias": 10}
+CENTRING_TARGETS = 1024
 
 
 class Examples(NamedTuple):
@@ -94,56 +55,11 @@ class Batch(NamedTuple):
     """The span that each piece is in: its side times B, plus its target. Padding is in none."""
 
 
-def examples_of(items: Sequence[Item], bounds: list[np.ndarray], labels: Sequence[str]) -> Examples:
-    spans = [
-        rows[np.array([target.spans for target in item.label])]
-        for item, rows in zip(items, bounds, strict=True)
-    ]
-    sentences = np.repeat(np.arange(len(items)), list(map(len, spans)))
-    places = {label: at for at, label in enumerate(labels)}
-    wanted = np.zeros((len(sentences), len(labels)), bool)
-    for at, target in enumerate(target for item in items for target in item.label):
-        for label in target.labels:
-            wanted[at, places[label]] = True
-    return Examples(np.concatenate(spans), wanted, sentences)
-
-
-def batch_of(states_NLD: np.ndarray, spans_BS2: np.ndarray, room: int) -> Batch:
-    """Holds nothing from outside the spans. Its `room` for pieces doubles until they fit."""
-    starts, ends = spans_BS2.swapaxes(0, 1).reshape(-1, 2).T
-    sizes = ends - starts
-    spans = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-    rows = np.arange(len(spans)) + (ends - np.cumsum(sizes))[spans]
-    padding = (0, room * power_of_two(-(-len(rows) // room)) - len(rows))
-    return Batch(
-        np.asarray(states_NLD[np.pad(rows, padding, mode="edge")]),
-        np.pad(spans, padding, constant_values=len(sizes)),
-    )
-
-
-def usual_pieces(spans_TS2: np.ndarray, size: int) -> int:
-    """Room for nearly every random batch of `size` targets, so that few shapes are compiled."""
-    pieces_T = np.diff(spans_TS2).sum((1, 2))
-    return 32 * math.ceil((size * pieces_T.mean() + 2 * math.sqrt(size) * pieces_T.std()) / 32)
-
-
-FEWEST_STEPS, MOST_STEPS = 200, 10_000
-WARMUP_SHARE = 0.05
-# Adam moves every weight at one pace, and these have much further to go than the others.
-RATE_FACTORS = {"mix": 10, "output": 10, "output_bias": 10}
-CENTRING_TARGETS = 1024
-
-
 class Probes(NamedTuple):
     params: Params
     """Along the first axis, probe P mixes layers 0 to P."""
     means_LD: Array
-    """Taken off the states. A bias could do the same, but would take many steps to learn."""
-
-
-def steps_for(config: ProbeConfig, targets: int) -> int:
-    wanted = math.ceil(config.epochs * targets / config.batch_size)
-    return config.steps or min(max(wanted, FEWEST_STEPS), MOST_STEPS)
+    """Subtracted from the states. A bias could do the same, but would be slow to learn."""
 
 
 def train(states_NLD: np.ndarray, examples: Examples, config: ProbeConfig, name: str) -> Probes:
@@ -188,9 +104,90 @@ def predict(probes: Probes, states_NLD: np.ndarray, spans_TS2: np.ndarray, size:
 
 
 def learned_mix(probes: Probes) -> np.ndarray:
-    """Those of the probe that sees every layer."""
+    """Returns the mixing weights of the probe that sees every layer."""
     last = {"mix": probes.params["mix"][-1]}
     return np.asarray(mixing_weights(last, len(probes.means_LD) - 1))
+
+
+def steps_for(config: ProbeConfig, targets: int) -> int:
+    wanted = math.ceil(config.epochs * targets / config.batch_size)
+    return config.steps or min(max(wanted, FEWEST_STEPS), MOST_STEPS)
+
+
+def initial(key: Array, shape: tuple[int, ...], sides: int, width: int, prior_C: Array) -> Params:
+    """Returns a probe with an even mix and mean pooling, which predicts each label's prior."""
+    layers, features = shape
+    scale = 0.5 / math.sqrt(sides * features)
+    return {
+        "mix": jnp.zeros(layers),
+        "gain": jnp.ones((), jnp.float32),
+        "attention": jnp.zeros((sides, features)),
+        "hidden": scale * jax.random.normal(key, (sides, features, width)),
+        "hidden_bias": jnp.zeros(width),
+        "output": jnp.zeros((width, len(prior_C))),
+        "output_bias": jax.scipy.special.logit(prior_C),
+    }
+
+
+def mixing_weights(params: Params, top: Array | int) -> Array:
+    """Returns each layer's weight in the mix, which is exactly zero above the layer `top`."""
+    return jax.nn.softmax(params["mix"], where=jnp.arange(len(params["mix"])) <= top)
+
+
+def logits(params: Params, top: Array, states_NLD: Array, spans_N: Array, kept_BW: Array) -> Array:
+    """`kept_BW` is the dropout's factor for each hidden unit."""
+    sides, targets = len(params["attention"]), len(kept_BW)
+    # With a copy of the weights for each piece, the gradient needs no transposed states.
+    mix_NL = jnp.broadcast_to(params["gain"] * mixing_weights(params, top), states_NLD.shape[:2])
+    mixed_ND = jnp.einsum("nl,nld->nd", mix_NL, states_NLD)
+    query_ND = jnp.where(
+        (spans_N < targets)[:, None], params["attention"][0], params["attention"][-1]
+    )
+    scores_N = (query_ND * mixed_ND).sum(-1)
+    weighted_ND = _softmax_within(scores_N, spans_N, sides * targets + 1)[:, None] * mixed_ND
+    pooled_SBD = jax.ops.segment_sum(weighted_ND, spans_N, sides * targets, indices_are_sorted=True)
+    hidden_SBW = pooled_SBD.reshape(sides, targets, -1) @ params["hidden"]
+    hidden_BW = jax.nn.standardize(jnp.tanh(hidden_SBW.sum(0) + params["hidden_bias"]))
+    return (hidden_BW * kept_BW) @ params["output"] + params["output_bias"]
+
+
+def _softmax_within(scores_N: Array, spans_N: Array, spans: int) -> Array:
+    highest = jax.ops.segment_max(jax.lax.stop_gradient(scores_N), spans_N, spans)
+    powers_N = jnp.exp(scores_N - highest[spans_N])
+    return powers_N / jax.ops.segment_sum(powers_N, spans_N, spans)[spans_N]
+
+
+def examples_of(items: Sequence[Item], bounds: list[np.ndarray], labels: Sequence[str]) -> Examples:
+    spans = [
+        rows[np.array([target.spans for target in item.label])]
+        for item, rows in zip(items, bounds, strict=True)
+    ]
+    sentences = np.repeat(np.arange(len(items)), list(map(len, spans)))
+    places = {label: at for at, label in enumerate(labels)}
+    wanted = np.zeros((len(sentences), len(labels)), bool)
+    for at, target in enumerate(target for item in items for target in item.label):
+        for label in target.labels:
+            wanted[at, places[label]] = True
+    return Examples(np.concatenate(spans), wanted, sentences)
+
+
+def batch_of(states_NLD: np.ndarray, spans_BS2: np.ndarray, room: int) -> Batch:
+    """Gathers the spans' pieces, padded to `room`, which doubles until they fit."""
+    starts, ends = spans_BS2.swapaxes(0, 1).reshape(-1, 2).T
+    sizes = ends - starts
+    spans = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+    rows = np.arange(len(spans)) + (ends - np.cumsum(sizes))[spans]
+    padding = (0, room * power_of_two(-(-len(rows) // room)) - len(rows))
+    return Batch(
+        np.asarray(states_NLD[np.pad(rows, padding, mode="edge")]),
+        np.pad(spans, padding, constant_values=len(sizes)),
+    )
+
+
+def usual_pieces(spans_TS2: np.ndarray, size: int) -> int:
+    """Room for nearly every random batch of `size` targets, so that few shapes are compiled."""
+    pieces_T = np.diff(spans_TS2).sum((1, 2))
+    return 32 * math.ceil((size * pieces_T.mean() + 2 * math.sqrt(size) * pieces_T.std()) / 32)
 
 
 @functools.partial(jax.jit, static_argnums=2)

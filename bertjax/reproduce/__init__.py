@@ -11,7 +11,8 @@ from bertjax.config import HostsConfig, ReproduceConfig
 from bertjax.config.fields import checked, flatten
 from bertjax.errors import DivergedError, UserError
 from bertjax.io import files
-from bertjax.reproduce.data_sets import DataSet, download_missing, read_sets
+from bertjax.reproduce.data_sets import DataSet, read_sets
+from bertjax.reproduce.download import download_missing
 from bertjax.reproduce.jobs import Job, jobs_for, table_flops
 from bertjax.reproduce.paper_tables import Cell, Table, chosen, load_table, sets_of, table_names
 from bertjax.reproduce.report import Scored, as_mean, with_value, without_value, write_report
@@ -28,7 +29,7 @@ KIND, VERSION, RECORD = "reproduction", 1, "reproduction.json"
 
 
 def run(config: ReproduceConfig) -> dict[str, Any]:
-    """The report, whose `rows` are the table's cells. The same config again resumes.
+    """Runs a table, and returns its report, whose `rows` are the cells. A second call resumes.
 
     A cell that fails has the status "failed", and the others are still run.
     """
@@ -88,7 +89,7 @@ def _keep_record(path: Path) -> None:
 def _checked_jobs(
     cell: Cell, config: ReproduceConfig, runner: Runner, sets: dict[str, DataSet]
 ) -> list[Job]:
-    """A misspelt setting shows now, and not after the hours that earlier cells take."""
+    """Returns a cell's jobs, checked now rather than after the hours that earlier cells take."""
     try:
         jobs = jobs_for(cell.recipe, sets, config)
         for job in jobs:
@@ -132,7 +133,7 @@ def _report(table: Table, config: ReproduceConfig, cells: list[Scored]) -> dict[
 
 
 def _stem(table: Table, config: ReproduceConfig) -> str:
-    """So that a quick look does not replace the report of a whole run."""
+    """Names the report after its scale, so that a quick look never replaces a whole run's."""
     own = files.digest(config.model)[:6] if config.model else None
     given = {"limit": config.limit, "steps": config.steps, "model": own}
     parts = [f"{name}-{value}" for name, value in given.items() if value]

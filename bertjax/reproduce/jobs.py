@@ -1,4 +1,7 @@
-"""From a cell's recipe to the commands that it needs. Equal ones have one name, and run once."""
+"""From a cell's recipe to the commands that it needs, and a rough estimate of their cost.
+
+Equal jobs have one name, so cells and tables share them.
+"""
 
 import re
 from collections.abc import Iterator
@@ -17,23 +20,28 @@ Command = Literal["prepare", "pretrain", "finetune", "evaluate", "probe"]
 PRESET = "bert-base"
 
 
+RATES = {"one H100": 3e14, "a laptop": 2e11}
+"""FLOP/s that are assumed, not measured."""
+
+
 @dataclass(frozen=True)
 class Job:
-    """It holds no path to its data or its runs, so that they may move. A model and a config file
-    count as they are spelt."""
+    """One command with its settings. It holds no path to its data or its runs, so that they may
+    move. A model and a config file are identified by their names as given."""
 
     command: Command
     label: str
     settings: Settings
     sets: dict[str, list[str]] = field(default_factory=dict)
-    """The sets whose paths fill each of some further settings."""
+    """For each setting that takes paths, the names of the data sets that supply them."""
     after: dict[str, "Job"] = field(default_factory=dict)
-    """The job whose folder fills each of some more."""
+    """For each setting that takes an earlier job's folder, that job."""
     stand_in: str | None = None
+    """The split to score if the data lacks the paper's."""
 
     @property
     def name(self) -> str:
-        """Results are stored under it, so what is hashed here never changes."""
+        """The name that results are stored under. What it hashes must never change."""
         earlier = {key: job.name for key, job in self.after.items()}
         label = re.sub(r"[^\w.]+", "-", self.label)
         return f"{label}-{files.digest([self.command, self.settings, self.sets, earlier])[:8]}"
@@ -42,35 +50,6 @@ class Job:
         for job in self.after.values():
             yield from job.with_earlier()
         yield self
-
-
-def jobs_for(recipe: Recipe, sets: dict[str, DataSet], config: ReproduceConfig) -> list[Job]:
-    """The last job of each seed."""
-    if recipe.absent or recipe.mean_of:
-        return []
-    limit, start = config.limit or recipe.limit, _Start(recipe, config)
-    if recipe.probes:
-        settings = merge(recipe.probe, {"limit": limit, "dev_limit": limit} if limit else {})
-        tasks = {f"tasks.{task}": [name] for task, name in recipe.probes.items()}
-        return [start.then("probe", "probe", settings, tasks)]
-    if not (recipe.train or recipe.test):
-        return list(start.after.values())[:1]
-    if not recipe.train:
-        settings, data = _evaluation(recipe, sets, limit)
-        return [start.then("evaluate", str(recipe.test), settings, data, recipe.stand_in)]
-
-    settings = {"task": sets[recipe.train].task, **_rates(recipe.rates)}
-    if limit:
-        settings |= {"limit": limit, "evaluation": {"examples": limit}}
-    jobs = []
-    for seed in dict.fromkeys(config.seeds or range(recipe.seeds)):
-        seeded = merge(recipe.finetune, settings | {"seed": seed})
-        job = start.then("finetune", f"{recipe.train}-seed{seed}", seeded, {"data": [recipe.train]})
-        if recipe.test:
-            scoring, data = _evaluation(recipe, sets, limit)
-            job = Job("evaluate", recipe.test, scoring, data, {"model": job}, recipe.stand_in)
-        jobs.append(job)
-    return jobs
 
 
 class _Start:
@@ -101,6 +80,35 @@ class _Start:
         return Job(command, label, self.settings | settings, sets, self.after, stand_in)
 
 
+def jobs_for(recipe: Recipe, sets: dict[str, DataSet], config: ReproduceConfig) -> list[Job]:
+    """Returns the last job for each seed. Earlier jobs hang from its `after`."""
+    if recipe.absent or recipe.mean_of:
+        return []
+    limit, start = config.limit or recipe.limit, _Start(recipe, config)
+    if recipe.probes:
+        settings = merge(recipe.probe, {"limit": limit, "dev_limit": limit} if limit else {})
+        tasks = {f"tasks.{task}": [name] for task, name in recipe.probes.items()}
+        return [start.then("probe", "probe", settings, tasks)]
+    if not (recipe.train or recipe.test):
+        return list(start.after.values())[:1]
+    if not recipe.train:
+        settings, data = _evaluation(recipe, sets, limit)
+        return [start.then("evaluate", str(recipe.test), settings, data, recipe.stand_in)]
+
+    settings = {"task": sets[recipe.train].task, **_rates(recipe.rates)}
+    if limit:
+        settings |= {"limit": limit, "evaluation": {"examples": limit}}
+    jobs = []
+    for seed in dict.fromkeys(config.seeds or range(recipe.seeds)):
+        seeded = merge(recipe.finetune, settings | {"seed": seed})
+        job = start.then("finetune", f"{recipe.train}-seed{seed}", seeded, {"data": [recipe.train]})
+        if recipe.test:
+            scoring, data = _evaluation(recipe, sets, limit)
+            job = Job("evaluate", recipe.test, scoring, data, {"model": job}, recipe.stand_in)
+        jobs.append(job)
+    return jobs
+
+
 def pretraining_config(settings: Settings) -> PretrainConfig:
     changes = dict(settings)
     return load_config(changes.pop("config", PRESET), **changes)
@@ -113,7 +121,7 @@ def nested(key: str, value: object) -> Settings:
 
 
 def _pretraining(settings: Settings, store: Job) -> Job:
-    """It keeps only what differs from the preset, so that each table's baseline is the same job."""
+    """Keeps only the settings that differ from the preset, so that tables share a baseline."""
     kept = {"config": settings.get("config", PRESET)}
     usual = flatten(pretraining_config(kept))
     for key, value in flatten(pretraining_config(settings)).items():
@@ -136,13 +144,8 @@ def _evaluation(
     return settings | ({"limit": limit} if limit else {}), {"data": [recipe.test]}
 
 
-# MERGED: A table's cost, from rough counts of tokens. It is an estimate, good to a factor of two.
-
-RATES = {"one H100": 3e14, "a laptop": 2e11}
-"""FLOP/s that are assumed, not measured."""
-
-
 def table_flops(table: Table, config: ReproduceConfig) -> float:
+    """Estimates a table's FLOPs from rough counts of tokens, to within a factor of two."""
     sets, costs = read_sets(table.sets), {}
     for cell in table.cells:
         size = cell.recipe.size

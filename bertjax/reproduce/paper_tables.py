@@ -31,12 +31,12 @@ class Recipe:
 
     model: str | None = None
     size: float = 0.0
-    """Its parameters outside the embeddings, for the estimate of the cost."""
+    """The model's parameters outside the embeddings, for the estimate of the cost."""
     corpus: tuple[str, ...] = ()
     """The sets to pretrain on, in place of a model."""
     prepare: dict = field(default_factory=dict)
     lexicons: dict = field(default_factory=dict)
-    """The set for phrase and for entity."""
+    """The data sets that list phrases and entities, for masking."""
     pretrain: dict = field(default_factory=dict)
     partner: dict = field(default_factory=dict)
     """How a second model's pretraining differs, whose states the head reads too."""
@@ -44,7 +44,7 @@ class Recipe:
     """The set to fine-tune on."""
     finetune: dict = field(default_factory=dict)
     rates: tuple[float, ...] = ()
-    """The best of these on dev is kept."""
+    """Learning rates to try. The best on the dev set is kept."""
     seeds: int = 1
     test: str | None = None
     """The set to evaluate on."""
@@ -55,7 +55,7 @@ class Recipe:
     """The set for each probing task."""
     probe: dict = field(default_factory=dict)
     probed: str | None = None
-    """Which of them this cell is about."""
+    """The probing task that this cell reports."""
     limit: int | None = None
     metric: str = "accuracy"
     """A key of the result. Dots lead into its parts."""
@@ -116,7 +116,7 @@ def load_table(name: str, small: bool = False) -> Table:
 
 
 def chosen(wanted: Sequence[str], names: list[str], what: str) -> list[str]:
-    """Case and punctuation do not count. None given is all."""
+    """Returns the wanted names, ignoring case and punctuation, or all if none is wanted."""
     by_plain = {plain_name(name): name for name in names}
     for name in wanted:
         if plain_name(name) not in by_plain:
@@ -172,7 +172,7 @@ def _cells(given: Settings, small: bool) -> Iterator[Cell]:
 
 
 def _with_likes(level: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """The shared parts that it is like, and then itself."""
+    """Returns the shared settings that a level's `like` names, and then the level itself."""
     like, parts = level.get("like", []), _shared("parts")
     names = [like] if isinstance(like, str) else like
     for name in names:

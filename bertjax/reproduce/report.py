@@ -1,4 +1,4 @@
-"""A table's report as files: JSON, Markdown and plots."""
+"""Scores a table's cells from their jobs' records, and writes JSON, Markdown and a plot."""
 
 import io
 import math
@@ -17,12 +17,77 @@ from bertjax.probe.report import draw
 from bertjax.reproduce.data_sets import DataSet
 from bertjax.reproduce.paper_tables import Cell, Recipe, sets_of
 
-# MERGED: A report's cells and remarks as text, for the terminal and for Markdown alike.
-
 Report = dict[str, Any]
 
 HEADER = ["row", "column", "paper", "ours", "difference", "remarks"]
 _ROUGH = "A scaled-down or altered run, so it does not test the paper's values"
+
+
+KIND, VERSION = "report", 1
+PANELS_ACROSS = 4
+
+
+Scored = dict[str, Any]
+"""One cell of a report, as JSON."""
+
+_PROTOCOL = ("variant", "denominator", "stride", "length", "detokenizer")
+
+
+def with_value(cell: Cell, chains: Sequence[list[Any]], sets: dict[str, DataSet]) -> Scored:
+    """Scores a cell. Each chain has the names and records of one seed's jobs, in order."""
+    recipe, last = cell.recipe, [chain[-1][1] for chain in chains]
+    path = [recipe.probed] * bool(recipe.probed) + recipe.metric.split(".")
+    owners = [_follow(record["result"], path[:-1]) for record in last]
+    found = [_follow(owner, path[-1:]) for owner in owners]
+    if isinstance(found[0], list):
+        return _base(cell, None) | {
+            "status": "done",
+            "prompt": owners[0].get("prompt"),
+            "texts": found[0],
+        }
+    if None in found:
+        return without_value(
+            cell, "undefined", f"{recipe.metric} has no finite value for this model."
+        )
+    values = [_in_unit(value, recipe) for value in found]
+    result = last[0]["result"]
+    scored = _base(cell, statistics.fmean(values)) | {
+        "status": "done",
+        "values": values,
+        "spread": statistics.stdev(values) if values[1:] else None,
+        "metric": recipe.metric,
+        "model": _model([record for _, record in chains[0]]),
+        "n": owners[0].get("n", result.get("n", result.get("held_out_examples"))),
+        "protocol": {key: result[key] for key in _PROTOCOL if result.get(key) is not None},
+        "caveats": list(dict.fromkeys(_caveats(recipe, [record for _, record in chains[0]], sets))),
+        "hardware": sorted({record["hardware"] for chain in chains for _, record in chain}),
+        "runs": list(dict.fromkeys(name for chain in chains for name, _ in chain)),
+    }
+    return scored | ({"probe": owners[0]} if recipe.probed else {})
+
+
+def without_value(cell: Cell, status: str, reason: str) -> Scored:
+    return _base(cell, None) | {"status": status, "reason": reason}
+
+
+def as_mean(cell: Cell, earlier: Sequence[Scored]) -> Scored:
+    parts = [x for x in earlier if x["row"] == cell.row and x["column"] in cell.recipe.mean_of]
+    if lacking := [part["column"] for part in parts if part["ours"] is None]:
+        return without_value(cell, "not run", f"It is a mean, and needs {', '.join(lacking)}.")
+    caveats = ["a mean of cells with caveats"] if any(part["caveats"] for part in parts) else []
+    mean = statistics.fmean(part["ours"] for part in parts)
+    return _base(cell, mean) | {"status": "done", "caveats": caveats}
+
+
+def write_report(report: Report, folder: Path, stem: str) -> None:
+    probes = {cell["row"]: cell["probe"] for cell in report["rows"] if "probe" in cell}
+    rows = [probe | {"task": name} for name, probe in probes.items()]
+    plot = draw(rows, report["title"]) if rows else _bars(report)
+    if plot:
+        files.write_atomically(folder / f"{stem}.png", plot)
+    blocks = _markdown(report, f"{stem}.png" if plot else None)
+    files.write_atomically(folder / f"{stem}.md", ("\n\n".join(blocks) + "\n").encode())
+    files.write_record(folder / f"{stem}.json", KIND, VERSION, report)
 
 
 def heading(report: Report) -> list[str]:
@@ -83,21 +148,6 @@ def _remarks(cell: dict[str, Any], other_model: bool) -> Iterator[str]:
     yield from cell["caveats"]
 
 
-KIND, VERSION = "report", 1
-PANELS_ACROSS = 4
-
-
-def write_report(report: Report, folder: Path, stem: str) -> None:
-    probes = {cell["row"]: cell["probe"] for cell in report["rows"] if "probe" in cell}
-    rows = [probe | {"task": name} for name, probe in probes.items()]
-    plot = draw(rows, report["title"]) if rows else _bars(report)
-    if plot:
-        files.write_atomically(folder / f"{stem}.png", plot)
-    blocks = _markdown(report, f"{stem}.png" if plot else None)
-    files.write_atomically(folder / f"{stem}.md", ("\n\n".join(blocks) + "\n").encode())
-    files.write_record(folder / f"{stem}.json", KIND, VERSION, report)
-
-
 def _markdown(report: Report, plot: str | None) -> Iterator[str]:
     lines, reasons = lines_of(report)
     yield f"# {_escaped(report['table'])}"
@@ -122,7 +172,7 @@ def _escaped(text: str) -> str:
 
 
 def _fenced(text: str, language: str = "text") -> str:
-    """What a model wrote stays text, whatever marks it has."""
+    """Returns a Markdown code block that no backticks in the text can end."""
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}{language}\n{text}\n{fence}"
 
@@ -164,61 +214,6 @@ def _bars(report: Report) -> bytes | None:
         )
         figure.savefig(image := io.BytesIO(), format="png", dpi=110)
     return image.getvalue()
-
-
-# MERGED: From the records of a cell's jobs to its value, with whatever sets it apart from the
-# MERGED: paper's.
-
-Scored = dict[str, Any]
-"""One cell of a report, as JSON."""
-
-_PROTOCOL = ("variant", "denominator", "stride", "length", "detokenizer")
-
-
-def without_value(cell: Cell, status: str, reason: str) -> Scored:
-    return _base(cell, None) | {"status": status, "reason": reason}
-
-
-def with_value(cell: Cell, chains: Sequence[list[Any]], sets: dict[str, DataSet]) -> Scored:
-    """Each chain has the names and records of one seed's jobs, in the order that they ran."""
-    recipe, last = cell.recipe, [chain[-1][1] for chain in chains]
-    path = [recipe.probed] * bool(recipe.probed) + recipe.metric.split(".")
-    owners = [_follow(record["result"], path[:-1]) for record in last]
-    found = [_follow(owner, path[-1:]) for owner in owners]
-    if isinstance(found[0], list):
-        return _base(cell, None) | {
-            "status": "done",
-            "prompt": owners[0].get("prompt"),
-            "texts": found[0],
-        }
-    if None in found:
-        return without_value(
-            cell, "undefined", f"{recipe.metric} has no finite value for this model."
-        )
-    values = [_in_unit(value, recipe) for value in found]
-    result = last[0]["result"]
-    scored = _base(cell, statistics.fmean(values)) | {
-        "status": "done",
-        "values": values,
-        "spread": statistics.stdev(values) if values[1:] else None,
-        "metric": recipe.metric,
-        "model": _model([record for _, record in chains[0]]),
-        "n": owners[0].get("n", result.get("n", result.get("held_out_examples"))),
-        "protocol": {key: result[key] for key in _PROTOCOL if result.get(key) is not None},
-        "caveats": list(dict.fromkeys(_caveats(recipe, [record for _, record in chains[0]], sets))),
-        "hardware": sorted({record["hardware"] for chain in chains for _, record in chain}),
-        "runs": list(dict.fromkeys(name for chain in chains for name, _ in chain)),
-    }
-    return scored | ({"probe": owners[0]} if recipe.probed else {})
-
-
-def as_mean(cell: Cell, earlier: Sequence[Scored]) -> Scored:
-    parts = [x for x in earlier if x["row"] == cell.row and x["column"] in cell.recipe.mean_of]
-    if lacking := [part["column"] for part in parts if part["ours"] is None]:
-        return without_value(cell, "not run", f"It is a mean, and needs {', '.join(lacking)}.")
-    caveats = ["a mean of cells with caveats"] if any(part["caveats"] for part in parts) else []
-    mean = statistics.fmean(part["ours"] for part in parts)
-    return _base(cell, mean) | {"status": "done", "caveats": caveats}
 
 
 def _base(cell: Cell, ours: float | None) -> Scored:

@@ -63,7 +63,8 @@ class Runner:
         self._failures: dict[str, Exception | None] = {}
 
     def records(self, job: Job) -> list[tuple[str, Record]] | None:
-        """By name, up to this job's. None if one is missing, or predates one that it follows."""
+        """Returns the names and records of a job and those before it, or None if one is missing
+        or out of date."""
         found = []
         for each in job.with_earlier():
             if not (record := self._record(each)) or _changes(record, self._follows(each)):
@@ -72,12 +73,12 @@ class Runner:
         return found
 
     def check(self, job: Job) -> None:
-        """Finds a mistake in its settings, with no need of its data."""
+        """Raises on a mistake in a job's settings, without reading its data."""
         for each in job.with_earlier():
             self.config_of(each, {"tasks": {}} if each.command == "probe" else {})
 
     def run(self, job: Job) -> None:
-        """All the data is looked for first, so that nothing is pretrained in vain."""
+        """Runs a job and those before it. All their data is found before any training."""
         inputs = [(each, self._inputs(each)) for each in job.with_earlier()]
         for each, (paths, data) in inputs:
             if each.name not in self._failures:
@@ -126,7 +127,7 @@ class Runner:
         return {f"the job {k}": x and files.digest(x["made_from"]) for k, x in records.items()}
 
     def _made_from(self, job: Job, config: Any, data: list[Any]) -> Settings:
-        """What the result depends on, and the job's name does not fix."""
+        """Returns the inputs that a result depends on, beyond those in the job's name."""
         found = {"the data": files.digest([each["fingerprint"] for each in data])}
         values = flatten(config)
         for name in (values.get(key) for key in _MODEL_SETTINGS if key not in job.after):

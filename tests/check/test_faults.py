@@ -11,7 +11,6 @@ import pytest
 
 from bertjax import pretrain
 from bertjax.check import devices, running, training
-from bertjax.check import devices as collectives
 from bertjax.check.training import check_decoding, mesh_for, write_samples
 from bertjax.check.worker import CallError
 from bertjax.config import CheckConfig, ComputeConfig
@@ -96,13 +95,13 @@ def test_triton_that_is_missing_or_broken(tmp_path, monkeypatch):
 def test_one_value_wrong_in_one_collective(name, monkeypatch):
     def faulty(block):
         received = exchange(block)
-        error = jax.lax.axis_index(collectives.AXIS) == 6
+        error = jax.lax.axis_index(devices.AXIS) == 6
         return received | {name: received[name].at[(-1,) * received[name].ndim].add(error)}
 
-    exchange = collectives._exchange
-    monkeypatch.setattr(collectives, "_exchange", faulty)
-    monkeypatch.setattr(collectives, "VALUES", 256)
-    assert_failed(collectives.check_between_devices(), f"wrong: {name} on device 6.")
+    exchange = devices._exchange
+    monkeypatch.setattr(devices, "_exchange", faulty)
+    monkeypatch.setattr(devices, "VALUES", 256)
+    assert_failed(devices.check_between_devices(), f"wrong: {name} on device 6.")
 
 
 @pytest.mark.parametrize(

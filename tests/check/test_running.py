@@ -11,7 +11,6 @@ import pytest
 
 import bertjax
 from bertjax.check import devices, running
-from bertjax.check import devices as collectives
 from bertjax.check.worker import CallError, Outcome, Worker, worst_of
 from bertjax.cli.main import main
 from bertjax.config import CheckConfig
@@ -90,8 +89,8 @@ def test_if_jax_cannot_start_the_rest_is_skipped(monkeypatch):
 
 
 def test_a_given_folder_is_left_as_it_was(without_jax, monkeypatch, tmp_path):
-    monkeypatch.setattr(collectives, "check_between_devices", plants.passes)
-    monkeypatch.setattr(collectives, "check_between_hosts", plants.passes)
+    monkeypatch.setattr(devices, "check_between_devices", plants.passes)
+    monkeypatch.setattr(devices, "check_between_hosts", plants.passes)
     (tmp_path / "text.txt").write_text("mine")
     rows = bertjax.check.run(CheckConfig(only="collectives", folder=str(tmp_path)))
     assert [row["status"] for row in rows] == ["passed"] * 2
@@ -153,8 +152,8 @@ def test_two_hosts_pass(quick_compiles, tmp_path):
 @pytest.mark.parametrize(("host", "plant"), [(1, "crashes"), (0, "raises")])
 def test_hosts_go_on_together_after_one_fails_alone(host, plant, tmp_path, monkeypatch):
     planting = (
-        "import sys; from bertjax.check import collectives; from tests.check import plants\n"
-        f"if 'index={host}' in sys.argv[1]: collectives.check_between_devices = plants.{plant}\n"
+        "import sys; from bertjax.check import devices; from tests.check import plants\n"
+        f"if 'index={host}' in sys.argv[1]: devices.check_between_devices = plants.{plant}\n"
     )
     monkeypatch.setattr(several_hosts, "SCRIPT", planting + several_hosts.SCRIPT)
     command = ["check", "--json", "--only", "collectives"]

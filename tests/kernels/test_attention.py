@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertjax.kernels import attention
-from bertjax.kernels import attention as blocked_attention
 from bertjax.kernels.attention import AttentionSpec
 from bertjax.kernels.dropout import Noise, attention_hashes
 
@@ -56,8 +55,8 @@ def test_the_reference_and_interpreted_splash_match_pytorch(spec, packed):
 
 @pytest.mark.parametrize("spec", [spec for spec, _ in CASES[:2] + CASES[3:5]], ids=str)
 def test_blocked_attention_matches_pytorch_and_drops_what_the_reference_drops(monkeypatch, spec):
-    monkeypatch.setattr(blocked_attention, "LEAST_BLOCK", 48)  # The last block is a short one.
-    check_against_pytorch(blocked_attention.blocked, spec, True)
+    monkeypatch.setattr(attention, "LEAST_BLOCK", 48)  # The last block is a short one.
+    check_against_pytorch(attention.blocked, spec, True)
 
     spec = AttentionSpec(spec.direction, spec.window, 0.3)
     hashes = attention_hashes(Noise.for_step(0, 0, IDS, np.indices(IDS.shape)[1]), 2, 0.3)
@@ -71,7 +70,7 @@ def test_blocked_attention_matches_pytorch_and_drops_what_the_reference_drops(mo
             return jax.jit(jax.grad(total))(qkv)
 
     expected = gradient(attention.reference)
-    np.testing.assert_allclose(gradient(blocked_attention.blocked), expected, atol=1e-4)
+    np.testing.assert_allclose(gradient(attention.blocked), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(("spec", "packed"), CASES, ids=str)

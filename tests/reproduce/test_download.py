@@ -1,5 +1,6 @@
 """--download, against stand-ins on this machine that serve the miniatures as their hosts do."""
 
+import hashlib
 import io
 import json
 import shutil
@@ -15,7 +16,8 @@ import pytest
 from bertjax.io.sources import find_sources
 from bertjax.presets import read_toml, shipped_folder
 from bertjax.reproduce import data_sets
-from bertjax.reproduce.data_sets import RECORD, Download, download_missing
+from bertjax.reproduce.data_sets import Download
+from bertjax.reproduce.download import RECORD, download_missing
 from bertjax.reproduce.paper_tables import load_table, sets_of, table_names
 from tests import catalogues
 from tests.checkpoints.hub import publish
@@ -201,7 +203,7 @@ def test_the_official_sizes_are_asked_for(shipped, host, tmp_path, caplog, dev, 
 @pytest.mark.parametrize(
     ("name", "file", "change", "problem"),
     [
-        ("squad", "dev-v1.1.json", None, "dev-v1.1.json: HTTP Error 404"),
+        ("squad", "dev-v1.1.json", None, "dev-v1.1.json: 404"),
         ("rte", "RTE.zip", lambda _: b"<html>Moved</html>", "RTE.zip: File is not a zip file"),
         ("pawsx", "x-final.tar.gz", lambda whole: whole[:-400], "Cannot unpack"),
         ("rte", "RTE.zip", lambda _: packed(".zip", {"a": b""}), "holds no file RTE/dev.tsv"),
@@ -226,7 +228,7 @@ def test_a_transfer_that_is_cut_off_is_made_again(shipped, host, small, tmp_path
     # The lines are as many as before, so only the length shows the loss.
     host.cut_off = -5
     download_missing([shipped("ptb")], tmp_path)
-    assert "was cut off after" in warnings(caplog) and not list(tmp_path.iterdir())
+    assert "IncompleteRead" in warnings(caplog) and not list(tmp_path.iterdir())
     host.cut_off = None
     download_missing([shipped("ptb")], tmp_path)
     assert contents(tmp_path / "ptb").items() < contents(small["ptb"]).items()
@@ -240,6 +242,18 @@ def test_no_member_leads_out_of_the_folder(shipped, host, small, tmp_path, archi
     host.files[archive] = packed(archive, members)
     download_missing([shipped(name)], tmp_path / "a/b")
     assert contents(tmp_path) == contents(small[name], f"a/b/{FREE[name].paths[0]}")
+
+
+def test_an_archive_is_held_to_its_checksum(shipped, host, tmp_path, caplog):
+    def with_checksum(content):
+        (download,) = (rte := shipped("rte")).download
+        sha256 = hashlib.sha256(content).hexdigest()
+        return replace(rte, download=(replace(download, sha256=sha256),))
+
+    download_missing([with_checksum(b"another file")], tmp_path)
+    assert "does not match the known hash" in warnings(caplog) and not contents(tmp_path)
+    download_missing([with_checksum(host.files["RTE.zip"])], tmp_path)
+    assert contents(tmp_path)
 
 
 def test_a_link_is_no_file(shipped, host, small, tmp_path, caplog):
