@@ -13,7 +13,8 @@ from bertjax.errors import DamagedError
 Record = dict[str, Any]
 
 ADDED: dict[str, dict[str, Any]] = {
-    "InputReading": {"bad_rows": "stop"},
+    "InputReading": {"bad_rows": "stop", "sheet": None},
+    "Reading": {"keep_labels": ["all"]},
     "KernelsConfig": {"kernels": "auto"},
     "UseConfig": {"compute": {}},
 }

@@ -1,4 +1,4 @@
-"""How a file of labelled examples is read."""
+"""The settings for reading a user's table or labelled file."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +9,7 @@ Decimal = Literal["point", "comma"]
 
 @dataclass(frozen=True, kw_only=True)
 class InputReading:
-    """What is found by looking at a file, unless it is given here."""
+    """How a file's rows and columns are read. What is not given is detected from the file."""
 
     text_column: tuple[str, ...] = ()
     """The text's column, or two: a pair, a question and its context, a prompt and a completion."""
@@ -20,22 +20,28 @@ class InputReading:
     encoding: str | None = None
     """The file's encoding, such as cp1252."""
     delimiter: str | None = None
-    """What separates a table's cells."""
+    """The character between a table's cells, or tab."""
     header: bool | None = None
     """Whether a table's first row names its columns."""
     quoting: bool | None = None
     """Whether quotation marks enclose a table's cells, or are part of the text."""
+    sheet: str | None = None
+    """The sheet of a workbook to read, by name or by number from 1."""
     bad_rows: Literal["stop", "skip"] = "stop"
-    """skip leaves out the rows that cannot be read, and lists them in the log."""
+    """skip leaves out the rows that cannot be used, and lists them in the log. predict always
+    keeps such a row's place, with an error."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading(InputReading):
-    """The same, where the labels are read too."""
+    """How a labelled file is read: its rows and columns, and its labels."""
 
     label_separator: str | None = None
-    """What separates several labels in one cell, or none if nothing does."""
+    """The character between several labels in one cell. none reads each cell as one label."""
     decimal: Decimal | None = None
-    """For regress: the decimal mark."""
+    """For regress: the decimal mark. It settles whether 1.200 is about one or a thousand."""
     choice_label: Literal["from-0", "from-1", "letter", "text"] | None = None
     """For choice: how the label names the right choice."""
+    keep_labels: tuple[str, ...] = ()
+    """Real labels that look like missing values or totals, such as -1 or N/A. all takes every
+    label as it is written."""
