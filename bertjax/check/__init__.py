@@ -1,14 +1,24 @@
 """Checks that this machine trains, resumes and decodes correctly. running.py lists the checks."""
 
-from typing import Any
+from typing import Literal, TypedDict
 
 from bertjax.config import CheckConfig
 
-__all__ = ["run"]
+__all__ = ["CheckRow", "run"]
 
 
-def run(config: CheckConfig | None = None) -> list[dict[str, Any]]:
-    """Returns a row for each check: its name, status, reason, remedy and seconds.
+class CheckRow(TypedDict):
+    """The result of one check. `remedy` is None unless the user can do something."""
+
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    reason: str
+    remedy: str | None
+    seconds: float
+
+
+def run(config: CheckConfig | None = None) -> list[CheckRow]:
+    """Runs the checks, and returns a row for each.
 
     A failed check raises nothing. Call this before JAX is first used, since the checks run in
     other processes, which need the devices.

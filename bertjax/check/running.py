@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from bertjax.check import devices, training
+from bertjax.check import CheckRow, devices, training
 from bertjax.check.devices import (
     REMEDY_FOR_DEVICES,
     REMEDY_FOR_HOSTS,
@@ -130,7 +130,7 @@ class Check(NamedTuple):
     """For an exception, a crash or a hang."""
 
 
-def rows(config: CheckConfig) -> Generator[dict[str, Any]]:
+def rows(config: CheckConfig) -> Generator[CheckRow]:
     """Yields each check's row as it ends. All the hosts get the same statuses and reasons."""
     config = checked(config)
     with _machine(config) as machine:
@@ -143,7 +143,13 @@ def rows(config: CheckConfig) -> Generator[dict[str, Any]]:
                 outcome = _failure(error, REMEDY_FOR_START)
                 obstacle = Outcome("skipped", "The checks could not start, or could not go on.")
             seconds = round(time.monotonic() - started, 1)
-            yield {"name": name, **outcome._asdict(), "seconds": seconds}
+            yield CheckRow(
+                name=name,
+                status=outcome.status,
+                reason=outcome.reason,
+                remedy=outcome.remedy,
+                seconds=seconds,
+            )
 
 
 def checks(config: CheckConfig) -> list[Check]:

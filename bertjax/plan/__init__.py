@@ -2,7 +2,7 @@
 
 import logging
 import math
-from typing import Any
+from typing import Any, TypedDict
 
 from bertjax.config import PretrainConfig
 from bertjax.config.fields import checked
@@ -27,17 +27,34 @@ BUSY_TOKENS = 2048
 """A rule of thumb: with fewer in a micro-batch, a chip waits for weights and gradients."""
 
 
-__all__ = ["run"]
+__all__ = ["Plan", "run"]
 
 
 ASSUMED_MFU = (0.2, 0.5)
 
 
-def run(
-    config: PretrainConfig, topology: str, slices: int = 1, dump: str | None = None
-) -> dict[str, Any]:
+class Plan(TypedDict):
+    """What compiling a run's steps shows. Bytes are for each chip. docs/planning.md has more."""
+
+    fits: bool
+    peak_bytes: int | None
+    limit_bytes: int
+    state_bytes: int
+    topology: str
+    slices: int
+    chips: int
+    device: str
+    mesh: dict[str, int]
+    parameters: int
+    compiler_options: dict[str, Any]
+    phases: list[dict[str, Any]]
+    estimate: dict[str, Any]
+    notes: list[str]
+
+
+def run(config: PretrainConfig, topology: str, slices: int = 1, dump: str | None = None) -> Plan:
     """Compiles each phase for `slices` times a topology such as "v5e-256" or "h100-8", and writes
-    the programs' text into the folder `dump`. docs/planning.md has the result's keys."""
+    the programs' text into the folder `dump`."""
     show_log()
     target = find_machine(topology) or find_slice(topology)
     if slices < 1:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -31,13 +31,22 @@ RECORD = "results.json"
 _MAY_CHANGE = ("model", "tasks", "unscored", "out", "states", "mesh", "compute", "encoding")
 
 
-__all__ = ["run"]
+__all__ = ["ProbeResult", "run"]
 
 
 PLOT = "layers.png"
 
 
-def run(config: ProbeConfig) -> dict[str, Any]:
+class ProbeResult(TypedDict):
+    """The path of the plot, and a row of measures for each task, as docs/probing.md lists them."""
+
+    model: str
+    out: str
+    plot: str
+    rows: list[dict[str, Any]]
+
+
+def run(config: ProbeConfig) -> ProbeResult:
     """Probes each task that `config.out` has no results for, and gives a row for every task."""
     show_log()
     config = checked(config)

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from bertjax.checkpoints.steps import check_path
 from bertjax.config import HostsConfig, ReproduceConfig
@@ -15,20 +15,36 @@ from bertjax.reproduce.data_sets import DataSet, read_sets
 from bertjax.reproduce.download import download_missing
 from bertjax.reproduce.jobs import Job, jobs_for, table_flops
 from bertjax.reproduce.paper_tables import Cell, Table, chosen, load_table, sets_of, table_names
-from bertjax.reproduce.report import Scored, as_mean, with_value, without_value, write_report
+from bertjax.reproduce.report import (
+    Report,
+    Scored,
+    as_mean,
+    with_value,
+    without_value,
+    write_report,
+)
 from bertjax.reproduce.runner import MissingError, Runner
 from bertjax.sharding import hosts
 from bertjax.sharding.hosts import join
 from bertjax.terminal import show_log
 
-__all__ = ["run", "tables"]
+__all__ = ["Report", "TableEntry", "run", "tables"]
 
 log = logging.getLogger("bertjax.reproduce")
 
 KIND, VERSION, RECORD = "reproduction", 1, "reproduction.json"
 
 
-def run(config: ReproduceConfig) -> dict[str, Any]:
+class TableEntry(TypedDict):
+    """A table that can be reproduced, with the data sets that it needs."""
+
+    table: str
+    title: str
+    sets: list[str]
+    estimated_flops: float
+
+
+def run(config: ReproduceConfig) -> Report:
     """Runs a table, and returns its report, whose `rows` are the cells. A second call resumes.
 
     A cell that fails has the status "failed", and the others are still run.
@@ -65,17 +81,18 @@ def run(config: ReproduceConfig) -> dict[str, Any]:
                 cells.append(_score(cell, jobs, runner, sets, cell in wanted))
         report, stem = _report(table, config, cells), _stem(table, config)
         hosts.on_leader(lambda: write_report(report, folder, stem))
-    return report | {"markdown": str(folder / f"{stem}.md")}
+    report["markdown"] = str(folder / f"{stem}.md")
+    return report
 
 
-def tables(config: ReproduceConfig | None = None) -> list[dict[str, Any]]:
+def tables(config: ReproduceConfig | None = None) -> list[TableEntry]:
     """Every table, with its sets and an estimate of its FLOPs at the config's scale and limit."""
     config, listed = config or ReproduceConfig(), []
     for name in table_names():
         table = load_table(name, config.scale == "small")
         names = (n for cell in table.cells if not cell.recipe.absent for n in sets_of(cell.recipe))
-        entry = {"table": name, "title": table.title, "sets": list(dict.fromkeys(names))}
-        listed.append(entry | {"estimated_flops": table_flops(table, config)})
+        sets, flops = list(dict.fromkeys(names)), table_flops(table, config)
+        listed.append(TableEntry(table=name, title=table.title, sets=sets, estimated_flops=flops))
     return listed
 
 
@@ -119,17 +136,24 @@ def _score(
         return without_value(cell, "failed", str(error))
 
 
-def _report(table: Table, config: ReproduceConfig, cells: list[Scored]) -> dict[str, Any]:
+def _report(table: Table, config: ReproduceConfig, cells: list[Scored]) -> Report:
     words, usual = ["bertjax", "reproduce", config.table], flatten(ReproduceConfig())
     for name, value in flatten(dataclasses.replace(config, table="", hosts=HostsConfig())).items():
         if value != usual[name]:
             words += [f"--{name}", *map(str, value if isinstance(value, tuple) else [value])]
-    report = {name: getattr(table, name) for name in ("title", "source", "notes")}
-    report |= {"table": table.name, "command": shlex.join(words), "departures": config.departures}
+    report = Report(
+        title=table.title,
+        source=table.source,
+        notes=table.notes,
+        table=table.name,
+        command=shlex.join(words),
+        departures=config.departures,
+        rows=cells,
+    )
     layers = {c["row"]: c["ours"] for c in cells if c.get("metric") == "expected_layer"}
     if len(ranked := [row for row in table.order if row in layers]) > 1:
         report["order"] = {"paper": ranked, "ours": sorted(ranked, key=layers.__getitem__)}
-    return report | {"rows": cells}
+    return report
 
 
 def _stem(table: Table, config: ReproduceConfig) -> str:

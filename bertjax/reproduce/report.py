@@ -6,7 +6,7 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 from urllib.parse import quote
 
 import numpy as np
@@ -16,8 +16,6 @@ from bertjax.io import files
 from bertjax.probe.report import draw
 from bertjax.reproduce.data_sets import DataSet
 from bertjax.reproduce.paper_tables import Cell, Recipe, sets_of
-
-Report = dict[str, Any]
 
 HEADER = ["row", "column", "paper", "ours", "difference", "remarks"]
 _ROUGH = "A scaled-down or altered run, so it does not test the paper's values"
@@ -31,6 +29,20 @@ Scored = dict[str, Any]
 """One cell of a report, as JSON."""
 
 _PROTOCOL = ("variant", "denominator", "stride", "length", "detokenizer")
+
+
+class Report(TypedDict):
+    """A table's results. `rows` has each cell's `row`, `column`, `status`, `paper` and `ours`."""
+
+    title: str
+    source: str
+    notes: list[str]
+    table: str
+    command: str
+    departures: list[str]
+    order: NotRequired[dict[str, list[str]]]
+    rows: list[Scored]
+    markdown: NotRequired[str]
 
 
 def with_value(cell: Cell, chains: Sequence[list[Any]], sets: dict[str, DataSet]) -> Scored:
@@ -87,7 +99,7 @@ def write_report(report: Report, folder: Path, stem: str) -> None:
         files.write_atomically(folder / f"{stem}.png", plot)
     blocks = _markdown(report, f"{stem}.png" if plot else None)
     files.write_atomically(folder / f"{stem}.md", ("\n\n".join(blocks) + "\n").encode())
-    files.write_record(folder / f"{stem}.json", KIND, VERSION, report)
+    files.write_record(folder / f"{stem}.json", KIND, VERSION, dict(report))
 
 
 def heading(report: Report) -> list[str]:
