@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from bertjax.tokenizer.frame import Marked
+
 
 @dataclass(frozen=True)
 class Picks:
@@ -62,21 +64,6 @@ class Examples(Protocol):
 def positions_within(lengths: np.ndarray) -> np.ndarray:
     """[2, 3] gives [0, 1, 0, 1, 2]."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-
-
-# MERGED: Sequences with marked positions, and a training set of them that is held in memory.
-
-
-class Marked(NamedTuple):
-    tokens: np.ndarray
-    marks: np.ndarray
-    """The positions to read."""
-    labels: np.ndarray | None = None
-    """A value, or a row of values, for each mark."""
-    weights: np.ndarray | None = None
-    """Each mark's weight in the loss. None is 1."""
-    second: int | None = None
-    """Where token type 1 begins."""
 
 
 class MarkedExamples:

@@ -15,11 +15,12 @@ import numpy as np
 from bertjax.batching.corpus import Corpus, Structure
 from bertjax.batching.examples import Draft, Marks, Picks, Sequences, positions_within
 from bertjax.batching.order import Salt, below, fold, uniform
-from bertjax.config import ObjectiveConfig
+from bertjax.config import ModelConfig, ObjectiveConfig
 from bertjax.errors import UserError
 from bertjax.io import buckets, files
 from bertjax.prepare import spans
 from bertjax.prepare.store import OFFSET, map_array
+from bertjax.tokenizer.frame import plain_frame
 from bertjax.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -233,6 +234,7 @@ def disguise(
 # MERGED: BERT's examples: [CLS] A [SEP] B [SEP] or [CLS] A [SEP], with fresh masks each epoch.
 
 LEAST_PAIRABLE = 0.05
+_BERT = ModelConfig()
 
 
 class MaskedExamples:
@@ -243,17 +245,18 @@ class MaskedExamples:
         objective: ObjectiveConfig,
         length: int,
         cache: Path,
+        model: ModelConfig = _BERT,
     ) -> None:
-        specials = tokenizer.specials
-        if specials.cls is None or specials.sep is None or specials.mask is None:
+        frame, mask = plain_frame(model, tokenizer), tokenizer.specials.mask
+        if not frame.before or mask is None:
             raise UserError(
                 "Masked language modelling needs a tokenizer with [CLS], [SEP] and [MASK] tokens. "
                 "Give another --tokenizer.source, or None to train one."
             )
-        self._cls, self._sep, self._mask = specials.cls, specials.sep, specials.mask
+        self._frame, self._mask = frame, mask
         self._ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), list(tokenizer.control_ids))
         self._corpus, self._objective, self._length = corpus, objective, length
-        budget = length - (3 if objective.nsp else 2)
+        budget = length - frame.overhead(2 if objective.nsp else 1)
         self.chunks = open_chunks(corpus, cache, budget, objective.short_share)
         if objective.nsp:
             _check_pairs_mean_something(self.chunks)
@@ -268,7 +271,8 @@ class MaskedExamples:
         slots = {"mlm": counts, "nsp": paired} if self._objective.nsp else {"mlm": counts}
         stage = "basic" if picks.stage is None else self._objective.stages[picks.stage]
         fill = functools.partial(self._fill, segments, counts, picks.key, stage)
-        return Draft(pieces + 2 + paired, fill, slots)
+        overhead = np.where(paired, self._frame.overhead(2), self._frame.overhead(1))
+        return Draft(pieces + overhead, fill, slots)
 
     def _fill(
         self,
@@ -280,13 +284,7 @@ class MaskedExamples:
     ) -> Sequences:
         starts, lengths, is_random = (column[chosen] for column in segments)
         counts, key, paired = counts[chosen], key[chosen], lengths[:, 1] > 0
-        position_L = np.arange(self._length)
-        middle_N1 = 1 + lengths[:, :1]
-        last_N1 = middle_N1 + lengths[:, 1:] + paired[:, None]
-        text_NL = (position_L > 0) & (position_L != middle_N1) & (position_L < last_N1)
-
-        tokens_NL = np.full(text_NL.shape, self._sep, np.int32)
-        tokens_NL[:, 0] = self._cls
+        tokens_NL, text_NL, second_NL, real_NL = self._frame.rows(lengths, self._length)
         tokens_NL[text_NL] = self._corpus.tokens(starts.ravel(), lengths.ravel())
         targets_NL = self._targets(text_NL, starts.ravel(), lengths.ravel(), counts, key, stage)
 
@@ -299,8 +297,7 @@ class MaskedExamples:
         if self._objective.nsp:
             pair = np.flatnonzero(paired)
             tables["nsp"] = Marks(pair, np.zeros_like(pair), {"label": is_random[pair]})
-        real_NL = position_L <= last_N1
-        return Sequences(tokens_NL[real_NL], (position_L > middle_N1)[real_NL], tables=tables)
+        return Sequences(tokens_NL[real_NL], second_NL[real_NL], tables=tables)
 
     def _targets(
         self,

@@ -23,6 +23,8 @@ from bertjax.models.layers import activate, dense, layer_norm
 from bertjax.tasks.task import Forward
 from bertjax.tokenizer.tokenizer import Tokenizer
 
+_BERT = ModelConfig()
+
 
 @dataclass(frozen=True)
 class Windows:
@@ -59,7 +61,14 @@ class CausalLM:
     predicted_share: ClassVar[float] = 1.0
     least_documents: ClassVar[int] = 0
 
-    def examples(self, corpus: Corpus, tokenizer: Tokenizer, length: int, cache: Path) -> Windows:
+    def examples(
+        self,
+        corpus: Corpus,
+        tokenizer: Tokenizer,
+        length: int,
+        cache: Path,
+        model: ModelConfig = _BERT,
+    ) -> Windows:
         return Windows(corpus, length, self.backwards)
 
     def heads(self, model: ModelConfig, backend: Backend) -> dict[str, nn.Module]:
@@ -139,9 +148,14 @@ class MaskedLM:
         return 2 if self.objective.nsp else 0
 
     def examples(
-        self, corpus: Corpus, tokenizer: Tokenizer, length: int, cache: Path
+        self,
+        corpus: Corpus,
+        tokenizer: Tokenizer,
+        length: int,
+        cache: Path,
+        model: ModelConfig = _BERT,
     ) -> MaskedExamples:
-        return MaskedExamples(corpus, tokenizer, self.objective, length, cache)
+        return MaskedExamples(corpus, tokenizer, self.objective, length, cache, model)
 
     def heads(self, model: ModelConfig, backend: Backend) -> dict[str, nn.Module]:
         names = HEADS if self.objective.nsp else ["mlm"]

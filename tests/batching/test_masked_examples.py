@@ -18,7 +18,10 @@ from tests.support import batches_of, numbered_documents, write_store
 
 CLS, SEP, MASK = 1, 2, 3
 TOKENIZER = SimpleNamespace(
-    specials=Specials(cls=CLS, sep=SEP, mask=MASK), vocab_size=900, control_ids={0, 1, 2, 3}
+    specials=Specials(cls=CLS, sep=SEP, mask=MASK),
+    separator=SEP,
+    vocab_size=900,
+    control_ids={0, 1, 2, 3},
 )
 
 

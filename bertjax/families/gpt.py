@@ -1,0 +1,56 @@
+"""The original GPT (Radford et al. 2018), as transformers stores it."""
+
+from bertjax.families.family import ACTIVATIONS, Family, HfClass, Key
+
+# GPT-2 shares these three.
+KEYS = (
+    Key("vocab_size", "vocab_size"),
+    Key("n_layer", "layers"),
+    Key("n_embd", "hidden"),
+    Key("n_head", "heads"),
+    Key("n_positions", "max_positions"),
+    Key("layer_norm_epsilon", "norm_epsilon", 1e-5),
+    Key("embd_pdrop", "dropout", 0.1),
+    Key("resid_pdrop", "dropout", 0.1),
+    Key("attn_pdrop", "attention_dropout", 0.1),
+)
+FIXED = {"direction": "left", "embedding_norm": False, "token_types": 0, "init": "normal"}
+LAYERS = {
+    "encoder/layer_N/attention/query": "h.N.attn.c_attn",
+    "encoder/layer_N/attention/key": "h.N.attn.c_attn",
+    "encoder/layer_N/attention/value": "h.N.attn.c_attn",
+    "encoder/layer_N/attention/output": "h.N.attn.c_proj",
+    "encoder/layer_N/attention_norm": "h.N.ln_1",
+    "encoder/layer_N/feed_forward/up": "h.N.mlp.c_fc",
+    "encoder/layer_N/feed_forward/down": "h.N.mlp.c_proj",
+    "encoder/layer_N/feed_forward_norm": "h.N.ln_2",
+}
+
+GPT = Family(
+    name="openai-gpt",
+    # In this family's config, "gelu" means the tanh form.
+    keys=(*KEYS, Key("afn", "activation", "gelu", ACTIVATIONS | {"gelu": "gelu-tanh"})),
+    fixed=FIXED | {"norm": "post", "feed_forward": None},
+    prefix="transformer",
+    tensors={
+        "encoder/embeddings/tokens": "tokens_embed",
+        "encoder/embeddings/positions": "positions_embed",
+        **LAYERS,
+    },
+    head_tensors={
+        "heads/classifier/dense": "score",
+        "heads/choice/dense": "multiple_choice_head.summary",
+    },
+    tied={"lm_head.weight": "tokens_embed.weight"},
+    conv1d=True,
+    classes=(
+        HfClass("OpenAIGPTLMHeadModel", "CausalLM"),
+        HfClass("OpenAIGPTForSequenceClassification", "SequenceClassification", ("classifier",)),
+        HfClass(
+            "OpenAIGPTDoubleHeadsModel",
+            "MultipleChoice",
+            ("choice",),
+            dropout_key="summary_first_dropout",
+        ),
+    ),
+)

@@ -1,0 +1,46 @@
+"""GPT-2 (Radford et al. 2019), as transformers stores it."""
+
+from bertjax.families import gpt
+from bertjax.families.family import ACTIVATIONS, Family, HfClass, Key
+
+GPT2 = Family(
+    name="gpt2",
+    keys=(
+        *gpt.KEYS,
+        Key("n_inner", "feed_forward", None),
+        Key("activation_function", "activation", "gelu_new", ACTIVATIONS),
+    ),
+    fixed=gpt.FIXED | {"norm": "pre", "scale_residual_init": True},
+    required={
+        "add_cross_attention": False,
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+    },
+    prefix="transformer",
+    tensors={
+        "encoder/embeddings/tokens": "wte",
+        "encoder/embeddings/positions": "wpe",
+        **gpt.LAYERS,
+        "encoder/final_norm": "ln_f",
+    },
+    head_tensors={
+        "heads/classifier/dense": "score",
+        "heads/choice/dense": "multiple_choice_head.summary",
+        "heads/tagger/dense": "classifier",
+        "heads/span/dense": "qa_outputs",
+    },
+    tied={"lm_head.weight": "wte.weight"},
+    conv1d=True,
+    classes=(
+        HfClass("GPT2LMHeadModel", "CausalLM"),
+        HfClass("GPT2ForSequenceClassification", "SequenceClassification", ("classifier",)),
+        HfClass("GPT2ForTokenClassification", "TokenClassification", ("tagger",)),
+        HfClass("GPT2ForQuestionAnswering", "QuestionAnswering", ("span",)),
+        HfClass(
+            "GPT2DoubleHeadsModel",
+            "MultipleChoice",
+            ("choice",),
+            dropout_key="summary_first_dropout",
+        ),
+    ),
+)
