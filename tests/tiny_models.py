@@ -9,7 +9,8 @@ import numpy as np
 from bertjax.config import FinetuneConfig, ModelConfig, TaskSpec
 from bertjax.config.fields import from_dict
 from bertjax.tasks.kinds import make_task
-from bertjax.tasks.labelled import MARKERS, Setting
+from bertjax.tasks.labelled import Setting
+from bertjax.tokenizer.frame import MARKERS
 from bertjax.tokenizer.tokenizer import with_control_tokens
 
 COLOURS = ["red", "green", "blue"]

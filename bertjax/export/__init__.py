@@ -24,10 +24,10 @@ from bertjax.export.card import by_hand, import_origin, model_card, run_origin
 from bertjax.io import files
 from bertjax.io.models import Location, locate, model_files
 from bertjax.sharding.mesh import make_mesh
-from bertjax.tasks.labelled import frame_for
 from bertjax.tasks.task import Params
 from bertjax.terminal import show_log
 from bertjax.tokenizer.exporting import export_tokenizer
+from bertjax.tokenizer.frame import task_frame
 from bertjax.tokenizer.loading import find_tokenizer
 from bertjax.tokenizer.tokenizer import Tokenizer
 from bertjax.training.log import read_entries
@@ -166,7 +166,7 @@ def run(config: ExportConfig) -> dict[str, Any]:
     card = model_card(architecture, model, spec, tokenizer, parameters, source.origin, config.push)
 
     with export_folder(folder, config.overwrite) as draft:
-        frame = frame_for(model, tokenizer, spec.markers if spec else ())
+        frame = task_frame(model, tokenizer, spec.markers if spec else ())
         export_tokenizer(tokenizer, model, draft, spec, frame.before + frame.between + frame.after)
         settings = hf_export.hf_config(architecture, model, tokenizer, spec)
         _write_json(draft / "config.json", settings)

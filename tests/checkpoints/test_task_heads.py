@@ -27,8 +27,8 @@ from bertjax.config import (
     TokenizerConfig,
 )
 from bertjax.config.fields import from_dict
-from bertjax.tasks.labelled import MARKERS
 from bertjax.tokenizer.exporting import export_tokenizer
+from bertjax.tokenizer.frame import MARKERS
 from bertjax.tokenizer.tokenizer import with_control_tokens
 from bertjax.tokenizer.training import train_tokenizer
 from tests import oracle
