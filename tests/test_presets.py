@@ -77,7 +77,7 @@ def test_a_file_extends_a_preset(tmp_path, encoding):
         ('steps = "ten"', "steps must be a whole number"),
         ("steps = true", "steps must be a whole number"),
         ("model = 3", "model must be a table"),
-        ('[optimizer]\nkind = "adam"', "Did you mean adamw"),
+        ('[optimizer]\nkind = "adam"', "cannot be 'adam'. Choose from: .*adamw"),
         ("[model]\ndropout = 1.0", "model.dropout is 1.0, but must be at least 0 and below 1"),
         ("[optimizer]\nlearning_rate = nan", "optimizer.learning_rate is nan"),
         ("[model]\nheads = 5", "must divide"),

@@ -1,95 +1,168 @@
-"""Command-line flags for the fields of a config."""
+"""Turns the fields of a config into command-line flags, and flags back into a config."""
 
+import contextlib
 import dataclasses
+import itertools
 import re
+import shlex
 import typing
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from bertjax.config.fields import flatten, given_settings, with_given
+from bertjax.config.fields import convert, field_texts, given_settings, with_given, with_values
 from bertjax.errors import UserError, suggestion
 
 T = TypeVar("T")
-Results = Iterator[tuple[dict[str, Any], str]]
+Results = Iterator[tuple[Mapping[str, Any], str]]
 """What a command yields: each result as a JSON object, and as text."""
+Words = dict[str, list[str]]
+"""A command line: each flag's values, by the field's dotted name. "" has those before any flag."""
 
-TEXT_FLAGS = ("--text", "--prompt", "--pair", "--question")
+SWITCHES = ("--help", "-h", "--help-all", "--json")
+"""The flags that every command has. They are no fields, and take no value."""
+# The word after one of these is its value, even if that word is "None" or looks like a flag.
+_FREE_TEXT = ("text", "prompt", "pair", "question")
+# The fields whose values a shell should complete as files or folders.
+_PATHS = re.compile(
+    r"config|model|init|out|input|(eval_)?data|train|dev|table|folder|dump|glue|states|submission"
+    r"|peer_python|tokenizer\.source|head\.partner|corpus\.\w+_lexicon"
+)
 
 
-def parse(command: str, default: T, flags: list[str], description: str | None = None) -> T:
-    import tyro
+class Flag(NamedTuple):
+    """One setting, as help, completion and the manual's reference show it."""
 
-    # These go past the parser, which would take the text "None" for no text.
-    texts = {}
-    for name in TEXT_FLAGS:
-        if hasattr(default, field_name(name)):
-            texts[field_name(name)], flags = take(name, flags)
-    parsed: Any = tyro.cli(
-        type(default),
-        prog=f"bertjax {command}",
-        description=f"{description or type(default).__doc__} --json prints results as JSON.",
-        default=default,
-        args=_spelt_out(default, flags),
-        config=(tyro.conf.FlagConversionOff,),
-    )
+    field: str
+    """The dotted name in Python and TOML, such as optimizer.learning_rate."""
+    hint: Any
+    """The field's type annotation."""
+    default: str
+    """The default as it would be typed in a shell, or "" if it is empty."""
+    text: str
+    """The field's docstring, on one line."""
+    group_text: str = ""
+    """For a dotted flag, the docstring of its group's class."""
+
+    @property
+    def name(self) -> str:
+        return _flag_name(self.field)
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """The values that the flag accepts, if there is a fixed set."""
+        kind = _value_type(self.hint)
+        return ("True", "False") if kind is bool else tuple(map(str, typing.get_args(kind)))
+
+    @property
+    def takes_several(self) -> bool:
+        return tuple in map(typing.get_origin, (self.hint, *typing.get_args(self.hint)))
+
+    @property
+    def is_switch(self) -> bool:
+        """Whether the flag alone means True."""
+        return _value_type(self.hint) is bool
+
+    @property
+    def is_path(self) -> bool:
+        return bool(_PATHS.fullmatch(self.field))
+
+    @property
+    def type(self) -> str:
+        """What follows the flag: INT, PATH ..., {dev,test}, or [BOOL] for a switch."""
+        text = "PATH" if self.is_path else "TEXT"
+        words = {bool: "[BOOL]", int: "INT", float: "FLOAT", str: text}
+        one = words.get(_value_type(self.hint)) or f"{{{','.join(self.choices)}}}"
+        return one + " ..." * self.takes_several
+
+
+def flags_of(config: Any, prefix: str = "") -> list[Flag]:
+    """Returns a flag for each field of a config, with the config's values as the defaults."""
+    kind, own, nested = type(config), [], []
+    hints, texts = typing.get_type_hints(kind), field_texts(kind)
+    group_text = " ".join(kind.__doc__.split()) if prefix else ""
+    for name in (field.name for field in dataclasses.fields(config)):
+        if dataclasses.is_dataclass(value := getattr(config, name)):
+            nested += flags_of(value, f"{prefix}{name}.")
+        else:
+            values = value if isinstance(value, tuple) else [value] * (value != "")
+            default = shlex.join(map(str, values))
+            own.append(Flag(prefix + name, hints[name], default, texts.get(name, ""), group_text))
+    return own + nested
+
+
+def split_words(arguments: Iterable[str]) -> tuple[Words, set[str]]:
+    """Returns the values of each flag, and which of SWITCHES are among the arguments."""
+    words: Words = {}
+    name, switches, rest = "", set(), iter(arguments)
+    for word in rest:
+        if word in SWITCHES:
+            switches.add(word)
+        elif word.startswith("--") and word != "--":
+            flag, equals, value = word.partition("=")
+            if (name := flag.removeprefix("--").replace("-", "_")) in words:
+                several = "For several, use --input FILE."
+                remedy = several if name in _FREE_TEXT else "Give it once, with all its values."
+                raise UserError(f"{flag} is given twice. {remedy}")
+            words[name] = [value] if equals else list(itertools.islice(rest, name in _FREE_TEXT))
+        else:
+            words.setdefault(name, []).append(word)
+    return words, switches
+
+
+def with_flags(default: T, words: Words) -> T:
+    """Returns the config with the flags' values, and a note of which settings were given."""
+    flags = {flag.field: flag for flag in flags_of(default)}
+    if "" in words:
+        raise UserError(f"{words[''][0]} follows no flag. Give each value after its flag.")
+    for name in words:
+        if name not in flags:
+            raise UserError(f"There is no flag {_flag_name(name)}. {_advice(name, list(flags))}")
+    config = with_values(default, {name: value_of(flags[name], words[name]) for name in words})
     preset, given = given_settings(default)
-    given |= {field_name(flag) for flag in flags if flag.startswith("--")}
-    return with_given(dataclasses.replace(parsed, **texts), preset, given)
+    return with_given(config, preset, given | words.keys())
 
 
-def bind_text(flags: list[str]) -> list[str]:
-    """Joins each of TEXT_FLAGS to its value, which is text even if it looks like a flag."""
-    bound, rest = [], iter(flags)
-    for flag in rest:
-        value = next(rest, None) if flag in TEXT_FLAGS else None
-        bound.append(flag if value is None else f"{flag}={value}")
-    for name in TEXT_FLAGS:
-        if sum(flag.startswith(f"{name}=") for flag in bound) > 1:
-            raise UserError(f"{name} is given twice. For several, use --input FILE.")
-    return bound
+def value_of(flag: Flag, words: list[str]) -> Any:
+    """Converts the words that follow a flag to the field's type."""
+    if flag.is_switch and not words:
+        return True
+    if not flag.takes_several and not words:
+        raise UserError(f"{flag.name} has no value. Give it as {flag.name} {flag.type}.")
+    if not flag.takes_several and len(words) > 1:
+        if flag.field == "input":
+            raise UserError("--input takes one file. Join the files, or run once for each.")
+        raise UserError(
+            f"{flag.name} takes one value, but was given {shlex.join(words)}. Put quotation marks "
+            "round a value with spaces."
+        )
+    if flag.field in _FREE_TEXT:
+        return words[0]
+    values = [_typed(word, _value_type(flag.hint)) for word in words]
+    return convert(flag.hint, values[0] if len(values) == 1 else values, flag.name)
 
 
-def field_name(flag: str) -> str:
-    return flag.removeprefix("--").partition("=")[0].replace("-", "_")
+def _typed(word: str, kind: Any) -> Any:
+    """A word that is not of the type stays text, which `convert` then refuses by name."""
+    if kind is bool:
+        return {"true": True, "false": False, "none": None}.get(word.lower(), word)
+    for number in {int: (int, float), float: (float,)}.get(kind, ()):
+        with contextlib.suppress(ValueError):
+            return number(word)
+    return word
 
 
-def take(name: str, flags: list[str]) -> tuple[str | None, list[str]]:
-    """The value of one flag, and the other flags."""
-    for at, flag in enumerate(flags):
-        if flag.startswith(f"{name}="):
-            return flag.partition("=")[2], flags[:at] + flags[at + 1 :]
-        if flag == name and at + 1 < len(flags):
-            return flags[at + 1], flags[:at] + flags[at + 2 :]
-    return None, flags
+def _value_type(hint: Any) -> Any:
+    """The type of one value: int for `int | None`, and for `tuple[int, ...]`."""
+    is_plain = typing.get_origin(hint) in (None, Literal)
+    return hint if is_plain else _value_type(typing.get_args(hint)[0])
 
 
-def _spelt_out(default: Any, flags: list[str]) -> list[str]:
-    """Checks each name, and gives a switch its value: --deterministic is --deterministic True."""
-    fields, spelt = flatten(default), []
-    for at, flag in enumerate(flags):
-        previous = flags[at - 1] if at else ""
-        if not flag.startswith("--") or flag == "--help":
-            if at > 1 and flags[at - 2] == "--input" and not flag.startswith("-"):
-                raise UserError("--input takes one file. Join the files, or run once for each.")
-            is_value = previous.startswith("--") and _is_switch(default, field_name(previous))
-            spelt.append(flag.capitalize() if is_value else flag)
-            continue
-        name = field_name(flag)
-        if name not in fields:
-            given = flag.partition("=")[0]
-            raise UserError(f"There is no flag {given}. {_advice(name, list(fields))}")
-        if any(other.startswith("--") and field_name(other) == name for other in flags[:at]):
-            raise UserError(f"{flag} is given twice. Give it once, with all its values.")
-        bare = "=" not in flag and (at + 1 == len(flags) or flags[at + 1].startswith("--"))
-        spelt += [flag, "True"] if bare and _is_switch(default, name) else [flag]
-    return spelt
+def _flag_name(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
 
 
 def _advice(name: str, fields: list[str]) -> str:
     """The right name may be in a group, in another group, or have its words in another order."""
-
-    def flag(field: str) -> str:
-        return f"--{field.replace('_', '-')}"
 
     def words(field: str) -> set[str]:
         return {word.removesuffix("s") for word in re.split("[._]", field)}
@@ -98,12 +171,10 @@ def _advice(name: str, fields: list[str]) -> str:
     meant = [field for field in fields if words(field) == words(name)]
     meant = meant or [field for field in fields if field.rpartition(".")[2] == last]
     if meant:
-        return f"Did you mean {' or '.join(map(flag, meant))}?"
-    return suggestion(flag(name), map(flag, fields))
+        return f"Did you mean {' or '.join(map(_flag_name, meant))}?"
+    return suggestion(_flag_name(name), map(_flag_name, fields))
 
 
-def _is_switch(config: Any, name: str) -> bool:
-    *groups, field = name.split(".")
-    for group in groups:
-        config = getattr(config, group)
-    return typing.get_type_hints(type(config)).get(field) in (bool, bool | None)
+def parse(command: str, default: T, config: Any, description: str | None = None) -> T:
+    """For the commands that do not yet take their config."""
+    return config

@@ -1,14 +1,14 @@
-"""Picks the command, and turns errors into messages and exit statuses."""
+"""Runs a command line, and turns errors into messages and exit statuses."""
 
 import io
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from bertjax import __version__
-from bertjax.cli import inference, tools, training
-from bertjax.cli.flags import Results, bind_text
-from bertjax.cli.training import evaluate, finetune, predict
+from bertjax.cli.commands import COMMANDS, describe, parse_command
+from bertjax.cli.flags import split_words
+from bertjax.cli.help import command_help, completion_script, overview
 from bertjax.errors import (
     HOST_LOST,
     DivergedError,
@@ -16,34 +16,13 @@ from bertjax.errors import (
     Stopped,
     UserError,
     disk_fault,
-    suggestion,
 )
 from bertjax.io import files
 from bertjax.terminal import console, discard, show_log
 
-# Each parses its flags before it imports its work, so that --help is quick.
-COMMANDS: dict[str, Callable[[list[str], bool], Results]] = {
-    "check": tools.check,
-    "pretrain": training.pretrain,
-    "finetune": finetune,
-    "evaluate": evaluate,
-    "predict": predict,
-    "generate": inference.generate,
-    "fill-mask": inference.fill_mask,
-    "score": inference.score,
-    "embed": inference.embed,
-    "tokenize": inference.tokenize,
-    "export": inference.export,
-    "prepare": training.prepare,
-    "train-tokenizer": training.train_tokenizer,
-    "reproduce": tools.reproduce,
-    "probe": tools.probe,
-    "plan": tools.plan,
-    "bench": training.bench,
-}
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the arguments, or else the process's own, and returns the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For a terminal that lacks Unicode.
     try:
@@ -72,19 +51,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: list[str]) -> None:
-    name, *flags = arguments or ["--help"]
+    name, *rest = arguments or ["--help"]
+    words, switches = split_words(rest)
     if name == "--version":
         print(__version__)
-    elif name in ("--help", "-h"):
-        lines = [f"  {key:17}{command.__doc__}" for key, command in COMMANDS.items()]
-        print("usage: bertjax COMMAND [--help] [--json] ...\n", *lines, sep="\n")
-    elif name not in COMMANDS:
-        raise UserError(f"There is no command {name}. {suggestion(name, COMMANDS)}")
+    elif name == "--completion":
+        print(completion_script(" ".join(rest)))
+    elif name in ("--help", "-h", "--help-all"):
+        print(overview())
+    elif switches - {"--json"}:
+        print(command_help(describe(name, words), "--help-all" in switches))
     else:
         show_log()
-        flags = bind_text(flags)
-        as_json = "--json" in flags
-        for result, text in COMMANDS[name]([flag for flag in flags if flag != "--json"], as_json):
+        config, as_json = parse_command(arguments), "--json" in switches
+        for result, text in COMMANDS[name].run(config, as_json):
             if not console.quiet:  # Of several hosts, only the first prints.
                 print(files.to_json(result) if as_json else text, flush=True)
 

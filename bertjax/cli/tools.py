@@ -1,42 +1,39 @@
-"""The command that checks a machine."""
+"""The commands that measure: check, bench, reproduce, plan and probe."""
 
 import contextlib
 import io
 import shutil
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
-from bertjax.cli.flags import Results, parse
+from bertjax.cli import reports
+from bertjax.cli.flags import Results
 from bertjax.cli.inference import printable
-from bertjax.cli.training import with_preset
-from bertjax.config import CheckConfig, PretrainConfig, ReproduceConfig
-from bertjax.config.commands import ProbeConfig
+from bertjax.config import BenchConfig, CheckConfig, PretrainConfig, ProbeConfig, ReproduceConfig
 from bertjax.config.fields import fields_of
 from bertjax.config.pretraining import PlanConfig
 from bertjax.errors import Stopped, UserError
 from bertjax.terminal import console, table
 
 
-def check(flags: list[str], as_json: bool) -> Results:
+def check(config: CheckConfig, as_json: bool) -> Results:
     """Check that this machine trains, resumes and decodes correctly."""
-    config = parse("check", CheckConfig(), flags, check.__doc__)
-
     from bertjax.check.running import rows
 
     names: dict[str, list[str]] = {"passed": [], "skipped": [], "failed": []}
     with _sigterm_unwinds(), contextlib.closing(rows(config)) as results:
         for row in results:
             names[row["status"]].append(row["name"])
-            yield row, _text(row)
+            yield row, _check_line(row)
     summary = ", ".join(f"{len(each)} {status}" for status, each in names.items())
     if names["failed"]:
         raise UserError(f"{summary}: {', '.join(names['failed'])}. Each one's row has its remedy.")
     console.print(f"{summary}.")
 
 
-def _text(row: dict[str, Any]) -> str:
+def _check_line(row: Mapping[str, Any]) -> str:
     status = "FAILED" if row["status"] == "failed" else row["status"]
     remedy = f"\n{'':9}Remedy: {row['remedy']}" if row["remedy"] else ""
     return f"{status:9}{row['name']}: {row['reason']}{remedy}"
@@ -56,21 +53,22 @@ def _sigterm_unwinds() -> Iterator[None]:
         yield
 
 
-# MERGED: The command that reproduces the papers' tables.
+def bench(config: BenchConfig, as_json: bool) -> Results:
+    """Time training, decoding and encoding, beside transformers if it is installed."""
+    from bertjax.bench import run as entry_point
+
+    for result in entry_point.run(config):
+        yield result, reports.benchmarked(result)
 
 
-def reproduce(flags: list[str], as_json: bool) -> Results:
-    """Run a paper's table, and set our values beside its own. With no table, list them all."""
-    if flags and not flags[0].startswith("-"):
-        flags = ["--table", *flags]
-    config = parse("reproduce TABLE", ReproduceConfig(), flags, reproduce.__doc__)
-
+def reproduce(config: ReproduceConfig, as_json: bool) -> Results:
+    """Reproduce a table of a paper, and compare the results with the published ones."""
     from bertjax import reproduce as entry_point
     from bertjax.reproduce.report import HEADER, footing, heading, lines_of
 
     if not config.table:
         listed = entry_point.tables(config)
-        yield {"rows": listed}, _listing(listed)
+        yield {"rows": listed}, _table_list(listed)
         return
     report = entry_point.run(config)
     lines, reasons = lines_of(report)
@@ -83,7 +81,7 @@ def reproduce(flags: list[str], as_json: bool) -> Results:
         raise UserError(f"{len(failed)} of the cells failed. The first: {failed[0]['reason']}")
 
 
-def _listing(listed: list[dict[str, Any]]) -> str:
+def _table_list(listed: Sequence[Mapping[str, Any]]) -> str:
     from bertjax.reproduce.jobs import RATES, duration
 
     lines = [
@@ -119,12 +117,8 @@ def _grid(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-# MERGED: The command that compiles for TPUs or GPUs.
-
-
-def plan(flags: list[str], as_json: bool) -> Results:
-    """Compile a pretraining step for TPUs or GPUs, with none at hand, and say whether it fits."""
-    _, config = with_preset("plan", PlanConfig, flags, plan.__doc__)
+def plan(config: PlanConfig, as_json: bool) -> Results:
+    """Say whether a pretraining run fits given TPUs or GPUs, without access to them."""
     if not config.topology:
         raise UserError("plan needs --topology: a TPU slice such as v5e-256, or GPUs, as h100-8.")
 
@@ -135,7 +129,8 @@ def plan(flags: list[str], as_json: bool) -> Results:
     yield result, planned(result)
 
 
-def planned(result: dict[str, Any]) -> str:
+def planned(result: Mapping[str, Any]) -> str:
+    """Returns the report of `bertjax plan` as text."""
     mesh = ",".join(f"{axis}={size}" for axis, size in result["mesh"].items())
     where = f"{result['slices']} x " * (result["slices"] > 1) + result["topology"]
     estimate = result["estimate"]
@@ -145,7 +140,7 @@ def planned(result: dict[str, Any]) -> str:
         f"{result['device']}, mesh {mesh}. Compiled, not run.",
         f"{result['parameters']:,} parameters. With the optimizer's moments, they take "
         f"{_size(result['state_bytes'])} of each chip.",
-        *(line for phase in result["phases"] for line in _phase(phase, result["limit_bytes"])),
+        *(line for phase in result["phases"] for line in _phase_rows(phase, result["limit_bytes"])),
         "",
         f"Estimate, not a measurement: {soonest} to {latest}, for {estimate['flops']:.2g} FLOPs at "
         f"an assumed MFU of {high:.0%} to {low:.0%}.",
@@ -154,7 +149,7 @@ def planned(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _phase(phase: dict[str, Any], limit: int) -> list[str]:
+def _phase_rows(phase: Mapping[str, Any], limit: int) -> list[str]:
     peak = f"{_size(phase['peak_bytes'])} of" if phase["peak_bytes"] else "more than"
     rows = {
         "memory for each chip": f"{peak} {_size(limit)}",
@@ -192,23 +187,18 @@ def _duration(seconds: float) -> str:
     return f"{seconds / size:,.1f} {unit}"
 
 
-# MERGED: The command that probes a frozen model.
-
-HEAD = ["", "targets", "F1, layer 0", "F1", "expected layer", "95% interval", "centre of gravity"]
-
-
-def probe(flags: list[str], as_json: bool) -> Results:
+def probe(config: ProbeConfig, as_json: bool) -> Results:
     """Find which layers of a frozen model hold tags, entities, syntax or relations."""
-    config = parse("probe", ProbeConfig(), flags)
-
     from bertjax import probe as entry_point
 
     result = entry_point.run(config)
-    lines = [result["model"], *table([HEAD, *map(_cells, result["rows"])])]
+    header = ["", "targets", "F1, layer 0", "F1"]
+    header += ["expected layer", "95% interval", "centre of gravity"]
+    lines = [result["model"], *table([header, *map(_probe_cells, result["rows"])])]
     yield result, printable("\n".join([*lines, f"  wrote {result['plot']}"]))
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
+def _probe_cells(row: Mapping[str, Any]) -> list[str]:
     layer, low, high = (row[f"expected_layer{end}"] for end in ("", "_low", "_high"))
     return [
         row["task"],

@@ -1,8 +1,14 @@
-"""Any config from a table, held to its types, and back as a flat table."""
+"""Works on the fields of any config: reads them from a dict, checks their types and ranges,
+flattens them to dotted names, and remembers which of them the user gave."""
 
+import ast
 import dataclasses
+import functools
+import inspect
+import itertools
 import math
 import numbers
+import textwrap
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -18,7 +24,7 @@ T = TypeVar("T")
 def from_dict(
     kind: type[T], table: Mapping[str, Any], prefix: str = "", root: type | None = None
 ) -> T:
-    """Checks names and types. A field that the table lacks keeps its default."""
+    """Builds a config from a dict, checking names and types. Missing fields keep their default."""
     hints = typing.get_type_hints(kind)
     for name in table:
         if name not in hints:
@@ -28,14 +34,14 @@ def from_dict(
             raise UserError(f"There is no setting {prefix}{name}. {advice}")
     return kind(
         **{
-            name: _convert(hints[name], value, prefix + name, root or kind)
+            name: convert(hints[name], value, prefix + name, root or kind)
             for name, value in table.items()
         }
     )
 
 
 def from_record(kind: type[T], table: Any, source: object, prefix: str = "") -> T:
-    """Reads a dataclass from an upgraded record, which messages name as `source`."""
+    """Builds a config from a stored, upgraded record. Errors name the record as `source`."""
     if not isinstance(table, Mapping):
         raise DamagedError(f"{source} is damaged: settings are missing. Restore it from a copy.")
     try:
@@ -49,7 +55,7 @@ def from_record(kind: type[T], table: Any, source: object, prefix: str = "") -> 
 
 
 def with_added(kind: type, table: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored table, with the value that it means by each field that was added after it."""
+    """Fills in the fields that were added after a record was stored, with the values it implies."""
     filled = added_fields(kind) | dict(table)
     for name, hint in typing.get_type_hints(kind).items():
         group = filled.get(name, {})
@@ -60,7 +66,7 @@ def with_added(kind: type, table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def checked(config: T) -> T:
-    """A config from a program, held to its types: a lone text becomes a tuple where one is due."""
+    """Checks the types of a config made in Python. A lone value becomes a tuple of one."""
     changes = {}
     for name, hint in typing.get_type_hints(type(config)).items():
         if dataclasses.is_dataclass(value := getattr(config, name)):
@@ -68,7 +74,7 @@ def checked(config: T) -> T:
                 raise UserError(f"{name} must be {hint.__name__}, not {type(value).__name__}.")
             changes[name] = checked(value)
         elif value != "None":  # Only on a command line or in TOML does this stand for no value.
-            changes[name] = _convert(hint, value, name, type(config))
+            changes[name] = convert(hint, value, name, type(config))
     return with_values(config, changes)
 
 
@@ -82,17 +88,19 @@ def _dotted_names(kind: type) -> list[str]:
     ]
 
 
-def _convert(hint: Any, value: Any, name: str, root: type) -> Any:
+def convert(hint: Any, value: Any, name: str, root: type | None = None) -> Any:
+    """Returns the value as the annotated type, or raises an error that names the setting."""
     origin, options = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         # TOML has no null, so it is spelt as on the command line.
-        return None if value is None or value == "None" else _convert(options[0], value, name, root)
+        return None if value is None or value == "None" else convert(options[0], value, name, root)
     if origin is tuple:
         values = value if isinstance(value, list | tuple | range) else [value]
-        return tuple(_convert(options[0], item, name, root) for item in values)
+        return tuple(convert(options[0], item, name, root) for item in values)
     if origin is Literal:
         if value not in options:
-            raise UserError(f"{name} cannot be {value!r}. {suggestion(str(value), options)}")
+            choices = ", ".join(map(str, options))
+            raise UserError(f"{name} cannot be {value!r}. Choose from: {choices}.")
         return value
     if dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
         return from_dict(typing.cast(type, hint), value, f"{name}.", root)
@@ -102,19 +110,43 @@ def _convert(hint: Any, value: Any, name: str, root: type) -> Any:
         return hint(value)
     if hint is int and type(value) is float and value.is_integer():
         return int(value)
+    if hint is str and _is_table(value):
+        raise UserError(
+            f"{name} must be a path. Give a table in memory to run itself, as in "
+            f"run(config, {name}=table)."
+        )
     if type(value) is not hint:
         words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-        raise UserError(f"{name} must be {words.get(hint, 'a table')}, not {value!r}.")
+        raise UserError(f"{name} must be {words.get(hint, 'a table')}, not {value!r:.80}.")
     return value
 
 
+def _is_table(value: Any) -> bool:
+    rows = isinstance(value, list) and value and isinstance(value[0], Mapping)
+    return bool(rows) or hasattr(value, "columns")
+
+
+@functools.cache
+def field_texts(kind: type) -> dict[str, str]:
+    """Returns the docstring under each field of a class and its bases, on one line."""
+    texts: dict[str, str] = {}
+    for base in reversed(kind.__mro__):
+        if base.__module__ != "builtins":
+            [definition] = ast.parse(textwrap.dedent(inspect.getsource(base))).body
+            for pair in itertools.pairwise(typing.cast(ast.ClassDef, definition).body):
+                match pair:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        texts[name] = " ".join(text.split())
+    return texts
+
+
 def fields_of(kind: type, config: Any) -> dict[str, Any]:
-    """The part of a config that a smaller dataclass describes."""
+    """Returns the config's values for the fields of `kind`, which is usually one of its bases."""
     return {field.name: getattr(config, field.name) for field in dataclasses.fields(kind)}
 
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
-    """Every field of a config by its dotted name."""
+    """Returns every value of a config, by its dotted name."""
     flat: dict[str, Any] = {}
     for field in dataclasses.fields(config):
         name, value = prefix + field.name, getattr(config, field.name)
@@ -123,7 +155,7 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def with_values(config: T, values: Mapping[str, Any]) -> T:
-    """A config with other values for some dotted names, and the same note from `with_given`."""
+    """Returns a copy with new values for some dotted names. It keeps the note of `with_given`."""
     changes = {name: value for name, value in values.items() if "." not in name}
     for group in {name.partition(".")[0] for name in values if "." in name}:
         inner = {k.partition(".")[2]: x for k, x in values.items() if k.startswith(f"{group}.")}
@@ -161,14 +193,11 @@ def with_given(config: T, preset: str, names: Iterable[str]) -> T:
 
 
 def given_settings(config: Any) -> Given:
-    """The note from `with_given`. Without one, every value but a default counts as given."""
+    """Returns the note of `with_given`. Without one, each value but a default counts as given."""
     if hasattr(config, "_given"):
         return config._given
     defaults = flatten(type(config)())
     return Given("", frozenset(name for name, x in flatten(config).items() if x != defaults[name]))
-
-
-# MERGED: What a config checks and mends as it is made.
 
 
 def within(
@@ -189,7 +218,7 @@ def within(
 
 
 def as_tuples(config: object, names: str) -> None:
-    """A lone text or path stands for a tuple of one, not for its letters."""
+    """Wraps a lone string or path in a tuple, so that it is not read letter by letter."""
     for name in names.split():
         if isinstance(value := getattr(config, name), str | Path):
             object.__setattr__(config, name, (str(value),))

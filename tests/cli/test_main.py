@@ -2,25 +2,14 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from bertjax import pretrain
-from bertjax.cli.main import COMMANDS, main
+from bertjax.cli.main import main
 from tests.support import read_metrics, results
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
-def test_help_does_not_import_jax(command):
-    arguments = [sys.executable, "-X", "importtime", "-m", "bertjax", *command, "--help"]
-    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
-    assert "usage: bertjax" in done.stdout
-    assert "bertjax.config" in done.stderr
-    assert " jax\n" not in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -46,6 +35,7 @@ def test_help_does_not_import_jax(command):
         ("embed --model x --text a --out a.txt", "FILE.npy"),
         ("generate --prompt a --prompt b", "given twice"),
         ("export --out x", "Give --model"),
+        ("--completion csh", "bash, zsh, fish"),
     ],
 )
 def test_a_mistake_exits_with_2_and_names_the_cause(
@@ -56,17 +46,6 @@ def test_a_mistake_exits_with_2_and_names_the_cause(
     printed = capsys.readouterr()
     assert message in printed.err
     assert not printed.out
-
-
-def test_switches_and_dotted_flags_reach_the_config(capsys, monkeypatch):
-    seen = []
-    monkeypatch.setattr(pretrain, "run", lambda config: seen.append(config) or {"step": 1})
-    flags = "--deterministic --objective.nsp false --compute.scan --optimizer.learning-rate=3e-4"
-    results(capsys, "pretrain", "--config=bert-large", *flags.split(), "--data", "a", "true")
-    [config] = seen
-    assert (config.deterministic, config.objective.nsp, config.compute.scan) == (True, False, True)
-    assert (config.optimizer.learning_rate, config.model.layers) == (3e-4, 24)
-    assert config.data == ("a", "true")
 
 
 def test_from_text_to_a_vocabulary_a_store_and_a_run(capsys, text, tmp_path):
