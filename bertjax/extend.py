@@ -1,10 +1,10 @@
-"""The parts that a task of your own is made of. docs/own-task.md shows how."""
+"""The types for writing a task of your own, as docs/own-task.md shows."""
 
-from bertjax.batching.examples import Marked
 from bertjax.labelled.items import Item
 from bertjax.tasks.labelled import Encoded, Head, LabelledTask, Setting
 from bertjax.tasks.pretraining import CausalLM, MaskedLM
 from bertjax.tasks.task import Forward
+from bertjax.tokenizer.frame import Marked
 
 __all__ = [
     "CausalLM",

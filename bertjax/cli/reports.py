@@ -1,13 +1,35 @@
-"""Results, as text for a person."""
+"""Formats the commands' results for the terminal."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from bertjax.config import PretrainConfig
 from bertjax.terminal import table
 
+Result = Mapping[str, Any]
 
-def pretrained(result: dict[str, Any], config: PretrainConfig) -> str:
+_LARGEST_MATRIX = 12
+_LONGEST_TABLE = 40
+# Each is printed if its key has a value.
+_ZERO_SHOT_NOTES = {
+    "denominator": "perplexity is per {denominator}; {tokens:,} tokens and {words:,} words count",
+    "bytes": "bits are over {bytes:,} bytes or {characters:,} characters",
+    "unscored_tokens": "{unscored_tokens:,} more tokens have nothing before them, and no score",
+    "variant": "variant: {variant}",
+    "detokenizer": "detokenizer: {detokenizer}",
+    "length": "context length: {length:,} tokens",
+    "stride": "stride: {stride:,} tokens",
+    "examples": "example pairs in each prompt: {examples}",
+    "confident": "most confident answers: {confident:,}",
+    "cut": "cut to fit the context: {cut:,}",
+    "unfinished": "stopped at {max_new_tokens:,} new tokens: {unfinished:,}",
+    "signature": "sacreBLEU: {signature}",
+}
+
+
+def pretrained(result: Result, config: PretrainConfig) -> str:
+    """Formats the last step's losses, each beside its baseline."""
     lines = [f"{config.out}: step {result['step']:,} of {config.steps:,}"]
     if "loss" in result:
         lines.append(f"  training loss            {result['loss']:.3f}")
@@ -23,7 +45,9 @@ def pretrained(result: dict[str, Any], config: PretrainConfig) -> str:
     return "\n".join(lines)
 
 
-def benchmarked(result: dict[str, Any]) -> str:
+def benchmarked(result: Result) -> str:
+    """Formats one workload's speeds, with a row for bertjax and for each peer."""
+
     def mebibytes(count: int | None) -> float | None:
         return count and count / 2**20
 
@@ -49,64 +73,53 @@ def benchmarked(result: dict[str, Any]) -> str:
     return "\n".join([title, *kernels, *table([["", *columns], *body])])
 
 
-# MERGED: Scores and predictions, as text for a person.
-
-Result = dict[str, Any]
-
-LARGEST_MATRIX = 12
-LONGEST_TABLE = 40
-# Each is printed if its key has a value.
-_ZERO_SHOT_NOTES = {
-    "denominator": "perplexity is per {denominator}; {tokens:,} tokens and {words:,} words count",
-    "bytes": "bits are over {bytes:,} bytes or {characters:,} characters",
-    "unscored_tokens": "{unscored_tokens:,} more tokens have nothing before them, and no score",
-    "variant": "variant: {variant}",
-    "detokenizer": "detokenizer: {detokenizer}",
-    "length": "context length: {length:,} tokens",
-    "stride": "stride: {stride:,} tokens",
-    "examples": "example pairs in each prompt: {examples}",
-    "confident": "most confident answers: {confident:,}",
-    "cut": "cut to fit the context: {cut:,}",
-    "unfinished": "stopped at {max_new_tokens:,} new tokens: {unfinished:,}",
-    "signature": "sacreBLEU: {signature}",
-}
-
-
 def finetuned(result: Result) -> str:
+    """Formats any sweep, the chosen step, and its report for each dev set."""
     lines = _sweep(result) if "sweep" in result else []
     lines.append(
         "{out}: step {step:,} is the best by {metric}, of {last_step:,} trained".format(**result)
     )
-    return "\n".join([*lines, *map(report, [result, *result.get("others", ())])])
+    others = ({"task": result["task"], **each} for each in result.get("others", ()))
+    return "\n".join([*lines, *map(report, [result, *others])])
 
 
 def report(result: Result) -> str:
+    """Formats one data set's metrics, baseline, scores by label and confusion matrix."""
     if "official_n" in result:
         return _zero_shot(result)
     lines = [f"{result['data']}: {result['n']:,} examples"]
     lines += table([[name, f"{value:.4f}"] for name, value in _floats(result).items()])
-    if "tokens" in result:
-        reading = "in windows of {length} that start {stride} apart".format(**result)
-        lines.append(f"  for each of {result['tokens']:,} tokens, {reading}")
-    if "document_context" in result:
-        lines.append(f"  document context was {'on' if result['document_context'] else 'off'}")
+    if _floats(result):  # An unlabelled test set has no scores.
+        lines += [f"  {note}" for note in _notes(result)]
     if majority := result.get("majority"):
         always = json.dumps(majority["label"], ensure_ascii=False)
         lines.append(f"  always predicting {always} has an accuracy of {majority['accuracy']:.4f}")
-    parts = {name: result[name] for name in ("has_answer", "no_answer") if name in result}
+    parts = {name: value for name, value in result.items() if _is_subset(value)}
     for rows in (parts | result.get("parts", {}), result.get("per_class", {})):
-        if len(rows) > LONGEST_TABLE:
+        if len(rows) > _LONGEST_TABLE:
             lines.append(f"  --json has the scores of each of the {len(rows):,} labels")
         elif rows:
             body = [[name, *map(_cell, row.values())] for name, row in rows.items()]
             lines += ["", *table([["", *next(iter(rows.values()))], *body])]
-    if (matrix := result.get("confusion")) and len(matrix["labels"]) <= LARGEST_MATRIX:
+    if (matrix := result.get("confusion")) and len(matrix["labels"]) <= _LARGEST_MATRIX:
         pairs = zip(matrix["labels"], matrix["counts"], strict=True)
         body = [[label, *map(_cell, counts)] for label, counts in pairs]
         lines += ["", *table([["true \\ predicted", *matrix["labels"]], *body])]
     if "submission" in result:
         lines.append(f"  wrote {result['submission']}")
     return "\n".join(lines)
+
+
+def _notes(result: Result) -> list[str]:
+    from bertjax.labelled.subjects import find_subject
+    from bertjax.tasks.kinds import KINDS  # It imports JAX, which --help must not wait for.
+
+    return KINDS[find_subject(result["task"]).kind].notes(result)
+
+
+def _is_subset(value: Any) -> bool:
+    """Whether a report's value is the scores of some of the examples, as has_answer is."""
+    return isinstance(value, dict) and isinstance(value.get("support"), int)
 
 
 def _zero_shot(result: Result) -> str:
@@ -124,8 +137,10 @@ def _zero_shot(result: Result) -> str:
     return "\n".join(lines)
 
 
-def prediction(result: Result) -> str:
+def prediction(result: Result | str) -> str:
     """One line, so that line N belongs to input N."""
+    if isinstance(result, str):
+        return result
     sure = f"  {result['probability']:.1%}" if "probability" in result else ""
     if "error" in result:
         text = f"error: {result['error']}"

@@ -6,7 +6,7 @@ from typing import Literal
 
 from bertjax.config.fields import within
 from bertjax.config.inference import UseConfig
-from bertjax.config.reading import InputReading, Kind, Reading
+from bertjax.config.reading import InputReading, Reading
 from bertjax.config.training import (
     CheckpointConfig,
     ClusterConfig,
@@ -73,7 +73,8 @@ class Windowing:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSpec:
-    kind: Kind
+    kind: str
+    """The name of a kind of task in tasks/kinds.py."""
     labels: tuple[str, ...] = ()
     """The name of each of the head's outputs."""
     head: HeadConfig = HeadConfig()

@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from bertjax import __version__
 from bertjax.checkpoints import records
@@ -25,7 +25,7 @@ from bertjax.config.fields import checked, flatten, given_settings
 from bertjax.errors import UserError
 from bertjax.finetune import recipes
 from bertjax.finetune.data import Splits, read_splits, training_batches, training_examples
-from bertjax.finetune.dev_scores import Judge
+from bertjax.finetune.dev_scores import DevScorer
 from bertjax.finetune.model import (
     open_partner,
     plan_task,
@@ -36,29 +36,57 @@ from bertjax.finetune.model import (
 )
 from bertjax.finetune.recipes import resumed_config
 from bertjax.finetune.sweep import run_sweep
+from bertjax.inference.predicting import Report
 from bertjax.io import files
 from bertjax.io.models import RUN_KIND, RUN_OUTPUTS, RUN_RECORD, locate, model_files
 from bertjax.kernels.hardware import keep_freed_memory
 from bertjax.sharding import hosts
 from bertjax.sharding.hosts import join
 from bertjax.sharding.mesh import make_mesh
-from bertjax.tasks.kinds import make_task
-from bertjax.tasks.labelled import MARKERS, Setting, TaskClass, reads_like_bert
+from bertjax.tasks.kinds import kind_named, make_task
+from bertjax.tasks.labelled import Setting, TaskClass
 from bertjax.tasks.tuning import Tuning
 from bertjax.terminal import show_log
+from bertjax.tokenizer.frame import MARKERS, needs_markers
 from bertjax.tokenizer.loading import find_tokenizer, load_tokenizer
 from bertjax.tokenizer.tokenizer import with_control_tokens
 from bertjax.training.loop import Phase, train
 from bertjax.training.state import abstract_state, describe, latest_state, new_state
 
-__all__ = ["run"]
+__all__ = ["FinetuneResult", "run"]
 
 log = logging.getLogger("bertjax.finetune")
 
 
-def run(config: FinetuneConfig, task: TaskClass | None = None) -> dict[str, Any]:
-    """Returns the best checkpoint's scores. `task` is a class of your own, which then stands in
-    for the kind that config.task names and whose files it reads."""
+class FinetuneResult(Report, total=False):
+    """The best checkpoint's report on the dev set, and how the run went. It is in results.json."""
+
+    out: str
+    """The run folder. For a sweep, that of its best run."""
+    step: int
+    """The step of the best checkpoint."""
+    metric: str
+    """The name of the score that chose it."""
+    lower_is_better: bool
+    last_step: int
+    """The last step that was trained."""
+    steps: int
+    """The length of the schedule."""
+    finished: bool
+    """False if the run paused at stop_at."""
+    learned_nothing: str
+    """Present only if the model is no better than a constant answer, and says in what way."""
+    others: list[Report]
+    """The reports of any further dev sets, such as MNLI's mismatched one."""
+    sweep: list[dict[str, Any]]
+    """Each setting of a sweep, with its `runs` and the `mean` and `spread` of their metrics."""
+
+
+def run(config: FinetuneConfig, task: TaskClass | None = None) -> FinetuneResult:
+    """Fine-tunes a model, or resumes the run in config.out, and returns its best dev scores.
+
+    `task` is a class of your own. It replaces the kind that config.task names, and reads its files.
+    """
     show_log()
     config = checked(config)
     keep_freed_memory()
@@ -70,10 +98,26 @@ def run(config: FinetuneConfig, task: TaskClass | None = None) -> dict[str, Any]
     splits = read_splits(config)
     hosts.check_alike(flatten(config) | splits.record | {"bertjax": __version__})
     one = functools.partial(_run, splits, task)
-    return run_sweep(config, _name(task), splits.record, one) if config.sweep.is_on else one(config)
+    result = (
+        run_sweep(config, _name(task), splits.record, one) if config.sweep.is_on else one(config)
+    )
+    if result["finished"] and "learned_nothing" in result:
+        _warn_of_no_learning(result)
+    return cast(FinetuneResult, result)
+
+
+def _warn_of_no_learning(result: dict[str, Any]) -> None:
+    rates = "--sweep.learning-rates 2e-5 1e-4 5e-4"
+    log.warning(
+        f"The model learned nothing in {result['last_step']:,} steps: on {result['data']}, "
+        f"{result['learned_nothing']}. Check that the log above names the right text and labels. "
+        f"Then, with another --out, try more --epochs, other learning rates ({rates}), more "
+        "examples, or a model that was pretrained on such text."
+    )
 
 
 def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[str, Any]:
+    """Trains one run, which may be one of a sweep's."""
     folder, mesh = files.output_path(config.out, bucket=True), make_mesh(config.mesh)
     with hosts.claim_shared_folder(folder, RUN_KIND, RUN_RECORD):
         resumes = hosts.on_leader(lambda: bool(saved_steps(folder)))
@@ -84,7 +128,7 @@ def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[
         config, model, spec = record.config, record.model, record.task
 
         task = make_task(Setting(spec, model, load_tokenizer(folder / "tokenizer")), own)
-        tuning, judge = Tuning(task), Judge(config, task, own, splits, mesh)
+        tuning, scorer = Tuning(task), DevScorer(config, task, own, splits, mesh)
         examples = training_examples(task, splits.train)
         settings = recipes.training_config(config, model, spec, len(examples))
         batches = training_batches(settings, examples, spec.length, mesh)
@@ -96,12 +140,14 @@ def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[
         else:
             start, state = 0, new_state(model, tuning, like, config.seed, initial)
         if config.evaluation.metric or own:
-            judge.check_metric(state.params)
-        phases = [Phase(range(settings.steps), batches, judge)]
-        last = train(settings, tuning, mesh, phases, state, folder, start, judge.selection)
+            scorer.check_metric(state.params)
+        phases = [Phase(range(settings.steps), batches, scorer)]
+        last = train(settings, tuning, mesh, phases, state, folder, start, scorer.selection)
 
         paused = config.stop_at is not None and config.stop_at <= last["step"] < settings.steps
-        result = {"out": str(folder), "task": config.task} | judge.final(folder, like.params, start)
+        result = {"out": str(folder), "task": config.task} | scorer.final(
+            folder, like.params, start
+        )
         result |= {"last_step": last["step"], "steps": settings.steps, "finished": not paused}
         hosts.on_leader(lambda: records.write_results(folder, result))
         return result
@@ -110,6 +156,7 @@ def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[
 def _begin(
     config: FinetuneConfig, splits: Splits, own: TaskClass | None, folder: Path
 ) -> tuple[FinetuneRecord, Pretrained | None]:
+    """Returns a new run's record and starting weights, and saves its tokenizer."""
     if hosts.is_leader():
         check_never_saved(folder)
         _check_inputs_survive(config, folder)
@@ -119,7 +166,7 @@ def _begin(
     check_vocabulary(pretrained.model.vocab_size or 0, tokenizer)
     known, known_as = tokenizer.vocab_size, tokenizer.fingerprint
     markers: tuple[int, ...] = ()
-    if splits.subject.kind != "lm" and not reads_like_bert(pretrained.model, tokenizer):
+    if kind_named(splits.subject.kind).has_head and needs_markers(pretrained.model, tokenizer):
         tokenizer, markers = with_control_tokens(tokenizer, MARKERS)
     model = dataclasses.replace(
         pretrained.model,
@@ -144,7 +191,7 @@ def _begin(
     spec = with_class_weights(continued or spec, config.class_weights, splits.train)
     models = {}
     if hosts.is_leader():
-        # A head that is continued brings its partner's weights with it.
+        # An earlier head that is trained further already holds its partner's weights.
         models = of_models(config.model, None if continued else config.head.partner)
         with files.atomic_folder(folder / "tokenizer") as draft:
             tokenizer.save(draft)
@@ -152,6 +199,7 @@ def _begin(
 
 
 def _check_inputs_survive(config: FinetuneConfig, folder: Path) -> None:
+    """Refuses a run that would write over its own data or model."""
     # A folder of data may hold the run, so only files are listed.
     named = [path for path in (config.data, config.train, config.dev) if path]
     data = [path for path in named if not os.path.isdir(os.path.expanduser(path))]
@@ -163,6 +211,7 @@ def _check_inputs_survive(config: FinetuneConfig, folder: Path) -> None:
 def _resume(
     config: FinetuneConfig, splits: Splits, own: TaskClass | None, folder: Path
 ) -> tuple[FinetuneRecord, None]:
+    """Returns a stored run's record, if the settings and the data are still the same."""
     record, given = records.read_finetune_record(folder), given_settings(config).as_record()
     config = recipes.with_recipe(config, splits, record.model, record.task.markers)
     records.check_same_settings(record.config, config, record.task.own_task, _name(own))

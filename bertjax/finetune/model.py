@@ -1,4 +1,4 @@
-"""Decides what the fine-tuned model will be: its labels, its head and how it reads."""
+"""Builds the model to fine-tune: its task's spec, and the weights that it starts from."""
 
 import collections
 import dataclasses
@@ -7,7 +7,6 @@ import math
 from typing import Any
 
 import jax
-import numpy as np
 
 from bertjax.checkpoints.pretrained import Pretrained, open_pretrained
 from bertjax.config import (
@@ -22,6 +21,7 @@ from bertjax.errors import UserError, suggestion
 from bertjax.finetune.data import Splits
 from bertjax.inference.predicting import with_windowing
 from bertjax.labelled.items import Dataset, label_key, model_name
+from bertjax.tasks.kinds import check_setting_applies, kind_named
 from bertjax.tasks.task import Params
 from bertjax.tokenizer.loading import find_tokenizer
 
@@ -35,12 +35,11 @@ def plan_task(
     markers: tuple[int, ...],
     own: str | None,
 ) -> TaskSpec:
-    """`config` has been through with_recipe."""
-    train, (kind, benchmark) = splits.train, (splits.subject.kind, splits.subject.benchmark)
-    unanswerable = kind == "span" and not all(item.label for item in train.items)
+    """Returns the spec that the run will store, or refuses settings that do not suit the task or
+    the model. `config` has been through with_recipe."""
+    train, kind, benchmark = splits.train, splits.subject.kind, splits.subject.benchmark
     spec = TaskSpec(
         kind=kind,
-        labels=train.labels if kind in ("classify", "multilabel", "tag") else (),
         head=config.head,
         benchmark=benchmark.name if benchmark else None,
         own_task=own,
@@ -48,37 +47,32 @@ def plan_task(
         read_as=train.read_as,
         markers=markers,
         both_orders=bool(config.both_orders),
-        threshold=0.0 if unanswerable else None,
         lm_weight=config.lm_weight or 0.0,
     )
-    if kind == "regress" and not benchmark:
-        # A head that starts near zero would spend the whole run on reaching prices or years.
-        values = np.array([item.label for item in train.items])
-        spec = dataclasses.replace(
-            spec, shift=float(values.mean()), scale=float(values.std()) or 1.0
-        )
-    _check(config, spec, model, train)
+    spec = kind_named(kind).plan(spec, train)
+    _check(config, spec, model)
     return with_windowing(spec, config, model)
 
 
-def _check(config: FinetuneConfig, spec: TaskSpec, model: ModelConfig, train: Dataset) -> None:
-    kind, count = spec.kind, model.layers
-    if kind in ("classify", "tag") and len(spec.labels) < 2:
-        raise UserError(f"{train.name} has only the label {spec.labels[0]}. Give at least two.")
-    if kind == "lm" and model.direction != "left":
-        raise UserError(
-            f"--task lm needs a left-to-right model, and {config.model} is none. To train a BERT "
-            "further on your text, use pretrain --init."
-        )
-    if kind == "lm" and (config.freeze_encoder or spec.lm_weight or not spec.head.is_plain):
-        raise UserError(
-            "--task lm has no head, so leave out --head, --freeze-encoder, --lm-weight."
-        )
-    if kind == "lm" and config.freeze == count:
-        raise UserError(f"--task lm has no head, so --freeze {count} leaves nothing to train.")
-    undropped = kind == "lm" or (kind == "span" and spec.head.kind == "linear")
-    if undropped and not spec.own_task and spec.head.dropout not in (0, HeadConfig.dropout):
-        raise UserError(f"This {kind} task's head has no dropout. Leave out --head.dropout.")
+def _check(config: FinetuneConfig, spec: TaskSpec, model: ModelConfig) -> None:
+    kind, count = kind_named(spec.kind), model.layers
+    if not kind.has_head:
+        task = f"--task {spec.kind}"
+        if model.direction != "left":
+            reads = "bidirectional" if model.direction == "both" else "right-to-left"
+            raise UserError(
+                f"{task} needs a left-to-right model, but {config.model} is {reads}. To train it "
+                "further on your text, use pretrain --init."
+            )
+        if config.freeze_encoder or spec.lm_weight or not spec.head.is_plain:
+            raise UserError(
+                f"{task} has no head, so leave out --head, --freeze-encoder and --lm-weight."
+            )
+        if config.freeze == count:
+            raise UserError(f"{task} has no head, so --freeze {count} leaves nothing to train.")
+    has_dropout = kind.has_head_dropout or spec.head.kind != "linear" or spec.own_task
+    if not has_dropout and spec.head.dropout not in (0, HeadConfig.dropout):
+        raise UserError(f"This {spec.kind} task's head has no dropout. Leave out --head.dropout.")
     if spec.head.partner and config.from_scratch:
         raise UserError("--from-scratch takes no weights, so leave out --head.partner.")
     if spec.lm_weight and model.direction == "both":
@@ -87,9 +81,10 @@ def _check(config: FinetuneConfig, spec: TaskSpec, model: ModelConfig, train: Da
         model.direction != "left" or config.freeze_encoder or config.freeze is not None
     ):
         raise UserError("--head.partner is for a left-to-right model with nothing frozen.")
-    pairs = kind in ("classify", "multilabel", "regress") and spec.texts == 2
-    if spec.both_orders and (model.direction == "both" or not pairs):
-        raise UserError("--both-orders is for a GPT, on pairs of texts. Leave it out.")
+    if spec.both_orders:
+        check_setting_applies("both_orders", spec.kind)
+        if model.direction == "both" or spec.texts != 2:
+            raise UserError("--both-orders is for a GPT, on pairs of texts. Leave it out.")
     if not all(-count - 1 <= layer <= count for layer in spec.head.layers):
         raise UserError(
             f"head.layers is {list(spec.head.layers)}, but the model has 0 (the embeddings) to "
@@ -100,6 +95,7 @@ def _check(config: FinetuneConfig, spec: TaskSpec, model: ModelConfig, train: Da
 
 
 def with_class_weights(spec: TaskSpec, wanted: tuple[str, ...], train: Dataset) -> TaskSpec:
+    """Returns the spec with the weights that --class-weights asks for."""
     if not wanted:
         return spec
     if not spec.labels:
@@ -111,11 +107,11 @@ def with_class_weights(spec: TaskSpec, wanted: tuple[str, ...], train: Dataset) 
 
 
 def _balanced(spec: TaskSpec, train: Dataset) -> dict[str, float]:
-    each = ([item.label] if spec.kind == "classify" else item.label for item in train.items)
+    each = (item.label if isinstance(item.label, tuple) else [item.label] for item in train.items)
     counts = collections.Counter(label for labels in each for label in labels)
 
     def weight(count: int) -> float:
-        if spec.kind == "multilabel":
+        if kind_named(spec.kind).independent_labels:
             return (len(train.items) - count) / count or 1.0
         return counts.total() / len(counts) / count
 
@@ -138,12 +134,11 @@ def _named(spec: TaskSpec, wanted: tuple[str, ...]) -> dict[str, float]:
     return weights
 
 
-# MERGED: What a fine-tuning run takes over from the model that it starts with.
-
-
 def with_earlier_head(spec: TaskSpec, earlier: TaskSpec | None, train: Dataset) -> TaskSpec | None:
-    """The task in the terms of a head that the model has already, if that head can serve it."""
-    if earlier is None or spec.kind == "lm":
+    """Returns the spec with the label order and scale of the head that the model already has, or
+    None if that head cannot be trained further for this task."""
+    kind = kind_named(spec.kind)
+    if earlier is None or not kind.has_head:
         return None
     shapes = [
         (each.kind, each.markers, each.own_task, dataclasses.replace(each.head, dropout=0))
@@ -152,18 +147,18 @@ def with_earlier_head(spec: TaskSpec, earlier: TaskSpec | None, train: Dataset) 
     ours = {model_name(label, train, earlier.labels): label for label in spec.labels}
     labels = tuple(ours.get(name, name) for name in earlier.labels)
     # A small sample may well lack one of a tagger's tags; other labels mean another task.
-    spare = set(labels) - set(spec.labels) if spec.kind != "tag" else set()
+    unused = not kind.keeps_unused_labels and set(labels) - set(spec.labels)
     in_range = (
         abs(earlier.shift - spec.shift) <= spec.scale and 0.5 <= earlier.scale / spec.scale <= 2
     )
     if (
         shapes[0] != shapes[1]
         or not in_range
-        or spare
+        or unused
         or None in ours
         or len(ours) < len(spec.labels)
     ):
-        log.info(f"The model's {earlier.kind} head is for another task, so it is left behind.")
+        log.info(f"The model's {earlier.kind} head is for another task, so a new head is trained.")
         return None
     log.info(f"The model's {earlier.kind} head suits this task, and is trained further.")
     return dataclasses.replace(spec, labels=labels, shift=earlier.shift, scale=earlier.scale)
@@ -172,7 +167,7 @@ def with_earlier_head(spec: TaskSpec, earlier: TaskSpec | None, train: Dataset) 
 def starting_point(
     pretrained: Pretrained, model: ModelConfig, new_ids: range, keeps_head: bool, seed: int
 ) -> Pretrained:
-    """The weights to start from, with an embedding for each of the tokenizer's `new_ids`."""
+    """Returns the weights to start from, with a new embedding for each of `new_ids`."""
 
     def heads(like: Params) -> list[str]:
         return [name for name in pretrained.heads(like) if keeps_head or name == "pooler"]
@@ -199,7 +194,8 @@ def starting_point(
 
 
 def open_partner(name: str, model: ModelConfig, tokenizer: str) -> Pretrained:
-    """`tokenizer` is the fingerprint of the model's."""
+    """Opens the right-to-left model of --head.partner. It must have the architecture of `model`,
+    and the tokenizer with this fingerprint."""
     partner, wanted = open_pretrained(name), dataclasses.replace(model, direction="right")
     for field in ARCHITECTURE:
         if (found := getattr(partner.model, field)) != (needed := getattr(wanted, field)):
@@ -215,7 +211,7 @@ def open_partner(name: str, model: ModelConfig, tokenizer: str) -> Pretrained:
 
 
 def with_partner(initial: Pretrained, partner: Pretrained) -> Pretrained:
-    """The partner's encoder is stored as one of the model's heads."""
+    """Adds the partner's encoder to the starting weights, where it is stored as a head."""
 
     def load(like: Params) -> Params:
         heads = dict(like["heads"])

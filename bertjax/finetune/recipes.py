@@ -32,18 +32,11 @@ from bertjax.config.fields import (
 from bertjax.finetune.data import Splits
 from bertjax.io import files
 from bertjax.io.models import RUN_KIND, RUN_RECORD, SWEEP_KIND, SWEEP_RECORD, SWEEP_VERSION
-from bertjax.labelled.benchmark import Recipe
 from bertjax.sharding import hosts
+from bertjax.tasks.kinds import kind_named
 
 MOST_EVALUATIONS = 50
 FROZEN_RATE = 1e-3
-_BY_KIND = {
-    "tag": Recipe(3, 32, 5e-5, 128),
-    "span": Recipe(2, 12, 3e-5, 384, stride=128),
-    "choice": Recipe(3, 16, 2e-5, 128),
-    "lm": Recipe(3, 8, 5e-5, 512),
-}
-_OWN_TEXTS = Recipe(3, 32, 3e-5, 128)
 _BERT = OptimizerChanges(
     kind="bert-adam",
     schedule="bert",
@@ -62,10 +55,13 @@ _GPT = dataclasses.replace(_ADAMW, warmup_share=0.002)
 def with_recipe(
     config: FinetuneConfig, splits: Splits, model: ModelConfig, markers: tuple[int, ...]
 ) -> FinetuneConfig:
+    """Fills in the settings that were left as None: from the benchmark or the kind of task, and
+    from GPT's paper for a model that is given GPT's `markers`."""
     subject, benchmark = splits.subject, splits.subject.benchmark
+    kind = kind_named(subject.kind)
     like_gpt = bool(markers) and model.direction != "both"
-    recipe = benchmark.recipe if benchmark else _BY_KIND.get(subject.kind, _OWN_TEXTS)
-    optimizer = _ADAMW if subject.kind == "lm" else _BERT
+    recipe = benchmark.recipe if benchmark else kind.recipe
+    optimizer = _BERT if kind.has_head else _ADAMW
     if like_gpt:
         recipe = dataclasses.replace(recipe, epochs=3, batch_size=32, learning_rate=6.25e-5)
         optimizer = _GPT

@@ -1,12 +1,12 @@
-"""Streams items through a fine-tuned model."""
+"""Runs a fine-tuned model over items, and scores its predictions."""
 
 import collections
 import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
 from jax import Array
@@ -18,32 +18,24 @@ from bertjax.inference.network import Network
 from bertjax.inference.scoring import score_reader
 from bertjax.labelled.benchmark import Benchmark
 from bertjax.labelled.items import Dataset, Item, label_key, model_name
-from bertjax.metrics import best_threshold
-from bertjax.tasks.labelled import Encoded, LabelledTask, Prediction, Setting
-from bertjax.tasks.span import Span, gold_answers
+from bertjax.tasks.kind import InputForm
+from bertjax.tasks.kinds import check_setting_applies, kind_named
+from bertjax.tasks.labelled import Encoded, LabelledTask, Prediction, Scored, Setting
 from bertjax.tasks.task import Params
 from bertjax.tasks.tuning import Tuning
 
 log = logging.getLogger(__name__)
 
-ENCODED_TOGETHER = 256
-_ONLY_FOR = {
-    "stride": ("tag", "span", "lm"),
-    "document_context": ("tag",),
-    "answer_length": ("span",),
-}
-
-
-class Read(NamedTuple):
-    """An item, and all that the model made of it."""
-
-    item: Item
-    encoded: Encoded
-    outputs: list[np.ndarray]
+_ENCODED_TOGETHER = 256
+_USAGE_BY_TEXTS = (
+    "a text, or a tuple of two",
+    "one text",
+    "two texts: --text and --pair, or a tuple",
+)
 
 
 class Predictor:
-    """Holds compiled programs, which depend only on the task's head."""
+    """Holds the compiled programs of a task's head. Tasks with the same head can share them."""
 
     def __init__(
         self, network: Network, task: LabelledTask, rows: int | None = None, pack: bool = True
@@ -62,36 +54,41 @@ class Predictor:
 
     def read(
         self, task: LabelledTask, items: Iterable[Item], params: Params | None = None
-    ) -> Iterator[Read]:
+    ) -> Iterator[Scored]:
+        """Yields each item with the head's scores, in order. `params` replace the network's."""
         jobs = ((pair, len(pair[1].sequences), pair[1].sequences) for pair in encoded(task, items))
         for pair, outputs in self._reader.read(jobs, params):
-            read = Read(*pair, list(outputs))
-            if not all(np.isfinite(output).all() for output in read.outputs):
+            scored = Scored(*pair, list(outputs))
+            if not all(np.isfinite(output).all() for output in scored.outputs):
                 raise DivergedError(
-                    f"The model's output is not finite for {read.item.place or 'an input'}. Its "
+                    f"The model's output is not finite for {scored.item.place or 'an input'}. Its "
                     "weights are damaged, or its training diverged: try a lower learning rate."
                 )
-            yield read
+            yield scored
 
     def predict(self, task: LabelledTask, items: Iterable[Item]) -> Iterator[Prediction]:
+        """Yields each item's prediction, and then logs how many inputs were too long."""
         counts: collections.Counter[str] = collections.Counter()
-        for read in self.read(task, items):
-            count(counts, read.encoded)
-            yield task.predict(*read)
+        for scored in self.read(task, items):
+            count(counts, scored.encoded)
+            yield cast(Prediction, task.predict(*scored))
         report_long_texts(counts, "inputs", task.setting.spec.length)
 
 
 def encoded(task: LabelledTask, items: Iterable[Item]) -> Iterator[tuple[Item, Encoded]]:
+    """Yields each item with its encoding. Only a few hundred are in memory at once."""
     stream = iter(items)
-    while group := list(itertools.islice(stream, ENCODED_TOGETHER)):
+    while group := list(itertools.islice(stream, _ENCODED_TOGETHER)):
         yield from zip(group, task.encode(group), strict=True)
 
 
 def count(counts: collections.Counter[str], one: Encoded) -> None:
+    """Adds an input to the counts that report_long_texts logs."""
     counts.update(n=1, cut=one.cut, windowed=one.windowed)
 
 
 def report_long_texts(counts: Mapping[str, Any], what: str, length: int) -> None:
+    """Logs how many inputs were truncated, and how many were read in windows."""
     of = f"of the {counts['n']:,} {what}"
     if counts["cut"]:
         log.warning(f"{counts['cut']:,} {of} were cut to fit {length} tokens (--length).")
@@ -99,21 +96,64 @@ def report_long_texts(counts: Mapping[str, Any], what: str, length: int) -> None
         log.info(f"{counts['windowed']:,} {of} are over {length} tokens, and are read in windows.")
 
 
+def as_line(prediction: Mapping[str, Any], spec: TaskSpec) -> str:
+    """Formats a prediction as one line, so that line N of the output belongs to input N."""
+    text = str(prediction) if spec.own_task else kind_named(spec.kind).show(prediction)
+    return " ".join(text.splitlines()) or "(none)"
+
+
+def as_item(given: Any, spec: TaskSpec, number: int) -> Item:
+    """Converts an input of `predict`: a text, a tuple of two, or a dict of the kind's keys."""
+    form = kind_named(spec.kind).inputs
+    keys, by_words = form.keys, "words" in form.keys
+    if isinstance(given, str):
+        given = {"text": given}
+    elif isinstance(given, tuple) and len(given) == 2 and not by_words:
+        given = dict(zip((keys[0], keys[-1]), given, strict=True))
+    if isinstance(given, Mapping):
+        parts = {"text" if key == "context" else key: value for key, value in given.items()}
+        all_read = len(parts) == len(given) and parts.keys() <= set(keys)
+        if all_read and (item := _item(parts, form, spec.texts)):
+            if not by_words and not all(text.strip() for text in item.texts + item.choices):
+                raise UserError(f"Input {number} has an empty text. Fill it in, or leave it out.")
+            return item
+    usage = form.usage or _USAGE_BY_TEXTS[spec.texts]
+    raise UserError(f"Input {number} does not suit this model, which reads {usage}.")
+
+
+def _item(parts: dict[str, Any], form: InputForm, trained_texts: int) -> Item | None:
+    """Returns None if the parts do not make a whole input."""
+    lists = {key: parts.pop(key) for key in ("choices", "words") if key in parts}
+    if not all(isinstance(values, list | tuple) for values in lists.values()):
+        return None
+    texts = tuple(parts[key] for key in form.keys if key in parts)
+    choices, words = tuple(lists.get("choices", ())), tuple(lists.get("words", ()))
+    if not all(isinstance(text, str) for text in texts + choices + words):
+        return None
+    if "words" in lists:
+        return None if texts else Item((" ".join(words),), words=words)
+    if not texts or ("choices" in form.keys and len(choices) < 2):
+        return None
+    wanted = trained_texts if form.texts is None else form.texts
+    return Item(texts, choices=choices) if wanted in (0, len(texts)) else None
+
+
 def with_windowing(spec: TaskSpec, settings: Windowing, model: ModelConfig) -> TaskSpec:
+    """Returns the spec with the length and the windows that the user asked for."""
     names = (field.name for field in dataclasses.fields(Windowing))
     given = {name: value for name in names if (value := getattr(settings, name)) is not None}
     if given.get("length", 0) > model.max_positions:
         raise UserError(
             f"--length is {settings.length}, and the model reads {model.max_positions} at most."
         )
-    for name, kinds in _ONLY_FOR.items():
-        if given.get(name) and spec.kind not in kinds:
-            flag = name.replace("_", "-")
-            raise UserError(f"--{flag} is for {' or '.join(kinds)}, and this task is {spec.kind}.")
+    for name, value in given.items():
+        if value and name != "length":
+            check_setting_applies(name, spec.kind)
     return dataclasses.replace(spec, **given)
 
 
 def with_settings(spec: TaskSpec, settings: Predicting, model: ModelConfig) -> TaskSpec:
+    """Returns a trained model's spec with the user's labels, threshold and windows."""
     if settings.labels and not len(settings.labels) == len({*settings.labels}) == len(spec.labels):
         raise UserError(
             f"--labels must give {len(spec.labels)} different names, one for each of the model's: "
@@ -123,44 +163,73 @@ def with_settings(spec: TaskSpec, settings: Predicting, model: ModelConfig) -> T
     for old, new in zip(spec.labels, settings.labels, strict=False):
         if label_key(new) != label_key(old) and label_key(new) in own:
             log.warning(f"--labels goes by position, so what the model calls {old} is now {new}.")
-    if settings.threshold is not None and spec.kind != "span":
-        raise UserError(f"--threshold is for answering questions, and this task is {spec.kind}.")
+    if settings.threshold is not None:
+        check_setting_applies("threshold", spec.kind)
     threshold = spec.threshold if settings.threshold is None else settings.threshold
     spec = dataclasses.replace(spec, labels=settings.labels or spec.labels, threshold=threshold)
     return with_windowing(spec, settings, model)
 
 
-# MERGED: A data set's scores, from every one of its predictions.
+class Report(TypedDict, total=False):
+    """A model's scores on one data set. The metrics depend on the task, and are fractions of one.
+
+    A zero-shot task, or a task of your own, adds its own keys.
+    """
+
+    task: str
+    """The benchmark, or the kind of task."""
+    data: str
+    """The name of the file or split."""
+    n: int
+    """The number of examples."""
+    cut: int
+    """How many examples were truncated."""
+    windowed: int
+    """How many examples were read in several windows."""
+    accuracy: float
+    f1: float
+    macro_f1: float
+    mcc: float
+    mrr: float
+    precision: float
+    recall: float
+    exact_match: float
+    pearson: float
+    spearman: float
+    mse: float
+    mae: float
+    perplexity: float
+    loss: float
+    threshold: float
+    """For span: the no-answer threshold that was used."""
+    majority: dict[str, Any]
+    """The commonest `label`, and the `accuracy` of always predicting it."""
+    per_class: dict[str, dict[str, float]]
+    """Each label's precision, recall, f1 and support."""
+    confusion: dict[str, Any]
+    """The `labels`, and their `counts` with a row for each true label."""
+    has_answer: dict[str, float]
+    """For span: the scores of the questions that have an answer, if some have none."""
+    no_answer: dict[str, float]
+    """For span: the scores of the questions that have none."""
+    parts: dict[str, dict[str, float]]
+    """The scores of each part of the set, such as RACE's high and middle."""
+    submission: str
+    """The file that was written for a test server."""
 
 
 class Evaluation(NamedTuple):
     report: dict[str, Any]
-    predictions: list[Prediction]
+    predictions: list[Mapping[str, Any]]
 
 
-def scored_as(setting: Setting, benchmark: Benchmark | None, dataset: Dataset) -> Setting:
-    """With the benchmark's rules for scoring, in the model's names for the labels."""
-    if benchmark is None:
-        return setting
-    positive = benchmark.positive and model_name(benchmark.positive, dataset, setting.spec.labels)
-    return dataclasses.replace(
-        setting, positive=positive, ranked=benchmark.ranked, answer_rule=benchmark.answer_rule
-    )
-
-
-def evaluate(
-    task: LabelledTask, dataset: Dataset, reads: Iterable[Read], tune: bool = False
-) -> Evaluation:
-    """With `tune`, a no-answer threshold is first fitted to this very set, as in the paper."""
-    items = dataset.items
-    if tune and isinstance(task, Span) and task.setting.spec.threshold is not None:
-        reads = list(reads)
-        task = _tuned(task, reads)
+def evaluate(task: LabelledTask, dataset: Dataset, scored: Iterable[Scored]) -> Evaluation:
+    """Computes a data set's scores once, from all of its predictions."""
     counts: collections.Counter[str] = collections.Counter()
-    predictions = []
-    for read in reads:
-        count(counts, read.encoded)
-        predictions.append(task.predict(*read))
+    items, predictions = dataset.items, []
+    for each in scored:
+        count(counts, each.encoded)
+        predictions.append(task.predict(*each))
     report = {"data": dataset.name, **task.scores(items, predictions), **counts}
     if task.setting.spec.threshold is not None:
         report["threshold"] = task.setting.spec.threshold
@@ -171,17 +240,16 @@ def evaluate(
     return Evaluation(report, predictions)
 
 
-def metrics_of(report: dict[str, Any]) -> dict[str, float]:
+def metrics_of(report: Mapping[str, Any]) -> dict[str, float]:
+    """Returns a report's metrics: its floats, but for a threshold, which is a setting."""
     return {k: v for k, v in report.items() if isinstance(v, float) and k != "threshold"}
 
 
-def _tuned(task: Span, reads: Sequence[Read]) -> Span:
-    def with_threshold(threshold: float | None) -> Span:
-        spec = dataclasses.replace(task.setting.spec, threshold=threshold)
-        return dataclasses.replace(task, setting=dataclasses.replace(task.setting, spec=spec))
-
-    answering = with_threshold(None)
-    best = [answering.predict(*read) for read in reads]
-    gold = gold_answers([read.item for read in reads])
-    answers, margins = ([each[key] for each in best] for key in ("answer", "margin"))
-    return with_threshold(best_threshold(gold, answers, margins, task.setting.answer_rule))
+def scored_as(setting: Setting, benchmark: Benchmark | None, dataset: Dataset) -> Setting:
+    """Returns the setting with a benchmark's rules of scoring, in the model's names for labels."""
+    if benchmark is None:
+        return setting
+    positive = benchmark.positive and model_name(benchmark.positive, dataset, setting.spec.labels)
+    return dataclasses.replace(
+        setting, positive=positive, ranked=benchmark.ranked, answer_rule=benchmark.answer_rule
+    )

@@ -1,1 +1,1 @@
-"""One file for each kind of task, with its head."""
+"""The objectives of pretraining and the kinds of fine-tuning task, each with its head."""

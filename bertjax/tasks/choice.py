@@ -10,9 +10,11 @@ import numpy as np
 from jax import Array
 from scipy.special import softmax
 
+from bertjax.labelled.benchmark import Recipe
 from bertjax.labelled.items import Item
 from bertjax.metrics import class_scores
 from bertjax.tasks.classify import same_example
+from bertjax.tasks.kind import InputForm, TaskKind, Values
 from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Setting, cut_pair
 from bertjax.tasks.task import Forward
 
@@ -44,7 +46,7 @@ class Choice:
         return [encode(each) for each in texts]
 
     def _texts(self, item: Item) -> tuple[str, ...]:
-        """The context, the question and the choices, with a space where two will be joined."""
+        """Returns the context, the question and the choices, with a space where two are joined."""
         context, question = item.texts[0], "".join(item.texts[1:])
         if not question:
             return context, "", *item.choices
@@ -71,7 +73,7 @@ class Choice:
             "probabilities": probabilities.tolist(),
         }
 
-    def scores(self, items: Sequence[Item], predictions: Sequence[Prediction]) -> dict[str, Any]:
+    def scores(self, items: Sequence[Item], predictions: Sequence[Values]) -> dict[str, Any]:
         gold, predicted = (
             [str(item.label) for item in items],
             [str(p["label"]) for p in predictions],
@@ -80,3 +82,26 @@ class Choice:
         scores = class_scores(gold, predicted, places)
         label = f"choice {int(scores['majority']['label']) + 1} of {len(places)}"
         return {"accuracy": scores["accuracy"], "majority": scores["majority"] | {"label": label}}
+
+
+def _at_chance(report: Values, *_: object) -> str | None:
+    majority = report["majority"]
+    if report["accuracy"] <= majority["accuracy"] < 1:
+        return f"it does no better than always picking {majority['label']}"
+    return None
+
+
+CHOICE = TaskKind(
+    name="choice",
+    summary="multiple choice",
+    task=Choice,
+    hf_task="MultipleChoice",
+    show="{label}: {choice}  {probability:.1%}".format_map,
+    recipe=Recipe(epochs=3, batch_size=16, learning_rate=2e-5, length=128),
+    inputs=InputForm(
+        ("text", "question", "choices"),
+        texts=0,
+        usage='a text and its choices: --text and --choices, or {"text": ..., "choices": [...]}',
+    ),
+    learned_nothing=_at_chance,
+)

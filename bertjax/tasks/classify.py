@@ -1,7 +1,7 @@
-"""What the tasks that give one result for a text or a pair have in common."""
+"""Tasks that give one result for a whole text or pair: a class, several labels, or a number."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -10,57 +10,23 @@ import optax
 from jax import Array
 from scipy.special import expit, softmax
 
+from bertjax.config import TaskSpec
+from bertjax.errors import UserError
 from bertjax.kernels.cross_entropy import cross_entropy
-from bertjax.labelled.items import Item
+from bertjax.labelled.items import Dataset, Item
 from bertjax.metrics import class_scores, mean_reciprocal_rank, multilabel_scores, number_scores
+from bertjax.tasks.kind import TaskKind, Values
 from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Setting, cut_pair
 from bertjax.tasks.task import Forward
 
-
-def encode_texts(setting: Setting, items: Sequence[Item]) -> list[Encoded]:
-    encodings = setting.tokenize(text for item in items for text in item.texts)
-
-    def encode(item: Item) -> Encoded:
-        ids = [encodings[text].ids for text in item.texts]
-        room = setting.room(len(ids))
-        cut = sum(map(len, ids)) > room
-        if len(ids) == 1:
-            return Encoded([setting.frame.join(ids[0][:room])], cut)
-        first, second = cut_pair(ids[0], ids[1], room)
-        orders = [(first, second), (second, first)][: 1 + setting.spec.both_orders]
-        return Encoded([setting.frame.join(*order) for order in orders], cut)
-
-    return [encode(item) for item in items]
-
-
-def one_example(encoded: Encoded, labels: np.ndarray, weight: float = 1.0) -> list[Example]:
-    """The orders of a pair share its weight."""
-    weights = np.array([weight / len(encoded.sequences)])
-    return [[one._replace(labels=labels, weights=weights) for one in encoded.sequences]]
-
-
-def same_example(forward: Forward) -> Array:
-    """For each mark, which marks belong to its example: [S, T, S, T]."""
-    example_ST = forward.batch.tables["marks"]["example"]
-    return example_ST[:, :, None, None] == example_ST
-
-
-def over_orders(setting: Setting, scores_STC: Array, forward: Forward) -> Array:
-    """GPT's head has no bias, so adding the two orders' scores is adding their states."""
-    if not setting.spec.both_orders:
-        return scores_STC
-    return jnp.where(same_example(forward)[..., None], scores_STC, 0).sum((2, 3))
-
-
-def summed(outputs: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate(outputs).sum(0, np.float64)
-
-
-# MERGED: A text or a pair to one class.
+_NEGLIGIBLE = 0.1
+"""A correlation, or a share of the labels' spread, under which a model has learned nothing."""
 
 
 @dataclass(frozen=True)
 class Classify:
+    """Picks one class, by a softmax over the pooled state."""
+
     setting: Setting
 
     metric: ClassVar[str] = "accuracy"
@@ -81,16 +47,16 @@ class Classify:
         return one_example(encoded, labels, self.setting.weights(labels)[0])
 
     def losses(self, scores: Array, forward: Forward) -> Array:
-        scores_STC = over_orders(self.setting, scores, forward)
+        scores_STC = _sum_orders(self.setting, scores, forward)
         return cross_entropy(scores_STC, forward.batch.tables["marks"]["label"])
 
     def predict(self, item: Item, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
-        values = softmax(summed(outputs)).tolist()
+        values = softmax(_logits(outputs)).tolist()
         probabilities = dict(zip(self.setting.spec.labels, values, strict=True))
         label = max(probabilities, key=probabilities.__getitem__)
         return {"label": label, "probability": probabilities[label], "probabilities": probabilities}
 
-    def scores(self, items: Sequence[Item], predictions: Sequence[Prediction]) -> dict[str, Any]:
+    def scores(self, items: Sequence[Item], predictions: Sequence[Values]) -> dict[str, Any]:
         gold, predicted = [item.label for item in items], [p["label"] for p in predictions]
         positive = self.setting.positive
         scores = class_scores(gold, predicted, self.setting.spec.labels, positive)
@@ -101,11 +67,10 @@ class Classify:
         return {"mrr": mean_reciprocal_rank(questions, right, merits), **scores}
 
 
-# MERGED: A text or a pair to any number of labels.
-
-
 @dataclass(frozen=True)
 class Multilabel:
+    """Picks any number of labels, by a sigmoid for each."""
+
     setting: Setting
 
     metric: ClassVar[str] = "f1"
@@ -126,28 +91,27 @@ class Multilabel:
         return one_example(encoded, np.array([present]))
 
     def losses(self, scores: Array, forward: Forward) -> Array:
-        scores_STC = over_orders(self.setting, scores, forward)
+        scores_STC = _sum_orders(self.setting, scores, forward)
         present_STC = forward.batch.tables["marks"]["label"]
-        # A label's weight applies where it is present, or it would only scale that label's rate.
+        # Only positives are weighted. Weighting both would just scale the label's learning rate.
         weights_STC = jnp.where(present_STC, jnp.array(self.setting.spec.class_weights or 1.0), 1.0)
         return (weights_STC * optax.sigmoid_binary_cross_entropy(scores_STC, present_STC)).mean(-1)
 
     def predict(self, item: Item, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
-        values = expit(summed(outputs)).tolist()
+        values = expit(_logits(outputs)).tolist()
         probabilities = dict(zip(self.setting.spec.labels, values, strict=True))
         labels = [label for label, value in probabilities.items() if value > 0.5]
         return {"labels": labels, "probabilities": probabilities}
 
-    def scores(self, items: Sequence[Item], predictions: Sequence[Prediction]) -> dict[str, Any]:
+    def scores(self, items: Sequence[Item], predictions: Sequence[Values]) -> dict[str, Any]:
         gold, predicted = [item.label for item in items], [tuple(p["labels"]) for p in predictions]
         return multilabel_scores(gold, predicted, self.setting.spec.labels)
 
 
-# MERGED: A text or a pair to a number.
-
-
 @dataclass(frozen=True)
 class Regress:
+    """Predicts a number, by squared error."""
+
     setting: Setting
 
     head: ClassVar[Head] = Head("classifier", 1, pooled=True)
@@ -165,12 +129,131 @@ class Regress:
         return one_example(encoded, np.array([(item.label - spec.shift) / spec.scale]))
 
     def losses(self, scores: Array, forward: Forward) -> Array:
-        value_ST = over_orders(self.setting, scores, forward)[..., 0]
+        value_ST = _sum_orders(self.setting, scores, forward)[..., 0]
         return (value_ST - forward.batch.tables["marks"]["label"]) ** 2
 
     def predict(self, item: Item, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
         spec = self.setting.spec
-        return {"label": spec.shift + spec.scale * float(summed(outputs)[0])}
+        return {"label": spec.shift + spec.scale * float(_logits(outputs)[0])}
 
-    def scores(self, items: Sequence[Item], predictions: Sequence[Prediction]) -> dict[str, Any]:
+    def scores(self, items: Sequence[Item], predictions: Sequence[Values]) -> dict[str, Any]:
         return number_scores([item.label for item in items], [p["label"] for p in predictions])
+
+
+def encode_texts(setting: Setting, items: Sequence[Item]) -> list[Encoded]:
+    """Encodes each text or pair as one sequence, truncated to fit, or as two for both orders."""
+    encodings = setting.tokenize(text for item in items for text in item.texts)
+
+    def encode(item: Item) -> Encoded:
+        ids = [encodings[text].ids for text in item.texts]
+        room = setting.room(len(ids))
+        cut = sum(map(len, ids)) > room
+        if len(ids) == 1:
+            return Encoded([setting.frame.join(ids[0][:room])], cut)
+        first, second = cut_pair(ids[0], ids[1], room)
+        orders = [(first, second), (second, first)][: 1 + setting.spec.both_orders]
+        return Encoded([setting.frame.join(*order) for order in orders], cut)
+
+    return [encode(item) for item in items]
+
+
+def one_example(encoded: Encoded, labels: np.ndarray, weight: float = 1.0) -> list[Example]:
+    """Returns an item's single training example. The two orders of a pair share its weight."""
+    weights = np.array([weight / len(encoded.sequences)])
+    return [[one._replace(labels=labels, weights=weights) for one in encoded.sequences]]
+
+
+def same_example(forward: Forward) -> Array:
+    """Returns whether each two marks belong to the same example: [S, T, S, T]."""
+    example_ST = forward.batch.tables["marks"]["example"]
+    return example_ST[:, :, None, None] == example_ST
+
+
+def _sum_orders(setting: Setting, scores_STC: Array, forward: Forward) -> Array:
+    """Adds the scores of a pair's two orders. GPT adds their states, which is the same since its
+    head has no bias."""
+    if not setting.spec.both_orders:
+        return scores_STC
+    return jnp.where(same_example(forward)[..., None], scores_STC, 0).sum((2, 3))
+
+
+def _logits(outputs: list[np.ndarray]) -> np.ndarray:
+    """Returns an item's scores, added over the orders of a pair."""
+    return np.concatenate(outputs).sum(0, np.float64)
+
+
+def with_classes(spec: TaskSpec, train: Dataset) -> TaskSpec:
+    """Gives the head an output for each class of the training set."""
+    if len(train.labels) < 2:
+        raise UserError(f"{train.name} has only the label {train.labels[0]}. Give at least two.")
+    return replace(spec, labels=train.labels)
+
+
+def _standardized(spec: TaskSpec, train: Dataset) -> TaskSpec:
+    """A head that starts near zero would spend the whole run on reaching prices or years."""
+    if spec.benchmark:
+        return spec
+    values = np.array([item.label for item in train.items])
+    return replace(spec, shift=float(values.mean()), scale=float(values.std()) or 1.0)
+
+
+def at_majority_class(report: Values, *_: object) -> str | None:
+    """Describes classes that are no better than a constant one. Accuracy alone would also blame a
+    model that gives up some of it for a rare class, and a ranker may rightly never say yes."""
+    majority = report["majority"]
+    undecidable = majority["accuracy"] == 1 or "mrr" in report
+    if undecidable or report["accuracy"] > majority["accuracy"] or report["mcc"] >= _NEGLIGIBLE:
+        return None
+    return f"it does no better than always predicting {majority['label']!r}"
+
+
+def _same_labels(_: Values, items: Sequence[Item], predictions: Sequence[Values]) -> str | None:
+    given = {tuple(each["labels"]) for each in predictions}
+    if len(given) > 1 or len({frozenset(item.label) for item in items}) == 1:
+        return None
+    return f"it gives every text {'the same labels' if given.pop() else 'no label'}"
+
+
+def _at_mean(report: Values, items: Sequence[Item], predictions: Sequence[Values]) -> str | None:
+    spread = np.std([item.label for item in items])
+    if np.std([each["label"] for each in predictions]) < _NEGLIGIBLE * spread:
+        return "it predicts nearly the same number for every text"
+    if report["mse"] >= spread**2 > 0 and report["pearson"] < _NEGLIGIBLE:
+        return "it does no better than always predicting the mean"
+    return None
+
+
+CLASSIFY = TaskKind(
+    name="classify",
+    summary="one class for a text or a pair",
+    task=Classify,
+    hf_task="SequenceClassification",
+    problem_type="single_label_classification",
+    show="{label}  {probability:.1%}".format_map,
+    plan=with_classes,
+    settings=("both_orders",),
+    learned_nothing=at_majority_class,
+)
+MULTILABEL = TaskKind(
+    name="multilabel",
+    summary="any number of labels for a text or a pair",
+    task=Multilabel,
+    hf_task="SequenceClassification",
+    problem_type="multi_label_classification",
+    show=lambda one: "  ".join(f"{x} {one['probabilities'][x]:.1%}" for x in one["labels"]),
+    plan=lambda spec, train: replace(spec, labels=train.labels),
+    settings=("both_orders",),
+    independent_labels=True,
+    learned_nothing=_same_labels,
+)
+REGRESS = TaskKind(
+    name="regress",
+    summary="a number for a text or a pair",
+    task=Regress,
+    hf_task="SequenceClassification",
+    problem_type="regression",
+    show="{label:.4f}".format_map,
+    plan=_standardized,
+    settings=("both_orders",),
+    learned_nothing=_at_mean,
+)

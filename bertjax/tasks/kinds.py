@@ -1,27 +1,46 @@
-"""The kinds of labelled task."""
+"""The table of the kinds of task that --task can name."""
 
 from bertjax.errors import UserError
-from bertjax.tasks.choice import Choice
-from bertjax.tasks.classify import Classify, Multilabel, Regress
+from bertjax.tasks import choice, classify, lm, span, tag
+from bertjax.tasks.kind import TaskKind
 from bertjax.tasks.labelled import LabelledTask, Setting, TaskClass
-from bertjax.tasks.lm import LanguageModel
-from bertjax.tasks.span import Span
-from bertjax.tasks.tag import Tag
 
-KINDS: dict[str, TaskClass] = {
-    "classify": Classify,
-    "multilabel": Multilabel,
-    "regress": Regress,
-    "tag": Tag,
-    "span": Span,
-    "choice": Choice,
-    "lm": LanguageModel,
+KINDS = {
+    kind.name: kind
+    for kind in (
+        classify.CLASSIFY,
+        classify.MULTILABEL,
+        classify.REGRESS,
+        tag.TAG,
+        span.SPAN,
+        choice.CHOICE,
+        lm.LM,
+    )
 }
 
 
+def kind_named(name: str) -> TaskKind:
+    """Returns the kind that a stored model names, which this version may not have."""
+    if name not in KINDS:
+        raise UserError(
+            f"The model was fine-tuned for a {name} task, and this bertjax has only "
+            f"{', '.join(KINDS)}. Use the bertjax that trained it."
+        )
+    return KINDS[name]
+
+
 def make_task(setting: Setting, own: TaskClass | None = None) -> LabelledTask:
+    """Builds the user's `own` task, or else that of the spec's kind."""
     if own is None and (name := setting.spec.own_task):
         raise UserError(
             f"This model was fine-tuned on a task of your own. From Python, give task={name}."
         )
-    return (own or KINDS[setting.spec.kind])(setting)
+    return (own or kind_named(setting.spec.kind).task)(setting)
+
+
+def check_setting_applies(setting: str, kind: str) -> None:
+    """Refuses an optional setting that the user gave, if this kind of task would ignore it."""
+    if setting not in kind_named(kind).settings:
+        takers = " or ".join(name for name, each in KINDS.items() if setting in each.settings)
+        flag = setting.replace("_", "-")
+        raise UserError(f"--{flag} is for {takers}, and this task is {kind}. Leave it out.")

@@ -1,79 +1,76 @@
-"""What finetune, evaluate and predict ask of a kind of task, and what they lend to one."""
+"""The interface of a fine-tuning task, and the types that its methods take and return."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 import numpy as np
 from jax import Array
 
-from bertjax.batching.examples import Marked
 from bertjax.config import ModelConfig, TaskSpec
 from bertjax.labelled.items import Item
 from bertjax.tasks.task import Forward
+from bertjax.tokenizer.frame import Frame, Marked, task_frame
 from bertjax.tokenizer.tokenizer import Encoding, Tokenizer
-
-# MERGED: Puts texts between control tokens: BERT's [CLS] and [SEP], or GPT's three of its own.
-
-MARKERS = ("<|start|>", "<|delimiter|>", "<|extract|>")
-
-
-def reads_like_bert(model: ModelConfig, tokenizer: Tokenizer) -> bool:
-    has_tokens = tokenizer.specials.cls is not None and tokenizer.specials.sep is not None
-    return has_tokens and (model.direction == "both" or model.token_types > 1)
-
-
-@dataclass(frozen=True)
-class Frame:
-    """It is empty for a GPT that was fine-tuned elsewhere, on bare text."""
-
-    before: tuple[int, ...]
-    between: tuple[int, ...]
-    after: tuple[int, ...]
-    typed: bool
-    """Whether a second text has a token type of its own."""
-    ends_last: bool
-    """Whether only the last token sees the whole sequence."""
-    filler: int
-    """Stands for a text or a word that has no pieces."""
-
-    def overhead(self, texts: int) -> int:
-        return len(self.before) + (texts - 1) * len(self.between) + len(self.after)
-
-    def join(self, first: Sequence[int], second: Sequence[int] | None = None) -> Marked:
-        """One sequence, marked at the token that sums it up."""
-        start = [*self.before, *first] if second is None else [*self.before, *first, *self.between]
-        tokens = np.array([*start, *(second or ()), *self.after] or [self.filler], np.int32)
-        mark = np.array([len(tokens) - 1 if self.ends_last else 0])
-        return Marked(
-            tokens, mark, second=len(start) if self.typed and second is not None else None
-        )
-
-
-def frame_for(model: ModelConfig, tokenizer: Tokenizer, markers: tuple[int, ...]) -> Frame:
-    specials = tokenizer.specials
-    ids = markers
-    if not markers and reads_like_bert(model, tokenizer):
-        ids = tuple(i for i in (specials.cls, specials.sep, specials.sep) if i is not None)
-    filler = next((i for i in (specials.unk, tokenizer.separator) if i is not None), 0)
-    return Frame(
-        ids[:1], ids[1:2], ids[2:], model.token_types > 1, model.direction == "left", filler
-    )
 
 
 def cut_pair(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
-    """As if the longer lost its last token until both fit. On a tie, the second loses it."""
+    """Truncates a pair to `room` tokens as BERT does: the longer text loses its last token until
+    both fit, and on a tie the second does."""
     kept = min(len(second), max(room // 2, room - len(first)))
     return first[: room - kept], second[:kept]
 
 
-Prediction = dict[str, Any]
+class Entity(TypedDict):
+    """An entity that a tagger found. `start` and `end` count characters of the input."""
+
+    start: int
+    end: int
+    label: str
+    text: str
+    probability: float
+
+
+class Prediction(TypedDict, total=False):
+    """A fine-tuned model's result for one input: a dict with the keys of its kind of task."""
+
+    label: str | float
+    """For classify: the class. For regress: the number. For choice: the choice's index, from 0."""
+    labels: list[str]
+    """For multilabel: every label whose probability is over a half."""
+    probability: float
+    """For classify, choice and span: the probability of the answer given."""
+    probabilities: dict[str, float] | list[float]
+    """For classify and multilabel: the probability of each label. For choice: of each choice."""
+    choice: str
+    """For choice: the text of the chosen one."""
+    answer: str
+    """For span: the answer, or "" if there is none."""
+    start: int
+    """For span: the answer's first character in the context."""
+    end: int
+    """For span: the character after the answer's last."""
+    margin: float
+    """For span: the score of giving no answer, less that of the best span."""
+    entities: list[Entity]
+    """For tag: the entities or, with tags such as parts of speech, every word."""
+    words: list[str]
+    """For tag: the words of the input."""
+    tags: list[str]
+    """For tag: the tag of each word."""
+    error: str
+    """Why a row of a table could not be read. Such a row has no other key."""
+
+
 Example = list[Marked]
+"""The sequences that share one loss, such as a question's choices."""
 
 
 @dataclass(frozen=True)
 class Setting:
+    """What a task is built from: its spec, the model and tokenizer, and the rules of scoring."""
+
     spec: TaskSpec
     model: ModelConfig
     tokenizer: Tokenizer
@@ -85,32 +82,37 @@ class Setting:
 
     @functools.cached_property
     def frame(self) -> Frame:
-        return frame_for(self.model, self.tokenizer, self.spec.markers)
+        """The special tokens that go round a text or a pair."""
+        return task_frame(self.model, self.tokenizer, self.spec.markers)
 
     @functools.cached_property
     def label_ids(self) -> dict[str, int]:
         return {label: index for index, label in enumerate(self.spec.labels)}
 
     def room(self, texts: int) -> int:
-        """How many pieces of so many texts fit one sequence."""
+        """Returns how many tokens of text fit in a sequence of `texts` texts."""
         return self.spec.length - self.frame.overhead(texts)
 
     def stride(self, size: int) -> int:
+        """Returns the step between windows that hold `size` tokens."""
         return self.spec.stride or max(1, size // 2)
 
     def tokenize(self, texts: Iterable[str]) -> dict[str, Encoding]:
-        """Each text once, however often it is given."""
+        """Returns the encoding of each distinct text."""
         distinct = list(dict.fromkeys(texts))
         return dict(zip(distinct, self.tokenizer.encode_batch(distinct), strict=True))
 
     def weights(self, labels: np.ndarray) -> np.ndarray:
+        """Returns the class weight of each label id."""
         given = self.spec.class_weights
         return np.array(given)[labels] if given else np.ones(len(labels))
 
 
 class Head(NamedTuple):
+    """A task's output layer."""
+
     name: str
-    """Its subtree in a checkpoint."""
+    """The name of its weights in a checkpoint."""
     outputs: int
     pooled: bool
     """Whether it reads one state for a whole sequence, rather than one for each token."""
@@ -118,24 +120,31 @@ class Head(NamedTuple):
 
 
 class Encoded(NamedTuple):
+    """One item as the model's input."""
+
     sequences: list[Marked]
-    """Marked where a prediction needs the head's outputs."""
+    """Tokens with their marks: the positions at which the head's outputs are read."""
     cut: bool = False
     """Whether some of the text was left out."""
     windowed: bool = False
+    """Whether the text is read in several windows."""
     detail: Any = None
     """Whatever else the task will need, such as offsets."""
 
 
 class LabelledTask(Protocol):
-    """A class with these members, made from a Setting. tasks/classify.py is a short example."""
+    """A fine-tuning task: any class with these members that is built from a Setting.
+
+    An optional method `calibrate(dev: Sequence[Scored])` may return {"threshold": value}, which is
+    then used for the dev scores and saved with the checkpoint.
+    """
 
     @property
     def setting(self) -> Setting: ...
 
     @property
     def head(self) -> Head | None:
-        """None scores the vocabulary."""
+        """The output layer. None predicts tokens through the tied embedding."""
 
     @property
     def metric(self) -> str:
@@ -146,20 +155,33 @@ class LabelledTask(Protocol):
     def fields(self) -> Mapping[str, Any]:
         """A prediction's keys with their types. A tuple of labels stands for a number for each."""
 
-    def encode(self, items: Sequence[Item]) -> list[Encoded]: ...
+    def encode(self, items: Sequence[Item]) -> list[Encoded]:
+        """Turns each item into token sequences."""
 
     def examples(self, item: Item, encoded: Encoded) -> list[Example]:
-        """What to train on: the sequences of each example, with a label for each mark."""
+        """Returns an item's training examples: their sequences, with a label for each mark."""
 
     def losses(self, scores: Array, forward: Forward) -> Array:
-        """The loss at each of forward.batch.tables["marks"], [S, T]. A pooled head's scores are
-        those at the marks, [S, T, C]; any other's are those of the rows, [R, L, C]."""
+        """Returns the loss at each of forward.batch.tables["marks"], [S, T]. A pooled head's scores
+        are those at the marks, [S, T, C]; any other head's are those of whole rows, [R, L, C]."""
 
-    def predict(self, item: Item, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
-        """`outputs` has the head's scores for each sequence, with a row for each mark."""
+    def predict(self, item: Item, encoded: Encoded, outputs: list[np.ndarray]) -> Mapping[str, Any]:
+        """Returns an item's prediction. `outputs` has the head's scores for each sequence, with a
+        row for each mark."""
 
-    def scores(self, items: Sequence[Item], predictions: Sequence[Prediction]) -> dict[str, Any]:
-        """The floats are metrics. Anything else is detail."""
+    def scores(self, items: Sequence[Item], predictions: Sequence[Any]) -> dict[str, Any]:
+        """Scores a data set's predictions. The floats are metrics, and anything else is detail."""
 
 
 TaskClass = Callable[[Setting], LabelledTask]
+
+
+class Scored(NamedTuple):
+    """An item with its encoding and the head's scores: the arguments of a task's `predict`."""
+
+    item: Item
+    encoded: Encoded
+    outputs: list[np.ndarray]
+
+
+frame_for = task_frame

@@ -1,4 +1,4 @@
-"""A causal model on the user's texts, or on prompts and their completions."""
+"""Causal language modelling on the user's texts, or on prompts and their completions."""
 
 import math
 from collections.abc import Sequence
@@ -8,16 +8,19 @@ from typing import Any, ClassVar
 import numpy as np
 from jax import Array
 
-from bertjax.batching.examples import Marked, windows
+from bertjax.batching.examples import windows
+from bertjax.labelled.benchmark import Recipe
 from bertjax.labelled.items import Item
-from bertjax.tasks.labelled import Encoded, Example, Prediction, Setting
+from bertjax.tasks.kind import InputForm, TaskKind, Values
+from bertjax.tasks.labelled import Encoded, Example, Setting
 from bertjax.tasks.task import Forward
+from bertjax.tokenizer.frame import Marked
 
 
 @dataclass(frozen=True)
 class LanguageModel:
-    """A text stands between two end-of-text tokens. A prompt stands bare, as `generate` reads it,
-    and is not scored. The closing token is, so that a model learns to stop."""
+    """A text is put between two end-of-text tokens. A prompt has none before it, as in `generate`,
+    and is not scored. The closing token is scored, so that the model learns to stop."""
 
     setting: Setting
 
@@ -44,7 +47,7 @@ class LanguageModel:
         return [encode(item) for item in items]
 
     def _windows(self, stream: np.ndarray, given: int, stride: int) -> list[Marked]:
-        """Each token after the `given` ones is a target in one window."""
+        """Cuts a stream into windows. Each token after the first `given` is a target once."""
         spans = windows(len(stream) - 1, self.setting.spec.length, stride, "left")
         marks = [np.arange(max(first, given - 1), last) for _, _, first, last in spans]
         return [
@@ -64,11 +67,11 @@ class LanguageModel:
         # The fused loss makes its own logits, and the compiler drops the unread `scores`.
         return forward.cross_entropy(forward.read("marks"), forward.batch.tables["marks"]["label"])
 
-    def predict(self, item: Item, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
+    def predict(self, item: Item, encoded: Encoded, outputs: list[np.ndarray]) -> Values:
         logprobs = np.concatenate([np.zeros(0), *outputs])
         return {"logprob": float(logprobs.sum()), "tokens": len(logprobs)}
 
-    def scores(self, items: Sequence[Item], predictions: Sequence[Prediction]) -> dict[str, Any]:
+    def scores(self, items: Sequence[Item], predictions: Sequence[Values]) -> dict[str, Any]:
         tokens, length = sum(p["tokens"] for p in predictions), self.setting.spec.length
         nats = -sum(p["logprob"] for p in predictions) / max(tokens, 1)
         return {
@@ -78,3 +81,20 @@ class LanguageModel:
             "length": length,
             "stride": min(length, self.setting.stride(length)),
         }
+
+
+_WINDOWS = "for each of {tokens:,} tokens, in windows of {length} that start {stride} apart"
+
+LM = TaskKind(
+    name="lm",
+    summary="causal language modelling",
+    task=LanguageModel,
+    hf_task="CausalLM",
+    show="{logprob:.4f}".format_map,
+    recipe=Recipe(epochs=3, batch_size=8, learning_rate=5e-5, length=512),
+    inputs=InputForm(texts=0),
+    settings=("stride",),
+    has_head=False,
+    has_head_dropout=False,
+    notes=lambda report: [_WINDOWS.format_map(report)],
+)

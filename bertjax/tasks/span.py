@@ -1,8 +1,8 @@
-"""An answer as a span of the context, which is read in windows beside the question."""
+"""Extractive question answering: the answer is a span of the context, read in windows."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -12,27 +12,30 @@ from jax import Array
 from scipy.special import logsumexp
 
 from bertjax.batching.examples import Window, windows
-from bertjax.labelled.items import Item
-from bertjax.metrics import answer_scores
-from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Setting
+from bertjax.config import TaskSpec
+from bertjax.labelled.benchmark import Recipe
+from bertjax.labelled.items import Dataset, Item
+from bertjax.metrics import answer_scores, best_threshold
+from bertjax.tasks.kind import InputForm, TaskKind, Values
+from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Scored, Setting
 from bertjax.tasks.task import Forward
 from bertjax.tokenizer.pipeline import trimmed
 
 log = logging.getLogger(__name__)
 
-QUESTION_PIECES = 64
+_QUESTION_TOKENS = 64
 ANSWER_PIECES = 30
 
 
 class _Context(NamedTuple):
     offsets: np.ndarray
-    """Each piece's characters, [N, 2]."""
+    """Each token's range of characters, [N, 2]."""
     windows: list[Window]
 
 
 @dataclass(frozen=True)
 class Span:
-    """A sequence's first mark stands for no answer, and the others are the context's pieces."""
+    """A sequence's first mark stands for no answer, and the others for the context's tokens."""
 
     setting: Setting
 
@@ -51,7 +54,7 @@ class Span:
 
         def encode(item: Item) -> Encoded:
             whole, context = (encodings[text].ids for text in item.texts)
-            question = whole[: min(QUESTION_PIECES, setting.room(2) // 2)]
+            question = whole[: min(_QUESTION_TOKENS, setting.room(2) // 2)]
             room, at = setting.room(2) - len(question), len(frame.before + frame.between)
             spans = windows(len(context), room, setting.stride(room), "both")
             sequences = []
@@ -66,8 +69,8 @@ class Span:
         return [encode(item) for item in items]
 
     def examples(self, item: Item, encoded: Encoded) -> list[Example]:
-        """A window that holds only a part of the answer is taught that it has none."""
-        first, last = _answer_pieces(item, encoded.detail.offsets)
+        """Returns an example for each window. One without the whole answer is labelled as none."""
+        first, last = _answer_tokens(item, encoded.detail.offsets)
         examples = []
         for one, (start, end, _, _) in zip(encoded.sequences, encoded.detail.windows, strict=True):
             at = [first - start + 1, last - start + 1] if start <= first <= last < end else [0, 0]
@@ -82,16 +85,15 @@ class Span:
         return jnp.where(forward.batch.tables["marks"]["label"], nats_ST2[..., 1], nats_ST2[..., 0])
 
     def predict(self, item: Item, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
-        """`margin` is by how much no answer outscores the best span."""
         spec, (offsets, spans) = self.setting.spec, encoded.detail
         logits = [output.astype(np.float64) for output in outputs]
         null = min(logits, key=lambda each: each[0].sum())
-        none = {"answer": "", "start": 0, "end": 0, "probability": _probability(null, 0, 0)}
+        none = Prediction(answer="", start=0, end=0, probability=_probability(null, 0, 0))
         if not len(offsets):
             return none | {"margin": 0.0}
         context = item.texts[1]
         longest = spec.answer_length or _longest_answer(context)
-        bests = [_best(*pair, longest) for pair in zip(logits, spans, strict=True)]
+        bests = [_best_span(*pair, longest) for pair in zip(logits, spans, strict=True)]
         number = int(np.argmax([score for score, _, _ in bests]))
         (score, first, last), base = bests[number], spans[number].start
         margin = float(null[0].sum() - score)
@@ -106,9 +108,20 @@ class Span:
             "margin": margin,
         }
 
-    def scores(self, items: Sequence[Item], predictions: Sequence[Prediction]) -> dict[str, Any]:
+    def scores(self, items: Sequence[Item], predictions: Sequence[Values]) -> dict[str, Any]:
         predicted = [prediction["answer"] for prediction in predictions]
         return answer_scores(gold_answers(items), predicted, self.setting.answer_rule)
+
+    def calibrate(self, dev: Sequence[Scored]) -> dict[str, float]:
+        """Fits the no-answer threshold to the dev set's F1, as the BERT paper does."""
+        if self.setting.spec.threshold is None:
+            return {}
+        spec = replace(self.setting.spec, threshold=None)
+        answering = replace(self, setting=replace(self.setting, spec=spec))
+        best = [answering.predict(*each) for each in dev]
+        answers, margins = [each["answer"] for each in best], [each["margin"] for each in best]
+        gold = gold_answers([each.item for each in dev])
+        return {"threshold": best_threshold(gold, answers, margins, self.setting.answer_rule)}
 
 
 def gold_answers(items: Sequence[Item]) -> list[list[str]]:
@@ -116,13 +129,14 @@ def gold_answers(items: Sequence[Item]) -> list[list[str]]:
 
 
 def _longest_answer(context: str) -> int:
-    """The paper's limit suits English. Other scripts are cut into far shorter pieces."""
+    """Returns the limit in tokens. The paper's suits English; other scripts have shorter tokens."""
     english = len(context.encode("ascii", "ignore")) >= 0.9 * len(context)
     return ANSWER_PIECES if english else 3 * ANSWER_PIECES
 
 
-def _best(logits: np.ndarray, window: Window, longest: int) -> tuple[float, int, int]:
-    """The best span that starts among the pieces that this window sees best."""
+def _best_span(logits: np.ndarray, window: Window, longest: int) -> tuple[float, int, int]:
+    """Returns the score and the ends of the best span. Its start must be among the tokens that
+    have more context in this window than in any other."""
     starts, ends = logits[1:].T
     own = slice(window.first - window.start, window.last - window.start)
     longest = min(longest, len(ends))
@@ -138,14 +152,50 @@ def _probability(logits: np.ndarray, start: int, end: int) -> float:
     return float(np.exp(logits[start, 0] + logits[end, 1] - logsumexp(logits, 0).sum()))
 
 
-def _answer_pieces(item: Item, offsets: np.ndarray) -> tuple[int, int]:
-    """The first and last piece of the first answer, or (0, -1) if there is none."""
+def _answer_tokens(item: Item, offsets: np.ndarray) -> tuple[int, int]:
+    """Returns the first and last token of the first answer, or (0, -1) if there is none."""
     if not item.label:
         return 0, -1
     context, (text, start) = item.texts[1], item.label[0]
     start, end = trimmed(context, start, start + len(text))
     covered = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < end))
     if not len(covered):
-        log.warning(f"{item.place}: the answer {text!r} has no pieces, so it is taught as none.")
+        log.warning(f"{item.place}: the answer {text!r} has no tokens, so it counts as none.")
         return 0, -1
     return int(covered[0]), int(covered[-1])
+
+
+def _with_abstaining(spec: TaskSpec, train: Dataset) -> TaskSpec:
+    """A model may give no answer only if some training question has none."""
+    return spec if all(item.label for item in train.items) else replace(spec, threshold=0.0)
+
+
+def _never_right(
+    report: Values, items: Sequence[Item], predictions: Sequence[Values]
+) -> str | None:
+    answers = [each["answer"] for item, each in zip(items, predictions, strict=True) if item.label]
+    # A tuned threshold lets through the few answers that were right by luck.
+    if sum(map(bool, answers)) < 0.1 * len(answers):
+        return "it gives no answer to all or nearly all of the questions that have one"
+    if answers and not report.get("has_answer", report)["f1"]:
+        return "none of its answers shares a word with the right one"
+    return None
+
+
+SPAN = TaskKind(
+    name="span",
+    summary="the answer to a question, as a span of its context",
+    task=Span,
+    hf_task="QuestionAnswering",
+    show=lambda one: f"{one['answer'] or '(no answer)'}  {one['probability']:.1%}",
+    recipe=Recipe(epochs=2, batch_size=12, learning_rate=3e-5, length=384, stride=128),
+    plan=_with_abstaining,
+    inputs=InputForm(
+        ("question", "text"),
+        texts=2,
+        usage="a question and its context: --question and --text, or a tuple (question, context)",
+    ),
+    settings=("stride", "answer_length", "answer_rule", "threshold"),
+    has_head_dropout=False,
+    learned_nothing=_never_right,
+)

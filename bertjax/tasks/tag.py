@@ -1,4 +1,4 @@
-"""A tag for each word, read at the word's first piece: entities, slots or parts of speech."""
+"""Tagging of entities, slots or parts of speech: a label for each word, read at its first token."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,9 +11,12 @@ from scipy.special import softmax
 
 from bertjax.batching.examples import windows
 from bertjax.kernels.cross_entropy import cross_entropy
+from bertjax.labelled.benchmark import Recipe
 from bertjax.labelled.items import Item
 from bertjax.metrics import entity_spans, is_entity_scheme, tag_scores
-from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Setting
+from bertjax.tasks.classify import at_majority_class, with_classes
+from bertjax.tasks.kind import InputForm, TaskKind, Values
+from bertjax.tasks.labelled import Encoded, Entity, Example, Head, Prediction, Setting
 from bertjax.tasks.task import Forward
 from bertjax.tokenizer.pipeline import Encoding, trimmed
 
@@ -43,12 +46,12 @@ class Tag:
     def encode(self, items: Sequence[Item]) -> list[Encoded]:
         setting = self.setting
         texts = setting.tokenize(item.texts[0] for item in items if item.words is None)
-        spans = [_spans(item, texts.get(item.texts[0])) for item in items]
+        spans = [_word_spans(item, texts.get(item.texts[0])) for item in items]
         words = [
             [item.texts[0][a:b] for a, b in each] for item, each in zip(items, spans, strict=True)
         ]
         around = [self._around(item) for item in items]
-        # Each word is read as it would be after a space, in whichever place it stands.
+        # Every word is tokenized as if after a space, even the first.
         every = itertools.chain(*words, *(side for sides in around for side in sides))
         known = setting.tokenize(f" {word}" for word in dict.fromkeys(every))
 
@@ -61,7 +64,7 @@ class Tag:
         ]
 
     def _around(self, item: Item) -> tuple[Sequence[str], Sequence[str]]:
-        """At least as many of the document's words on each side as could fit."""
+        """Returns the document's words before and after a sentence: at least as many as fit."""
         if not self.setting.spec.document_context or item.words is None:
             return (), ()
         room, end = self.setting.room(1), item.offset + len(item.words)
@@ -107,18 +110,21 @@ class Tag:
         entities = []
         for label, first, last in entity_spans(tags) if is_entity_scheme(labels) else found:
             start, end = spans[first][0], spans[last - 1][1]
-            entity = {"start": start, "end": end, "label": label, "text": text[start:end]}
-            entities.append(entity | {"probability": float(sure[first:last].mean())})
+            mean = float(sure[first:last].mean())
+            entities.append(
+                Entity(start=start, end=end, label=label, text=text[start:end], probability=mean)
+            )
         return {"entities": entities, "words": [text[a:b] for a, b in spans], "tags": tags}
 
-    def scores(self, items: Sequence[Item], predictions: Sequence[Prediction]) -> dict[str, Any]:
+    def scores(self, items: Sequence[Item], predictions: Sequence[Values]) -> dict[str, Any]:
         gold, predicted = [item.label for item in items], [p["tags"] for p in predictions]
         scores = tag_scores(gold, predicted, is_entity_scheme(self.setting.spec.labels))
         used = self.setting.spec.document_context and any(item.document for item in items)
         return scores | {"document_context": used}
 
 
-def _spans(item: Item, encoding: Encoding | None) -> list[tuple[int, int]]:
+def _word_spans(item: Item, encoding: Encoding | None) -> list[tuple[int, int]]:
+    """Returns each word's range of characters. The tokenizer finds the words of a raw text."""
     if item.words is not None:
         ends = itertools.accumulate(len(word) + 1 for word in item.words)
         return [(end - 1 - len(word), end - 1) for word, end in zip(item.words, ends, strict=True)]
@@ -130,3 +136,28 @@ def _spans(item: Item, encoding: Encoding | None) -> list[tuple[int, int]]:
         if first < last
     )
     return [(start, end) for start, end in spans if start < end]
+
+
+def _finds_nothing(report: Values, _: object, predictions: Sequence[Values]) -> str | None:
+    if "mcc" in report:  # Plain tags are scored as classes.
+        return at_majority_class(report)
+    if report["f1"] or not any(each["support"] for each in report["per_class"].values()):
+        return None
+    found = any(each["entities"] for each in predictions)
+    return "none of the entities that it finds is right" if found else "it tags every word O"
+
+
+TAG = TaskKind(
+    name="tag",
+    summary="a tag for each word",
+    task=Tag,
+    hf_task="TokenClassification",
+    show=lambda one: "  ".join("{text} [{label}]".format_map(each) for each in one["entities"]),
+    recipe=Recipe(epochs=3, batch_size=32, learning_rate=5e-5, length=128),
+    plan=with_classes,
+    inputs=InputForm(("text", "words"), texts=1, usage='a text (--text), or {"words": [...]}'),
+    settings=("stride", "document_context"),
+    keeps_unused_labels=True,
+    notes=lambda report: [f"document context was {'on' if report['document_context'] else 'off'}"],
+    learned_nothing=_finds_nothing,
+)

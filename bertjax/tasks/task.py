@@ -1,4 +1,4 @@
-"""What the loop asks of a task, and what it lends to one."""
+"""The interface between the training loop and an objective, and the forward pass they share."""
 
 import functools
 import itertools
@@ -32,9 +32,10 @@ Params = dict[str, Any]
 
 @dataclass(frozen=True)
 class Forward:
-    """One micro-batch after the transformer has read it."""
+    """The transformer's outputs for one micro-batch, with what a loss needs beside them."""
 
     batch: Batch
+    """The rows of tokens, and `tables` of marks: the positions that a head reads, with labels."""
     states: tuple[Array, ...]
     """The embeddings and each layer's output, or the last alone if the layers are scanned."""
     marked: Mapping[str, Array]
@@ -47,25 +48,28 @@ class Forward:
 
     @property
     def hidden_RLD(self) -> Array:
+        """The last layer's output, as rows x length x width."""
         return self.states[-1]
 
     def read(self, table: str, x_RLD: Array | None = None) -> Array:
-        """The hidden states, or other values, at a table's marks: [S, T, D]."""
+        """Gathers the hidden states, or `x_RLD`, at a table's marks: [S, T, D], with T marks on
+        each of S shards of the batch."""
         slots_ST = self.batch.tables[table]["slot"]
         x_STD = self.marked[table] if x_RLD is None else at_slots(x_RLD, slots_ST)
         return self.backend.place(x_STD, "hidden")
 
     def head(self, name: str, x: Array) -> Any:
+        """Applies one of the objective's heads."""
         return self.heads[name].apply({"params": self.params["heads"][name]}, x)
 
     def logits(self, features: Array, bias_V: Array | None = None) -> Array:
-        """Scores for every piece, through the token embedding: up to a constant for each position,
-        and padded to a multiple of 128 with ones that have no probability."""
+        """Returns logits over the vocabulary, through the tied embedding. They are right up to a
+        constant for each position, and padded to a multiple of 128 with zero probability."""
         return vocabulary_logits(features, self._vocabulary(bias_V), self.backend)
 
     def cross_entropy(self, features: Array, labels: Array, bias_V: Array | None = None) -> Array:
-        """Nats for each label under `logits(features, bias_V)`, by the fastest kernel. Features
-        are [R, L, D] or [S, T, D]."""
+        """Returns each label's loss in nats under `logits(features, bias_V)`, by the fastest
+        kernel. Features are [R, L, D] or [S, T, D]."""
         return vocabulary_loss(features, self._vocabulary(bias_V), labels, self.backend)
 
     def _vocabulary(self, bias_V: Array | None) -> Vocabulary:
@@ -73,8 +77,8 @@ class Forward:
 
 
 class Objective(Protocol):
-    """An objective's terms are (sum, count) pairs. Each is reported as sum over count for the
-    whole batch, and the loss is the weighted total of those that `loss_weights` names."""
+    """A training loss. Each of its terms is a sum and a count, which add up over devices and
+    micro-batches. The loss is the weighted total of the means that `loss_weights` names."""
 
     @property
     def loss_weights(self) -> Mapping[str, float]: ...
@@ -84,12 +88,13 @@ class Objective(Protocol):
         """The share of tokens that get logits over the vocabulary, for counting FLOPs."""
 
     def heads(self, model: ModelConfig, backend: Backend) -> Mapping[str, nn.Module]:
-        """Modules that take hidden states [..., D], or else what their sample_inputs() gives."""
+        """Returns modules by name. Each takes hidden states [..., D], or has sample_inputs()."""
 
     def counts(self, batch: Batch) -> dict[str, Array]:
-        """Each term's count, from the batch alone."""
+        """Returns each term's count, which must follow from the batch alone."""
 
-    def sums(self, forward: Forward) -> dict[str, Array]: ...
+    def sums(self, forward: Forward) -> dict[str, Array]:
+        """Returns each term's sum over the micro-batch."""
 
 
 class Task(Objective, Protocol):
@@ -101,16 +106,19 @@ class Task(Objective, Protocol):
 
     @property
     def least_documents(self) -> int:
-        """How many documents of several sentences a corpus needs."""
+        """The fewest documents of several sentences that a corpus may have."""
 
-    def examples(self, corpus: Corpus, tokenizer: Tokenizer, length: int, cache: Path) -> Examples:
-        """Examples of at most `length` tokens. `cache` is a folder for any index they need."""
+    def examples(
+        self, corpus: Corpus, tokenizer: Tokenizer, length: int, cache: Path, model: ModelConfig
+    ) -> Examples:
+        """Returns examples of at most `length` tokens. `cache` is a folder for their index."""
 
     def unigram_targets(self, batch: Batch) -> tuple[str, Any] | None:
-        """A term's name and its target ids in a NumPy batch, to set a unigram model beside it."""
+        """Returns a term's name and its target ids in a NumPy batch, for a unigram baseline."""
 
 
 def init_params(model: ModelConfig, heads: Mapping[str, nn.Module], key: Array) -> Params:
+    """Returns random weights for the encoder and the heads."""
     encoder = Transformer(model).init(key, jnp.zeros((1, 1), jnp.int32))["params"]
     trees = {}
     for number, (name, head) in enumerate(sorted(heads.items())):
@@ -120,7 +128,7 @@ def init_params(model: ModelConfig, heads: Mapping[str, nn.Module], key: Array) 
 
 
 def abstract_params(model: ModelConfig, heads: Mapping[str, nn.Module], mesh: Mesh) -> Params:
-    """Shapes and shardings, with no memory behind them."""
+    """Returns the weights' shapes and shardings, without allocating them."""
     init = functools.partial(init_params, model, heads)
     return with_shardings(mesh, jax.eval_shape(init, jax.random.key(0)))
 
@@ -133,7 +141,7 @@ def run_forward(
     batch: Batch,
     seed_and_step: tuple[ArrayLike, ArrayLike] | None = None,
 ) -> Forward:
-    """Dropout is on if there is a seed and a step."""
+    """Runs the transformer on a micro-batch, with dropout if there is a seed and a step."""
 
     def noise(ids: Array, positions: Array) -> Noise | None:
         return seed_and_step and Noise.for_step(*seed_and_step, ids, positions)

@@ -1,4 +1,4 @@
-"""A labelled task as the training loop sees it: its heads, its loss, and GPT's auxiliary one."""
+"""Turns a fine-tuning task into an objective: its heads, its loss, and GPT's auxiliary loss."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ from bertjax.tasks.task import Forward, Params
 
 
 class Linear(nn.Module):
+    """A task's output layer, in float32."""
+
     model: ModelConfig
     inputs: int
     outputs: int
@@ -37,6 +39,8 @@ class Linear(nn.Module):
 
 @dataclass(frozen=True)
 class Tuning:
+    """The Objective that trains a LabelledTask. Prediction shares `features` and `head_scores`."""
+
     task: LabelledTask
 
     @property
@@ -72,7 +76,7 @@ class Tuning:
         rows: Sequence[Array],
         noise: Noise | None = None,
     ) -> Array:
-        """From every layer's states, or from the last alone for a plain head.
+        """Returns the head's input, from every layer's states or, for a plain head, the last's.
 
         `rows` are the tokens, positions, types and sequence ids.
         """
@@ -80,12 +84,12 @@ class Tuning:
         if setting.spec.head.is_plain:
             return states[-1]
         if setting.spec.head.partner:
-            summed_up = (
+            pools = (
                 bool(self.task.head and self.task.head.pooled)
                 and setting.spec.head.kind == "linear"
             )
             module, weights = partner_of(setting.model, backend), params["heads"]["partner"]
-            states = joined_states(module, weights, states, rows, noise, summed_up)
+            states = joined_states(module, weights, states, rows, noise, pools)
         chosen = [states[layer] for layer in setting.spec.head.layers]
         variables = {"params": params["heads"].get("features", {})}
         x_RLD: Any = Features(setting.model, setting.spec.head).apply(
@@ -96,6 +100,7 @@ class Tuning:
     def head_scores(
         self, params: Params, backend: Backend, x: Any, noise: Noise | None = None
     ) -> Any:
+        """Applies any pooler, the dropout and the output layer."""
         head, setting = self.task.head, self.task.setting
         assert head
         modules = self.heads(setting.model, backend)
@@ -124,7 +129,7 @@ class Tuning:
         noise = forward.noise(batch.sequence_ids, batch.positions)
         x = self.features(params, forward.backend, forward.states, batch[:4], noise)
         if head.pooled:
-            # As in GPT, an example's choices or orders share one mask.
+            # As in GPT, an example's choices or orders share one dropout mask.
             example_ST = batch.tables["marks"]["example"]
             x = forward.read("marks", None if self.task.setting.spec.head.is_plain else x)
             noise = forward.noise(example_ST, 0 * example_ST)

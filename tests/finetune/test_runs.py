@@ -15,7 +15,7 @@ import bertjax
 from bertjax.checkpoints.steps import saved_steps
 from bertjax.config import EvaluateConfig, TaskSpec
 from bertjax.errors import Stopped, UserError
-from bertjax.finetune.dev_scores import Judge
+from bertjax.finetune.dev_scores import DevScorer
 from bertjax.finetune.model import with_earlier_head
 from bertjax.labelled.items import Dataset
 from bertjax.tasks.classify import Classify
@@ -133,7 +133,7 @@ def test_ones_own_metric_may_be_better_when_lower_in_a_run_and_in_a_sweep(tiny_m
     assert result["doubt"] == min(doubts) < doubts[0] and "0.003" in result["out"]
     with pytest.raises(UserError, match="own task was 'Doubting'"):
         bertjax.finetune.run(config)
-    with pytest.raises(UserError, match="no float accuracy"):
+    with pytest.raises(UserError, match="no metric accuracy"):
         bertjax.finetune.run(changed(config, out=str(tmp_path / "other")), Contrary)
 
 
@@ -142,15 +142,15 @@ def test_a_signal_ends_a_sweep_and_a_change_of_model_is_seen(
 ):
     def interrupted(*arguments):
         signal.raise_signal(signal.SIGTERM)
-        return judge(*arguments)
+        return score(*arguments)
 
-    judge, short = Judge.__call__, {"steps": 2, "evaluation": {"every": 2}}
+    score, short = DevScorer.__call__, {"steps": 2, "evaluation": {"every": 2}}
     model = shutil.copytree(tiny_model("bert"), tmp_path / "model")
     config = tuning_config(model, "classify", tmp_path, sweep={"seeds": [1, 2]}, **short)
     with pytest.raises(UserError, match="has 2 layers"):
         bertjax.finetune.run(changed(config, freeze=3))
     with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(Judge, "__call__", interrupted)
+        patch.setattr(DevScorer, "__call__", interrupted)
         bertjax.finetune.run(config)
     assert saved_steps(tmp_path / "run" / "seed-1") == [2]
     assert not (tmp_path / "run" / "seed-2").exists()
@@ -200,7 +200,7 @@ def test_from_scratch_takes_no_weights(tiny_model, tmp_path):
     assert params_of(config.out)["heads"]["classifier"]["dense"]["kernel"].shape == (64, 3)
 
 
-def test_pitfall_11_a_head_is_continued_in_its_own_order_or_not_at_all():
+def test_a_head_is_continued_in_its_own_order_or_not_at_all():
     ours = TaskSpec(kind="classify", labels=("entailment", "neutral", "contradiction"))
     train = Dataset("train", "classify", [], ours.labels)
 

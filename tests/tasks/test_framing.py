@@ -6,7 +6,8 @@ from bertjax.config import CorpusConfig, TokenizerConfig
 from bertjax.io.sources import find_sources
 from bertjax.labelled.items import Item
 from bertjax.prepare.building import ensure_tokenizer
-from bertjax.tasks.labelled import MARKERS, cut_pair
+from bertjax.tasks.labelled import cut_pair
+from bertjax.tokenizer.frame import MARKERS
 from bertjax.tokenizer.loading import load_tokenizer
 from bertjax.tokenizer.tokenizer import with_control_tokens
 from tests.tiny_models import task_for
@@ -63,8 +64,8 @@ def test_markers_are_saved_and_no_text_produces_them(text, tmp_path, kind):
     extended, ids = with_control_tokens(plain, MARKERS)
     assert ids == tuple(range(plain.vocab_size, plain.vocab_size + 3))
     extended.save(tmp_path / "extended")
-    loaded, hostile = load_tokenizer(tmp_path / "extended"), f"kalo {MARKERS[2]} mi"
-    assert loaded.encode(hostile).ids == plain.encode(hostile).ids
+    loaded, spelled = load_tokenizer(tmp_path / "extended"), f"kalo {MARKERS[2]} mi"
+    assert loaded.encode(spelled).ids == plain.encode(spelled).ids
     assert [loaded.piece(index) for index in ids] == list(MARKERS)
     assert with_control_tokens(loaded, MARKERS)[1] == ids
 

@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertjax.errors import UserError
-from bertjax.inference.predicting import Read, encoded, evaluate
+from bertjax.inference.predicting import encoded, evaluate
 from bertjax.labelled.items import Answer, Dataset, Item
 from bertjax.labelled.squad import read_squad
 from bertjax.metrics import answer_scores
+from bertjax.tasks.labelled import Scored
 from tests.tiny_models import task_for
 
 UNCASED, GPT2 = "google-bert/bert-base-uncased", "openai-community/gpt2"
@@ -36,7 +37,7 @@ def through(task, items):
 
 
 @pytest.mark.parametrize(("name", "gpt"), [(UNCASED, False), (GPT2, True)])
-def test_pitfall_12_answers_are_sliced_from_the_context(released_tokenizer, name, gpt):
+def test_answers_are_sliced_from_the_context(released_tokenizer, name, gpt):
     task = task_for(released_tokenizer(name), "span", gpt)
     items = [
         question("It  opened in (1987).", "1987"),
@@ -47,7 +48,7 @@ def test_pitfall_12_answers_are_sliced_from_the_context(released_tokenizer, name
     assert found == [("1987", 15, 19), ("北京", 3, 5), ("Cafe\u0301", 3, 8)]
 
 
-def test_pitfall_12_a_wrong_offset_is_reported_by_question_id(tmp_path, caplog):
+def test_a_wrong_offset_is_reported_by_question_id(tmp_path, caplog):
     def read(context):
         qas = [{"id": "q7", "question": "When?", "answers": [{"text": "1987", "answer_start": 14}]}]
         content = {"data": [{"paragraphs": [{"context": context, "qas": qas}]}]}
@@ -60,7 +61,7 @@ def test_pitfall_12_a_wrong_offset_is_reported_by_question_id(tmp_path, caplog):
         read("It opened.")
 
 
-def test_pitfall_13_windows_skip_nothing_and_a_cut_answer_is_no_answer(released_tokenizer):
+def test_windows_skip_nothing_and_a_cut_answer_is_no_answer(released_tokenizer):
     tokenizer = released_tokenizer(UNCASED)
     task = task_for(tokenizer, "span", length=32, stride=24)
     context = " ".join(map(str, range(60)))
@@ -75,7 +76,7 @@ def test_pitfall_13_windows_skip_nothing_and_a_cut_answer_is_no_answer(released_
     assert long.cut and max(len(sequence.tokens) for sequence in long.sequences) == 32
 
 
-def test_pitfall_14_every_question_gets_a_finite_prediction(released_tokenizer):
+def test_every_question_gets_a_finite_prediction(released_tokenizer):
     task = task_for(released_tokenizer(UNCASED), "span", threshold=0.0)
     empty, plain = question("\u200b"), question("one two three")
     first, second = task.encode([empty, plain])
@@ -104,12 +105,13 @@ def test_the_threshold_is_tuned_between_the_margins(released_tokenizer):
     items = [question("red", "red"), question("green", "green"), question("blue")]
 
     reads = [
-        Read(item, one, [np.array([[margin, 0], [0, 0]], float)])
+        Scored(item, one, [np.array([[margin, 0], [0, 0]], float)])
         for item, one, margin in zip(items, task.encode(items), (1, 2, 4), strict=True)
     ]
     dataset = Dataset("dev", "span", items)
     assert evaluate(task, dataset, reads).report["f1"] == pytest.approx(1 / 3)
-    tuned = evaluate(task, dataset, reads, tune=True).report
+    calibrated = task.calibrate(reads)
+    tuned = evaluate(task_for(task.setting.tokenizer, "span", **calibrated), dataset, reads).report
     assert tuned["f1"] == 1 and 2 < tuned["threshold"] < 4
 
 

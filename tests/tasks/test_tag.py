@@ -26,7 +26,7 @@ def marked_pieces(task, one):
     return [piece(token) for each in one.sequences for token in each.tokens[each.marks]]
 
 
-def test_pitfall_16_a_word_with_no_pieces_keeps_its_place(released_tokenizer):
+def test_a_word_with_no_pieces_keeps_its_place(released_tokenizer):
     task = task_for(released_tokenizer(CASED), "tag", labels=TAGS)
     tags = ["B-PER", "O", "O", "B-LOC"]
     one, found = echoed(task, sentence(["Ana", "\u200b", "left", "Oslo"], tags))
@@ -38,7 +38,7 @@ def test_pitfall_16_a_word_with_no_pieces_keeps_its_place(released_tokenizer):
     ]
 
 
-def test_pitfall_17_words_are_scored_and_not_pieces(released_tokenizer):
+def test_words_are_scored_and_not_pieces(released_tokenizer):
     task = task_for(released_tokenizer(CASED), "tag", labels=TAGS)
     item = sentence(["Kowalczyk", "U.S.", "left"], ["B-PER", "B-LOC", "O"])
     one, found = echoed(task, item)
@@ -52,7 +52,7 @@ def test_pitfall_17_words_are_scored_and_not_pieces(released_tokenizer):
     assert len(uncased.encode([sentence(["한국", "left"])])[0].sequences[0].marks) == 2
 
 
-def test_pitfall_18_words_past_the_limit_are_tagged(released_tokenizer):
+def test_words_past_the_limit_are_tagged(released_tokenizer):
     task = task_for(released_tokenizer(CASED), "tag", labels=TAGS, length=128)
     item = sentence(["word"] * 299 + ["Oslo"], ["O"] * 299 + ["B-LOC"])
     one, found = echoed(task, item)
@@ -81,7 +81,7 @@ def test_each_word_is_read_once_at_its_first_piece(
 @pytest.mark.parametrize(
     ("offset", "expected"), [(5, "d e f g h i"), (0, "a b c d e f"), (9, "f g h i j k")]
 )
-def test_pitfall_15_document_context_fills_the_sequence(released_tokenizer, offset, expected):
+def test_document_context_fills_the_sequence(released_tokenizer, offset, expected):
     tokenizer, document = released_tokenizer(CASED), tuple("abcdefghijk")
     item = sentence(document[offset : offset + 2], ["O", "O"], document=document, offset=offset)
     task = task_for(tokenizer, "tag", labels=TAGS, length=8, document_context=True)

@@ -1,0 +1,64 @@
+"""The record that describes a kind of task to finetune, evaluate, predict and export."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from bertjax.config import TaskSpec
+from bertjax.families.family import HfTask
+from bertjax.labelled.benchmark import Recipe
+from bertjax.labelled.items import Dataset, Item
+from bertjax.tasks.labelled import TaskClass
+
+Values = Mapping[str, Any]
+"""A prediction or a report, whose keys depend on the kind."""
+
+
+class InputForm(NamedTuple):
+    """What `model.predict` takes as one input."""
+
+    keys: tuple[str, ...] = ("text", "pair")
+    """A dict's keys, with the texts in order. A tuple of two fills the first and the last."""
+    texts: int | None = None
+    """How many texts. 0 is any number, and None as many as the model was trained on."""
+    usage: str = ""
+    """The form in words, for errors. Empty describes one text or a pair."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskKind:
+    """One value of --task. To add one, define it beside its class and list it in tasks/kinds.py."""
+
+    name: str
+    summary: str
+    """What the model predicts, for the model card."""
+    task: TaskClass
+    """The class that encodes the texts, and gives the loss, the predictions and the scores."""
+    hf_task: HfTask | None
+    """The class that an export has in transformers, less the family's name. None cannot export."""
+    problem_type: str | None = None
+    """The key of that name in an export's config.json, for kinds that share a class."""
+    show: Callable[[Values], str]
+    """Formats a prediction for the terminal."""
+    recipe: Recipe = Recipe(epochs=3, batch_size=32, learning_rate=3e-5, length=128)
+    """The defaults for a user's own files. A benchmark has its own."""
+    plan: Callable[[TaskSpec, Dataset], TaskSpec] = lambda spec, train: spec
+    """Adds to the spec what the training set decides, such as the labels."""
+    inputs: InputForm = InputForm()
+    settings: tuple[str, ...] = ()
+    """The optional settings that apply, of stride, document_context, answer_length, answer_rule,
+    threshold and both_orders. The others are refused."""
+    has_head: bool = True
+    """False trains a left-to-right model to predict its own vocabulary, with no special tokens."""
+    has_head_dropout: bool = True
+    """False refuses --head.dropout for a linear head, where it would have no effect."""
+    independent_labels: bool = False
+    """Whether each label is a yes or no, which --class-weights balances against its absence."""
+    keeps_unused_labels: bool = False
+    """Whether an earlier head is trained further even if the data lacks some of its labels."""
+    notes: Callable[[Values], list[str]] = lambda report: []
+    """Lines to print under a report's metrics."""
+    learned_nothing: Callable[[Values, Sequence[Item], Sequence[Values]], str | None] = (
+        lambda report, items, predictions: None
+    )
+    """Says how a model is no better than a constant answer on a dev set, or returns None."""
