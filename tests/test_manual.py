@@ -1,121 +1,38 @@
-"""The manual's journeys and notebook, as written but with fewer steps, and its links and flags."""
+"""The manual's links, paths and commands are true, and its generated reference is complete.
 
-import csv
+tests/compatibility/test_documented_examples.py runs the tutorials and the Python examples.
+"""
+
 import dataclasses
-import json
+import importlib
 import re
-import shlex
-from pathlib import Path
+import types
 
 import pytest
 
 import bertjax
+from bertjax.cli.commands import parse_command, reference
 from bertjax.cli.main import main
-from bertjax.io import models
-from tests.support import changed, read_metrics
-from tests.tiny_models import COLOURS, rows_for, write_rows
+from bertjax.inference import model
+from scripts import manual_site
+from tests.compatibility.test_documented_examples import SHORT_EXAMPLES, TUTORIALS
+from tests.manual import PAGES, ROOT, blocks_in, commands
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-QUICK = {
-    "pretrain": "--stop-at 3 --mesh data=1 --evaluation.examples 8",
-    "finetune": "--mesh data=1",
-}
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@pytest.fixture
-def home(tmp_path, monkeypatch, tiny_model):
-    """Tiny models stand in for the Hub's."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        models, "_download", lambda name, _: tiny_model("gpt2" if "gpt" in name else "bert")
-    )
-    (tmp_path / "texts").mkdir()
-    for number in range(12):
-        sentences = (f"{row['text'].capitalize()}." for row in rows_for("classify", 20, number))
-        (tmp_path / "texts" / f"{number}.txt").write_text(" ".join(sentences))
-    return tmp_path
+def sections(page):
+    """The text under each second-level heading."""
+    _, *parts = re.split(r"^## (.*)\n", page, flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
-@pytest.fixture
-def shortened(monkeypatch):
-    """For pages that call the entry points from Python."""
-    pretrain, finetune = bertjax.pretrain.run, bertjax.finetune.run
-
-    def short(config, task=None):
-        return pretrain(changed(config, stop_at=3, mesh="data=1", evaluation={"examples": 8}), task)
-
-    def hasty(config, task=None):
-        optimizer = dataclasses.replace(config.optimizer, learning_rate=3e-3, kind="adamw")
-        return finetune(changed(config, mesh="data=1", optimizer=optimizer), task)
-
-    monkeypatch.setattr(bertjax.pretrain, "run", short)
-    monkeypatch.setattr(bertjax.finetune, "run", hasty)
+def first_column(text):
+    return set(re.findall(r"^\| `(.*?)` \|", text, re.MULTILINE))
 
 
-def follow(page, capsys, *replacements):
-    """Gives each command's results, and the names that the page's Python leaves."""
-    text, printed, names = (ROOT / "docs" / page).read_text().replace("\\\n", ""), [], {}
-    for old, new in replacements:
-        assert old in text
-        text = text.replace(old, new)
-    for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
-        if language == "python":
-            exec(block, names)
-            continue
-        for _, *words in map(shlex.split, block.splitlines()):
-            assert main([*words, *QUICK.get(words[0], "").split(), "--json"]) == 0
-            printed.append(json.loads(capsys.readouterr().out.splitlines()[-1]))
-    return printed, names
-
-
-def test_from_text_to_a_classifier(home, capsys):
-    write_rows(home / "tickets.csv", rows_for("classify", 300))
-    new = list(rows_for("classify", 20, seed=1))
-    write_rows(home / "new.csv", ({"text": row["text"]} for row in new))
-    printed, names = follow("own-bert.md", capsys)
-    with (home / "new.predicted.csv").open() as file:
-        assert [row["label"] for row in csv.DictReader(file)] == [row["label"] for row in new]
-    ours = printed[5]
-    assert names["answer"] == {
-        "label": ours["label"],
-        "score": pytest.approx(ours["probability"], abs=1e-4),
-    }
-
-
-def test_gpt2_on_one_s_own_text(home, capsys):
-    (home / "texts" / "0.txt").rename(home / "held-out.txt")
-    brief = ("--steps 200", "--steps 40 --optimizer.learning-rate 3e-3")
-    (before, after, sample), _ = follow("own-gpt2.md", capsys, brief, ("256", "32"))
-    assert after["perplexity"] < before["perplexity"] / 2
-    assert sample["prompt"] == "It was" and sample["ids"]
-
-
-def test_tasks_of_one_s_own(home, shortened, capsys):
-    rows = rows_for("classify", 1500)
-    write_rows(
-        home / "reviews.csv", (r | {"label": 1 + 2 * COLOURS.index(r["label"])} for r in rows)
-    )
-    _, names = follow("own-task.md", capsys)
-    assert names["result"]["accuracy"] > 0.9 and names["prediction"]["label"] in range(1, 6)
-    last = read_metrics(home / "runs" / "modest")[-1]
-    assert last["entropy"] == pytest.approx(last["lm_loss"], rel=0.1), "both are near log(pieces)"
-    assert last["loss"] == pytest.approx(last["lm_loss"] - 0.1 * last["entropy"], rel=1e-6)
-
-
-def test_the_notebook_runs(home, shortened):
-    names = {}
-    for cell in json.loads((ROOT / "docs" / "colab.ipynb").read_text())["cells"]:
-        if cell["cell_type"] == "code":
-            exec("".join(cell["source"]), names)
-    assert len(names["guesses"]) == 5 and names["story"].ids
-    assert names["prediction"]["label"] in ("billing", "fault")
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+@each_page
+def test_links_lead_somewhere_on_github(page):
     text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / (path or page.name)
@@ -126,12 +43,71 @@ def test_links_lead_somewhere(page):
     assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_have_the_flags_that_they_are_shown_with(page):
-    promised = (ROOT / "tests" / "compatibility" / "public.txt").read_text().splitlines()
-    text = page.read_text().replace("\\\n", "")
-    for command, rest in re.findall(
-        r"(?:^|`)bertjax ([a-z][a-z-]+) ([^`#\n]*)", text, re.MULTILINE
-    ):
-        for flag in set(re.findall(r"(?<!\S)--[\w.-]+", rest)) - {"--config", "--help", "--json"}:
-            assert f"bertjax {command} {flag}" in promised
+@each_page
+def test_the_source_files_that_a_page_names_exist(page):
+    text = page.read_text()
+    added = {block.title for block in blocks_in(text) if block.language == "python"}
+    folders = "|".join(["bertjax", "benchmarks", "scripts", "tests", "launch", "configs"])
+    paths = re.findall(rf"(?<![\w/.-])(?:{folders})/[\w/-]+\.(?:py|sh|toml)\b", text)
+    paths += [f"bertjax/{x}" for x in re.findall(rf"`(?!{folders})(\w+/[\w/]+\.py)`", text)]
+    assert not [path for path in set(paths) - added if not (ROOT / path).exists()]
+
+
+@each_page
+def test_commands_are_valid_as_they_are_shown(page):
+    text = page.read_text()
+    if "```diff" not in text:  # The page on extending uses what it adds.
+        for words in (words for block in blocks_in(text) for words in commands(block)):
+            if not any(word.startswith(("--help", "--completion")) for word in words):
+                parse_command(words)
+    flags = {each.name: {flag.name for flag in each.flags} for each in reference()}
+    for command, rest in re.findall(r"`bertjax ([a-z][a-z-]+) ([^`\n]*)", text):
+        shown = set(re.findall(r"(?<!\S)--[\w.-]+", rest))
+        assert not shown - flags[command] - {"--help", "--help-all", "--json"}
+
+
+def test_every_page_with_python_is_run():
+    """tests/test_extending.py runs one of these pages, and tests/check makes the other's call."""
+    pages = {page.name for page in PAGES if "```python" in page.read_text()}
+    assert pages <= {*TUTORIALS, *SHORT_EXAMPLES, "extending.md", "checking.md"}
+
+
+def test_the_reference_has_every_command_and_flag(capsys):
+    listed = sections(manual_site.commands_page())
+    assert main(["--help"]) == 0
+    assert set(re.findall(r"^  ([a-z][a-z-]+)  ", capsys.readouterr().out, re.MULTILINE)) == {
+        *listed
+    }
+
+    def flags(config, prefix="--"):
+        for name, value in vars(config).items():
+            if dataclasses.is_dataclass(value):
+                yield from flags(value, f"{prefix}{name}.")
+            elif not name.startswith("_"):
+                yield f"{prefix}{name}".replace("_", "-")
+
+    for command, text in listed.items():
+        config = parse_command(next(commands(blocks_in(text)[0])))
+        assert first_column(text) - {"--config", "--json"} == set(flags(config)), command
+
+
+def test_the_reference_has_every_config_field():
+    listed = sections(manual_site.settings_page())
+    waiting = [getattr(bertjax.config, name) for name in bertjax.config.__all__]
+    for kind in filter(dataclasses.is_dataclass, waiting):
+        fields = dataclasses.fields(kind)
+        assert first_column(listed[kind.__name__]) == {field.name for field in fields}
+        waiting += [type(field.default) for field in fields]
+
+
+def test_the_reference_has_every_public_name():
+    page = manual_site.python_page()
+    names = [f"Model.{name}" for name in vars(model.Model) if not name.startswith("_")]
+    for name in set(bertjax.__all__) - {"config"}:
+        if isinstance(getattr(bertjax, name), types.ModuleType):
+            module = importlib.import_module(f"bertjax.{name}")
+            names += [f"bertjax.{name}.{inner}" for inner in module.__all__]
+        else:
+            names.append(f"bertjax.{name}")
+    assert not [name for name in names if f"`{name}`\n" not in page]
+    assert "top_k: int = 5" in page, "signatures are there"

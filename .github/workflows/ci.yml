@@ -27,6 +27,12 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      # The public data sets are not in the repository, so their tests skip here.
+      # The tests, lint and a strict build of the manual. The public data sets are not in the
+      # repository, so their tests skip here.
       - run: .ci/run --without-data
+      - uses: actions/upload-artifact@v4
+        if: matrix.python == '3.12'
+        with:
+          name: manual
+          path: build/site
       - run: tests/installed.sh

@@ -1,0 +1,71 @@
+site_name: bertjax
+site_description: A TPU-first JAX/Flax stack for BERT, GPT and GPT-2
+site_dir: build/site
+use_directory_urls: false  # So that the site can be read from a folder, with no server.
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+# Adds the README, the changelog, the generated reference and the source files that pages link to.
+hooks: [scripts/manual_site.py]
+watch: [README.md, CHANGELOG.md]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+not_in_nav: /source/
+
+nav:
+  - index.md
+  - Tutorials:
+      - own-bert.md
+      - own-gpt2.md
+      - own-task.md
+      - Notebook: colab.ipynb
+  - How to:
+      - installing.md
+      - checking.md
+      - migrating.md
+      - pretraining.md
+      - hosts.md
+      - cloud.md
+      - planning.md
+      - storage.md
+      - finetuning.md
+      - zero-shot.md
+      - using.md
+      - exchange.md
+      - probing.md
+      - reproducing.md
+      - contributing.md
+  - Explanations:
+      - architecture.md
+      - kernels.md
+      - performance.md
+      - results.md
+  - Reference:
+      - commands.md
+      - settings.md
+      - python.md
+      - corpus.md
+      - labelled-files.md
+      - sources.md
+      - tokenizers.md
+      - benchmarks.md
+      - limits.md
+      - formats.md
+      - changelog.md
