@@ -16,13 +16,14 @@ ADDED: dict[str, dict[str, Any]] = {
     "InputReading": {"bad_rows": "stop", "sheet": None},
     "Reading": {"keep_labels": ["all"]},
     "KernelsConfig": {"kernels": "auto"},
+    "ModelConfig": {"family": None},
     "UseConfig": {"compute": {}},
 }
 """The fields that each dataclass has gained, with the value that a record without them means.
 That value never changes, even if the field's default does."""
 
-NOT_HASHED: dict[str, tuple[str, ...]] = {}
-"""The fields in ADDED that change nothing that is stored, such as a number of processes."""
+NOT_HASHED: dict[str, tuple[str, ...]] = {"ModelConfig": ("family",)}
+"""The fields in ADDED that change no stored number, such as a number of processes."""
 
 
 def added_fields(kind: type) -> dict[str, Any]:

@@ -160,7 +160,7 @@ def fullest_batch(config: PretrainConfig, layout: Layout) -> Batch:
         )
         store.write_manifest(folder, [shard], tokenizer=tokenizer.fingerprint, separator=None)
         corpus = Corpus([store.open_store(folder)])
-        examples = task.examples(corpus, tokenizer, layout.length, folder / "index")
+        examples = task.examples(corpus, tokenizer, layout.length, folder / "index", config.model)
         order = Order([len(examples)], [1.0], config.seed)
         return Batches([examples], order, config.batch_size, layout).load(0).batch
 

@@ -17,8 +17,8 @@ from bertjax.inference import inputs
 from bertjax.inference.model import Model
 from bertjax.io import files
 from bertjax.labelled.items import Item
-from bertjax.tasks.labelled import frame_for
 from bertjax.terminal import show_progress
+from bertjax.tokenizer.frame import plain_frame
 from bertjax.upgrades import added_to_hash
 
 log = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ def _pieces(model: Model, items: Sequence[Item]) -> dict[str, list[int]]:
     encodings = model.tokenizer.encode_batch(f" {word}" for word in words)
     if empty := [word for word, each in zip(words, encodings, strict=True) if not each.ids]:
         log.warning(f"{len(empty):,} words, such as {empty[0]!a}, have no piece and are unknown.")
-    filler = frame_for(model.config, model.tokenizer, ()).filler
+    filler = plain_frame(model.config, model.tokenizer).filler
     return {word: each.ids or [filler] for word, each in zip(words, encodings, strict=True)}
 
 

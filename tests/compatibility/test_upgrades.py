@@ -35,7 +35,7 @@ def folder(request, tmp_path, monkeypatch):
         raise Accepted(flatten(config))
 
     monkeypatch.setattr(bertjax.pretrain, "build_phases", stop)
-    monkeypatch.setattr(bertjax.finetune, "Judge", stop)
+    monkeypatch.setattr(bertjax.finetune, "DevScorer", stop)
     monkeypatch.chdir(copy_of(getattr(request, "param", "version-1"), tmp_path / "copy"))
 
 
