@@ -1,4 +1,4 @@
-"""Trained weights behind one interface, whether from a run or from Hugging Face."""
+"""Opens trained weights, from a run or from Hugging Face, and fingerprints them."""
 
 import dataclasses
 import logging
@@ -9,11 +9,11 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from bertjax.checkpoints import steps
-from bertjax.checkpoints.hf_import import HfWeights
+from bertjax.checkpoints.hf_weights import HfWeights
 from bertjax.checkpoints.records import is_finished, read_model
 from bertjax.config import ModelConfig, TaskSpec
 from bertjax.errors import UserError
+from bertjax.families import with_family
 from bertjax.io import buckets, files
 from bertjax.io.models import FLAX_FILES, HUB_ID, SMALL_FILES, WEIGHT_FILES, Location, locate
 from bertjax.io.sources import find_sources
@@ -30,35 +30,38 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A trained model, whose weights are read only on request."""
+
     model: ModelConfig
     heads: Callable[[Any], list[str]]
     """Given a tree of shapes, the names of the heads that there are weights for."""
     load: Callable[[Any], Any]
     """Fills a tree of shapes, or raises an error that names what is missing."""
     spec: TaskSpec | None = None
-    """What it was fine-tuned for."""
+    """The task that the model was fine-tuned for."""
     step: int | None = None
-    """Of a run. Hosts may find different ones in a run that is still training."""
+    """A run's checkpoint. Hosts may find different ones in a run that is still training."""
 
     def load_stored(self, like: Params, needed: Collection[str] = ()) -> Params:
-        """The encoder, the `needed` heads, and any other of `like`'s that there are weights for."""
+        """Loads the encoder, the `needed` heads, and any other head of `like` that is stored."""
         stored = {*self.heads(like), *needed}
         return self.load(like | {"heads": {k: v for k, v in like["heads"].items() if k in stored}})
 
     def load_all(self, mesh: Mesh, task: Objective | None = None) -> Params:
-        """The encoder, the task's heads, and any heads of BERT's pretraining that are stored."""
+        """Loads the encoder, the task's heads, and any stored head of BERT's pretraining."""
         needed = task.heads(self.model, Backend()) if task else {}
         heads = {name: head(self.model, Backend()) for name, head in HEADS.items()} | dict(needed)
         return self.load_stored(abstract_params(self.model, heads, mesh), needed)
 
     def objective(self, tokenizer: Tokenizer, own: TaskClass | None = None) -> Objective | None:
-        """The task that it was fine-tuned for, unless that is a user's own and not given."""
+        """The objective of the model's fine-tuning. A user's own needs its class as `own`."""
         if self.spec is None or (self.spec.own_task and own is None):
             return None
         return Tuning(make_task(Setting(self.spec, self.model, tokenizer), own))
 
 
 def open_pretrained(model: str | Location) -> Pretrained:
+    """Opens a run, a Hugging Face folder or a Hub id, without reading its weights."""
     path, is_run, wanted = locate(model) if isinstance(model, str) else model
     if not is_run:
         weights = HfWeights(path)
@@ -78,10 +81,13 @@ def open_pretrained(model: str | Location) -> Pretrained:
     def load(like: Params) -> Params:
         return steps.first_whole(choices, lambda n: steps.restore(path, n, "params", like))[1]
 
-    return Pretrained(architecture, lambda like: steps.saved_heads(path, step), load, spec, step)
+    return Pretrained(
+        with_family(architecture), lambda like: steps.saved_heads(path, step), load, spec, step
+    )
 
 
 def check_vocabulary(rows: int, tokenizer: Tokenizer) -> None:
+    """Refuses a tokenizer with more tokens than the embedding has rows."""
     if tokenizer.vocab_size > rows:
         raise UserError(
             f"The tokenizer has {tokenizer.vocab_size:,} pieces, but the model's embedding has "
@@ -89,44 +95,45 @@ def check_vocabulary(rows: int, tokenizer: Tokenizer) -> None:
         )
 
 
-# MERGED: Hashes that show whether a model, or the data for one, has changed since a run began.
-
-
-def of_corpus(path: str) -> str:
-    """By names and sizes alone, since a corpus is too large to read at each start."""
+def fingerprint_corpus(path: str) -> str:
+    """A hash of the files' names and sizes, since a corpus is too large to read at each start."""
     if Path(path).is_dir():
         every = sorted(file for file in Path(path).rglob("*") if file.is_file())
         return files.digest([(file.name, file.stat().st_size) for file in every])
     return files.digest([source.size for source in find_sources([path])])
 
 
-def of_files(*paths: Path) -> str:
+def fingerprint_files(*paths: Path) -> str:
     return files.digest(
         [buckets.stamp(path) if files.is_remote(path) else files.file_hash(path) for path in paths]
     )
 
 
-def of_model(name: str) -> str:
-    """A model on the Hub is known by its name, so that a finished table needs no download."""
+def fingerprint_model(name: str) -> str:
+    """A hash of a model's weights. A Hub id is its own fingerprint, to spare a download."""
     if HUB_ID.fullmatch(name) and not files.any_path(name).exists():
         return name
     path, is_run, wanted = locate(name, weights=False)
     if is_run:
+        from bertjax.checkpoints import steps  # Orbax takes seconds to import.
+
         step = steps.candidates(path, wanted)[0]
         return files.digest([steps.saved_checksums(path, step), steps.saved_threshold(path, step)])
     patterns = (*SMALL_FILES, *WEIGHT_FILES, *FLAX_FILES)
-    return of_files(*sorted({file for each in patterns for file in path.glob(each)}, key=str))
+    return fingerprint_files(
+        *sorted({file for each in patterns for file in path.glob(each)}, key=str)
+    )
 
 
-def of_models(*names: str | None) -> dict[str, str]:
-    return {name: of_model(name) for name in names if name}
+def fingerprint_models(*names: str | None) -> dict[str, str]:
+    return {name: fingerprint_model(name) for name in names if name}
 
 
 def warn_if_changed(models: dict[str, str], out: str) -> None:
-    """A run needs its first model no more once it has a checkpoint, so that model may be gone."""
+    """Warns if a model that the run `out` began from has changed. One that is gone is fine."""
     for name, before in models.items():
         try:
-            now = of_model(name)
+            now = fingerprint_model(name)
         except UserError:
             continue
         # A folder that is gone may read as a Hub id, whose fingerprint is its name.
@@ -135,3 +142,7 @@ def warn_if_changed(models: dict[str, str], out: str) -> None:
                 f"{name} has changed since {out} began, and these results come from its earlier "
                 "weights. To train the new ones, give another --out."
             )
+
+
+of_corpus, of_files = fingerprint_corpus, fingerprint_files
+of_model, of_models = fingerprint_model, fingerprint_models

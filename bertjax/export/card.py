@@ -1,4 +1,4 @@
-"""An export's README.md. It is made to be published, so it names no folder of this machine."""
+"""Writes an export's model card, which may be published, and so names no local folder."""
 
 import json
 import math
@@ -7,92 +7,101 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from bertjax import __version__
-from bertjax.checkpoints.hf_heads import Architecture
 from bertjax.checkpoints.records import read_body, stored_path
 from bertjax.config import ModelConfig, TaskSpec
 from bertjax.errors import UserError
+from bertjax.families import family_of
+from bertjax.families.family import HfClass
 from bertjax.io.models import HUB_ID
 from bertjax.prepare.building import describe
 from bertjax.prepare.store import open_store
-from bertjax.tasks.span import ANSWER_PIECES
+from bertjax.tasks.kinds import kind_named
 from bertjax.tokenizer.tokenizer import Tokenizer
 from bertjax.upgrades import Record, dotted
 
-# MERGED: How to get bertjax's predictions from a fine-tuned export in transformers.
+_EXAMPLE = """\
+from transformers import AutoTokenizer, {hf_class}
 
-_WHOLE_TEXTS = """\
-def logits(*texts):
-    return model(**tokenizer(*texts, truncation=True, return_tensors="pt")).logits[0]
-
-
-def predict({arguments}):
-    scores = {scores}
-    return {result}
+name = {name}
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = {hf_class}.from_pretrained(name)
+inputs = tokenizer("Some text.", return_tensors="pt")
 """
-_BY_LABEL = "{{model.config.id2label[i]: p for i, p in enumerate(scores.{}.tolist())}}"
-_RESULTS = {
-    "classify": _BY_LABEL.format("softmax(-1)"),
-    "multilabel": _BY_LABEL.format("sigmoid()"),
-    "regress": "scores.item()",
+_PIPELINES = {
+    "Model": "feature-extraction",
+    "MaskedLM": "fill-mask",
+    "CausalLM": "text-generation",
+    "SequenceClassification": "text-classification",
+    "TokenClassification": "token-classification",
+    "QuestionAnswering": "question-answering",
+    "MultipleChoice": "multiple-choice",
 }
-_TAG = """\
-def predict(words):
-    inputs = tokenizer(words, is_split_into_words=True, return_tensors="pt")
-    best = model(**inputs).logits[0].argmax(-1).tolist()
-    firsts = [inputs.word_to_tokens(word).start for word in range(len(words))]
-    return [model.config.id2label[best[first]] for first in firsts]
+_RECIPE = ("steps", "batch_size", "seed", "holdout", "model.", "objective.", "optimizer.")
+_TUNING_RECIPE = (
+    *("epochs", "steps", "batch_size", "seed", "limit", "language", "from_scratch", "freeze"),
+    *("length", "stride", "document_context", "answer_length", "class_weights", "lm_weight"),
+    *("both_orders", "dropout", "attention_dropout", "head.dropout", "optimizer."),
+)
+
+
+def model_card(
+    hf_class: HfClass,
+    model: ModelConfig,
+    spec: TaskSpec | None,
+    tokenizer: Tokenizer,
+    parameters: int,
+    origin: str,
+    repo: str | None,
+) -> str:
+    """The card's Markdown. `origin` is a section from `run_origin` or `import_origin`."""
+    casing = {
+        "lower-cased" if tokenizer.lowercase else "cased": True,
+        "accents stripped": tokenizer.strip_accents,
+        "NFC": tokenizer.nfc,
+    }
+    example = _EXAMPLE.format(
+        hf_class=hf_class.name, name=json.dumps(repo or "path/to/this/folder")
+    )
+    # A multiple-choice class wants an axis for the choices.
+    choices = hf_class.task == "MultipleChoice"
+    example += "inputs = {key: value[None] for key, value in inputs.items()}\n" * choices
+    notes = "".join(f"{note}\n\n" for note in usage_notes(model, hf_class, spec))
+    return f"""\
+---
+library_name: transformers
+pipeline_tag: {_PIPELINES[hf_class.task]}
+tags:
+- bertjax
+---
+
+# {_code(repo) if repo else hf_class.name}
+
+Exported by bertjax {__version__}.
+
+- Architecture: {hf_class.name} (layers: {model.layers}, hidden size: {model.hidden:,}, \
+heads: {model.heads}, positions: {model.max_positions:,})
+- Parameters: {parameters:,}
+- Tokenizer: {tokenizer.kind}, {tokenizer.vocab_size:,} pieces, \
+{", ".join(trait for trait, present in casing.items() if present)}
+{_task(spec) if spec else ""}
+## Use
+
+```python
+{example}outputs = model(**inputs)
+```
+
+{notes}In bertjax, give the same name as `--model` or `--init`.
+
+{origin}
 """
-_SPAN = """\
-def predict(question, context):
-    # This reads one window. bertjax reads a longer context in several.
-    inputs = tokenizer(question, context, truncation="only_second", return_tensors="pt")
-    outputs = model(**inputs)
-    starts, ends = outputs.start_logits[0].tolist(), outputs.end_logits[0].tolist()
-    places = [at for at, part in enumerate(inputs.sequence_ids()) if part == 1]
-    spans = [(a, b) for a in places for b in places if 0 <= b - a < {longest}]
-    score, first, last = max((starts[a] + ends[b], a, b) for a, b in spans)
-{no_answer}\
-    return context[inputs.token_to_chars(first).start : inputs.token_to_chars(last).end].strip()
-"""
-_NO_ANSWER = """\
-    if starts[{null}] + ends[{null}] - score > {threshold!r}:
-        return ""
-"""
-_CHOICE = """\
-def score(*texts):
-    inputs = tokenizer(*texts, truncation=True, return_tensors="pt")
-    return {output}.item()
 
 
-def predict({arguments}, choices):
-    return [score({texts}) for choice in choices]  # The highest wins.
-"""
-_BERT_CHOICE = "model(**{key: value[None] for key, value in inputs.items()}).logits"
-_GPT_CHOICE = "model(**inputs).mc_logits"
-
-
-def predict_function(spec: TaskSpec, model: ModelConfig) -> str:
-    """Python that goes on from `tokenizer` and `model`. A language model needs none."""
-    if spec.kind == "span":
-        null = -1 if spec.markers and model.direction == "left" else 0
-        rule = _NO_ANSWER.format(null=null, threshold=spec.threshold) * (spec.threshold is not None)
-        return _SPAN.format(longest=spec.answer_length or ANSWER_PIECES, no_answer=rule)
-    if spec.kind == "choice":
-        arguments, texts = "context", "context, choice"
-        if spec.texts == 2:
-            arguments, texts = "context, question", 'context, f"{question} {choice}"'
-            texts = 'f"{context} {question}", choice' if spec.markers else texts
-        output = _BERT_CHOICE if model.direction == "both" else _GPT_CHOICE
-        return _CHOICE.format(arguments=arguments, texts=texts, output=output)
-    if spec.kind in _RESULTS:
-        arguments = ("*texts", "text", "text, pair")[spec.texts]
-        scores = f"logits({arguments})" + " + logits(pair, text)" * spec.both_orders
-        return _WHOLE_TEXTS.format(arguments=arguments, scores=scores, result=_RESULTS[spec.kind])
-    return _TAG if spec.kind == "tag" else ""
-
-
-def by_hand(spec: TaskSpec) -> list[str]:
-    """What bertjax does for this model, and transformers leaves to its user."""
+def usage_notes(model: ModelConfig, hf_class: HfClass, spec: TaskSpec | None) -> list[str]:
+    """What a user of transformers must do by hand to get bertjax's outputs."""
+    if spec is None:
+        lacks_pooler = not hf_class.heads and "heads/pooler/dense" in family_of(model).tensors
+        note = "The model has no pooler. In transformers, give add_pooling_layer=False."
+        return [note] if lacks_pooler else []
     notes = {
         "The model was trained on both orders of a pair. In transformers, add the logits of the "
         "two.": spec.both_orders,
@@ -104,80 +113,10 @@ def by_hand(spec: TaskSpec) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
-_RECIPE = ("steps", "batch_size", "seed", "holdout", "model.", "objective.", "optimizer.")
-_TUNING_RECIPE = (
-    *("epochs", "steps", "batch_size", "seed", "limit", "language", "from_scratch", "freeze"),
-    *("length", "stride", "document_context", "answer_length", "class_weights", "lm_weight"),
-    *("both_orders", "dropout", "attention_dropout", "head.dropout", "optimizer."),
-)
-_TASKS = {
-    "classify": "one class for a text or a pair",
-    "multilabel": "any number of labels for a text or a pair",
-    "regress": "a number for a text or a pair",
-    "tag": "a tag for each word",
-    "span": "the answer to a question, as a span of its context",
-    "choice": "multiple choice",
-    "lm": "causal language modelling",
-}
-
-
-def model_card(
-    architecture: Architecture,
-    model: ModelConfig,
-    spec: TaskSpec | None,
-    tokenizer: Tokenizer,
-    parameters: int,
-    origin: str,
-    repo: str | None,
-) -> str:
-    """`origin` is a section from `run_origin` or `import_origin`."""
-    casing = {
-        "lower-cased" if tokenizer.lowercase else "cased": True,
-        "accents stripped": tokenizer.strip_accents,
-        "NFC": tokenizer.nfc,
-    }
-    name = json.dumps(repo or "path/to/this/folder")
-    no_pooler = architecture.name == "BertModel" and not architecture.heads
-    function = predict_function(spec, model) if spec else ""
-    function = function and f"\n\n{function}"
-    notes = "".join(f"{note}\n\n" for note in by_hand(spec)) if spec else ""
-    return f"""\
----
-library_name: transformers
-pipeline_tag: {architecture.pipeline}
-tags:
-- bertjax
----
-
-# {_code(repo) if repo else architecture.name}
-
-Exported by bertjax {__version__}.
-
-- Architecture: {architecture.name} (layers: {model.layers}, hidden size: {model.hidden:,}, \
-heads: {model.heads}, positions: {model.max_positions:,})
-- Parameters: {parameters:,}
-- Tokenizer: {tokenizer.kind}, {tokenizer.vocab_size:,} pieces, \
-{", ".join(trait for trait, present in casing.items() if present)}
-{_task(spec) if spec else ""}
-## Use
-
-```python
-from transformers import AutoTokenizer, {architecture.name}
-
-name = {name}
-tokenizer = AutoTokenizer.from_pretrained(name)
-model = {architecture.name}.from_pretrained(name{", add_pooling_layer=False" * no_pooler})
-{function}```
-
-{notes}In bertjax, give the same name as `--model` or `--init`.
-
-{origin}
-"""
-
-
 def _task(spec: TaskSpec) -> str:
     facts = {
-        "Task": _TASKS[spec.kind] + (f" ({_code(spec.benchmark)})" if spec.benchmark else ""),
+        "Task": kind_named(spec.kind).summary
+        + (f" ({_code(spec.benchmark)})" if spec.benchmark else ""),
         "Labels": ", ".join(map(_code, spec.labels)),
         "Length": f"{spec.length:,} tokens",
     }
@@ -185,11 +124,12 @@ def _task(spec: TaskSpec) -> str:
 
 
 def import_origin(name: str) -> str:
+    """The card's section on a model that was converted from another folder."""
     return f"## Origin\n\nConverted from {_name(name)}. See it for the training and the licence."
 
 
 def run_origin(run: Path, step: int, entries: list[dict[str, Any]]) -> str:
-    """`entries` are those of metrics.jsonl, up to the step."""
+    """The card's sections on how a run was trained. `entries` are those of its metrics.jsonl."""
     entry = next((entry for entry in entries if entry["step"] == step), {})
     # The settings are shown as they are stored, so that none of them can stop an export.
     record = read_body(run)

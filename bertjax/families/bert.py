@@ -11,7 +11,7 @@ BERT = Family(
         Key("num_attention_heads", "heads"),
         Key("intermediate_size", "feed_forward", write=lambda model: model.feed_forward_size),
         Key("max_position_embeddings", "max_positions"),
-        # transformers always adds a type embedding, so a model without one gets a row of zeros.
+        # A model without token types is exported with one, a row of zeros.
         Key("type_vocab_size", "token_types", write=lambda model: max(model.token_types, 1)),
         Key("is_decoder", "direction", False, {False: "both", True: "left"}),
         Key("layer_norm_eps", "norm_epsilon", 1e-12),

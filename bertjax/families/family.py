@@ -27,7 +27,7 @@ HfTask = Literal[
     "QuestionAnswering",
     "MultipleChoice",
 ]
-"""What a class of transformers computes, named as its AutoModelFor... classes are."""
+"""What a class of transformers computes, named as in AutoModelFor.... "Model" is any other."""
 
 
 class Key(NamedTuple):
@@ -49,11 +49,13 @@ class HfClass(NamedTuple):
     name: str
     task: HfTask
     heads: tuple[str, ...] = ()
-    """The subtrees of params["heads"] that the class has weights for."""
+    """The subtrees of params["heads"] that the class has weights for, with the task's last."""
     tensors: Mapping[str, str] = {}
-    """Module names that differ from the family's."""
+    """Names of heads' modules, where they differ from the family's."""
     dropout_key: str = "classifier_dropout"
     """The key of config.json for the dropout before the task's head."""
+    required: Mapping[str, tuple[Any, ...]] = {}
+    """Keys that change the head's outputs, each with the values that bertjax computes."""
 
 
 class Template(NamedTuple):

@@ -2,7 +2,7 @@
 
 from bertjax.families.family import ACTIVATIONS, Family, HfClass, Key
 
-# GPT-2 shares these three.
+# GPT-2 shares these four.
 KEYS = (
     Key("vocab_size", "vocab_size"),
     Key("n_layer", "layers"),
@@ -25,6 +25,13 @@ LAYERS = {
     "encoder/layer_N/feed_forward/down": "h.N.mlp.c_proj",
     "encoder/layer_N/feed_forward_norm": "h.N.ln_2",
 }
+DOUBLE_HEADS = HfClass(
+    "OpenAIGPTDoubleHeadsModel",
+    "MultipleChoice",
+    ("choice",),
+    dropout_key="summary_first_dropout",
+    required={"summary_activation": (None, ""), "summary_type": ("cls_index", "last")},
+)
 
 GPT = Family(
     name="openai-gpt",
@@ -46,11 +53,6 @@ GPT = Family(
     classes=(
         HfClass("OpenAIGPTLMHeadModel", "CausalLM"),
         HfClass("OpenAIGPTForSequenceClassification", "SequenceClassification", ("classifier",)),
-        HfClass(
-            "OpenAIGPTDoubleHeadsModel",
-            "MultipleChoice",
-            ("choice",),
-            dropout_key="summary_first_dropout",
-        ),
+        DOUBLE_HEADS,
     ),
 )

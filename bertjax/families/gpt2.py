@@ -36,11 +36,6 @@ GPT2 = Family(
         HfClass("GPT2ForSequenceClassification", "SequenceClassification", ("classifier",)),
         HfClass("GPT2ForTokenClassification", "TokenClassification", ("tagger",)),
         HfClass("GPT2ForQuestionAnswering", "QuestionAnswering", ("span",)),
-        HfClass(
-            "GPT2DoubleHeadsModel",
-            "MultipleChoice",
-            ("choice",),
-            dropout_key="summary_first_dropout",
-        ),
+        gpt.DOUBLE_HEADS._replace(name="GPT2DoubleHeadsModel"),
     ),
 )

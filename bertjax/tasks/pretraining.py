@@ -1,4 +1,4 @@
-"""GPT's objective: predict the next token of the concatenated documents."""
+"""The pretraining objectives: GPT's next-token prediction, and BERT's MLM with optional NSP."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,9 +17,10 @@ from bertjax.batching.examples import Draft, Picks, Sequences
 from bertjax.batching.masked import MaskedExamples
 from bertjax.batching.order import Salt, below, fold
 from bertjax.config import ModelConfig, ObjectiveConfig
+from bertjax.families import family_of
 from bertjax.kernels.backend import Backend
 from bertjax.kernels.cross_entropy import cross_entropy
-from bertjax.models.layers import activate, dense, layer_norm
+from bertjax.models.layers import ACTIVATIONS, activate, dense, layer_norm
 from bertjax.tasks.task import Forward
 from bertjax.tokenizer.tokenizer import Tokenizer
 
@@ -28,7 +29,10 @@ _BERT = ModelConfig()
 
 @dataclass(frozen=True)
 class Windows:
-    """The stream as a ring, cut at a new place each epoch. Every token is a target once."""
+    """Examples of `length` tokens, cut from the concatenated documents at a new offset each epoch.
+
+    The stream wraps round, so every token is a target once in an epoch.
+    """
 
     corpus: Corpus
     length: int
@@ -53,6 +57,8 @@ class Windows:
 
 @dataclass(frozen=True)
 class CausalLM:
+    """GPT's objective: predict each next token of the concatenated documents."""
+
     backwards: bool = False
     """Predict the previous token, for a model that attends to the right."""
 
@@ -89,9 +95,6 @@ class CausalLM:
         return "lm_loss", batch.columns["targets"][batch.sequence_ids > 0]
 
 
-# MERGED: BERT's objective: masked language modelling, with or without next-sentence prediction.
-
-
 class MaskedHead(nn.Module):
     """Gives the features and the bias for logits through the tied token embedding."""
 
@@ -107,16 +110,19 @@ class MaskedHead(nn.Module):
 
 
 class Pooler(nn.Module):
+    """A dense layer and the family's activation, between the first token's state and a head."""
+
     model: ModelConfig
     backend: Backend
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        return jnp.tanh(dense(self.model, self.backend, x, self.model.hidden, "dense"))
+        activation = {"tanh": jnp.tanh, **ACTIVATIONS}[family_of(self.model).pooler]
+        return activation(dense(self.model, self.backend, x, self.model.hidden, "dense"))
 
 
 class NextSentenceHead(nn.Module):
-    """Class 0 is the true next segment and class 1 a random one, as in the released models."""
+    """Gives two logits: for the true next segment, then for a random one, as in BERT."""
 
     model: ModelConfig
     backend: Backend
@@ -131,6 +137,8 @@ HEADS: dict[str, Any] = {"mlm": MaskedHead, "pooler": Pooler, "nsp": NextSentenc
 
 @dataclass(frozen=True)
 class MaskedLM:
+    """BERT's objective: masked language modelling, with or without next-sentence prediction."""
+
     objective: ObjectiveConfig
 
     packs: ClassVar[bool] = True

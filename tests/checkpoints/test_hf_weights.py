@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from bertjax import UserError
 from bertjax.batching.batches import Batch
-from bertjax.checkpoints.hf_layout import model_config
+from bertjax.checkpoints.hf_config import read_model
 from bertjax.kernels.backend import Backend
 from bertjax.tasks.task import run_forward
 from tests import oracle
@@ -82,7 +82,7 @@ def edit_tensors(folder, edit):
     save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors")
 
 
-def test_pitfall_35_old_names_and_adam_slots_load(bert):
+def test_old_names_and_adam_slots_load(bert):
     expected = jax.device_get(oracle.load(bert)[2])
 
     def old_style(tensors):
@@ -103,7 +103,7 @@ def test_pitfall_35_old_names_and_adam_slots_load(bert):
         ("cls.", "cls.predictions.bias.*cls.seq_relationship.weight"),
     ],
 )
-def test_pitfall_35_missing_tensors_are_named(bert, removed, named):
+def test_missing_tensors_are_named(bert, removed, named):
     edit_tensors(bert, lambda tensors: {k: v for k, v in tensors.items() if removed not in k})
     with pytest.raises(UserError, match=named):
         oracle.load(bert)
@@ -112,7 +112,7 @@ def test_pitfall_35_missing_tensors_are_named(bert, removed, named):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "roberta"}, "'roberta' is not supported"),
+        ({"model_type": "t5"}, "'t5' is not supported"),
         ({"hidden_act": "silu"}, "'silu' is not supported"),
         ({"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ({"tie_word_embeddings": False}, "tie_word_embeddings"),
@@ -140,4 +140,4 @@ def test_cut_and_pickled_weights_are_refused(bert):
 @pytest.mark.parametrize("family", ["bert", "openai-gpt", "gpt2"])
 def test_the_scale_of_new_weights_is_imported(family):
     config = transformers.AutoConfig.for_model(family, initializer_range=0.5)
-    assert model_config(config.to_dict()).init_std == 0.5
+    assert read_model(config.to_dict()).init_std == 0.5

@@ -14,12 +14,12 @@ from markdown_it import MarkdownIt
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from bertjax import UserError, export, load_config, pretrain
+from bertjax import UserError, export, load_config, pretrain, upgrades
 from bertjax.batching.batches import Batch
-from bertjax.checkpoints.hf_heads import architecture_for
 from bertjax.checkpoints.pretrained import open_pretrained
 from bertjax.checkpoints.records import read_run_record
-from bertjax.config import ExportConfig, ModelConfig, TokenizerConfig
+from bertjax.config import ARCHITECTURE, ExportConfig, ModelConfig, TokenizerConfig
+from bertjax.export.classes import class_for
 from bertjax.kernels.backend import Backend
 from bertjax.pretrain.resolving import default_task
 from bertjax.sharding.mesh import make_mesh
@@ -279,11 +279,35 @@ def test_a_tied_tensor_may_have_either_name_but_not_two_values(saved, tmp_path):
 def test_a_setting_that_transformers_lacks_is_named(preset, name, value):
     model = dataclasses.replace(load_config(preset).model, **{name: value})
     with pytest.raises(UserError, match=f"but model.{name} is {value}, where"):
-        architecture_for(model, ["mlm"] if preset == "bert-base" else [])
+        class_for(model, ["mlm"] if preset == "bert-base" else [])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WithSwitch(ModelConfig):
+    rotary: bool = False
+
+
+@pytest.mark.parametrize("preset", ["bert-base", "gpt", "gpt2"])
+def test_a_switch_that_the_family_does_not_map_is_exported_only_when_off(monkeypatch, preset):
+    monkeypatch.setattr("bertjax.export.classes.ARCHITECTURE", (*ARCHITECTURE, "rotary"))
+    plain = load_config(preset).model
+    off, on = (WithSwitch(**vars(plain), rotary=value) for value in (False, True))
+    with pytest.raises(UserError, match=r"does not map model\.rotary"):
+        class_for(off, ["mlm"])  # Nothing says yet which value is off.
+    monkeypatch.setitem(upgrades.ADDED, "ModelConfig", {"rotary": False})
+    assert class_for(off, ["mlm"]) == class_for(plain, ["mlm"])
+    with pytest.raises(UserError, match=r"model\.rotary is True, where it needs False"):
+        class_for(on, ["mlm"])
+
+
+def test_a_model_is_exported_as_the_family_that_it_names():
+    model = dataclasses.replace(load_config("gpt2").model, family="openai-gpt")
+    with pytest.raises(UserError, match=r"OpenAIGPTLMHeadModel, but model\.norm is pre"):
+        class_for(model, [])
 
 
 def test_heads_that_no_class_holds_together_give_the_language_model():
-    assert architecture_for(ModelConfig(), ["mlm", "pooler"]).name == "BertForMaskedLM"
+    assert class_for(ModelConfig(), ["mlm", "pooler"]).name == "BertForMaskedLM"
 
 
 def contents(folder):

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 import bertjax
 from bertjax import UserError, load_config
-from bertjax.checkpoints.hf_heads import OUR_KEY, architecture_for, task_config
+from bertjax.checkpoints.hf_config import OUR_KEY, task_keys
 from bertjax.checkpoints.pretrained import open_pretrained
 from bertjax.config import (
     EvaluateConfig,
@@ -27,6 +27,8 @@ from bertjax.config import (
     TokenizerConfig,
 )
 from bertjax.config.fields import from_dict
+from bertjax.export.classes import class_for
+from bertjax.families import FAMILIES
 from bertjax.tokenizer.exporting import export_tokenizer
 from bertjax.tokenizer.frame import MARKERS
 from bertjax.tokenizer.tokenizer import with_control_tokens
@@ -43,6 +45,7 @@ PAIRS = [
     (" ".join(WORDS[at : at + 2]), " ".join(WORDS[9 * at :][: 3 + at % 4])) for at in range(12)
 ]
 ODD_LABEL = "`a` <b>[é](x) #"
+CLASSES = {each.name: each for family in FAMILIES.values() for each in family.classes}
 TAGS = ("O", "B-PER", "I-PER")
 
 
@@ -74,7 +77,6 @@ def write_rows(path, rows):
 
 
 def inputs_for(spec):
-    """Each with the arguments of the model card's function, in their order."""
     if spec.kind == "tag":
         return [{"words": f"{a} {b} ,".split()} for a, b in PAIRS]
     if spec.kind == "span":
@@ -86,19 +88,19 @@ def inputs_for(spec):
 
 
 def predictions(folder):
-    """In the form that `card_predictions` gives."""
+    """In the form that `reference_prediction` gives."""
     spec = open_pretrained(str(folder)).spec
     key = {"tag": "tags", "span": "answer", "regress": "label"}.get(spec.kind, "probabilities")
     return [each[key] for each in load(folder).predict(inputs_for(spec))]
 
 
-def card_predictions(folder):
-    """Runs the model card's own code, which uses transformers alone."""
+def exported_predictions(folder):
+    """By transformers alone: the model card's example loads the model and the tokenizer."""
     spec, names = open_pretrained(str(folder)).spec, {}
     code = re.search("```python\n(.*?)```", (folder / "README.md").read_text(), re.S)[1]
     exec(code.replace("path/to/this/folder", str(folder)), names)
-    results = [names["predict"](*given.values()) for given in inputs_for(spec)]
-    return torch.tensor(results).softmax(-1).tolist() if spec.kind == "choice" else results
+    model, tokenizer = names["model"], names["tokenizer"]
+    return [reference_prediction(model, tokenizer, spec, given) for given in inputs_for(spec)]
 
 
 def assert_same(actual, expected):
@@ -108,7 +110,10 @@ def assert_same(actual, expected):
 
 
 @torch.no_grad()
-def reference_prediction(model, tokenizer, kind, given):
+def reference_prediction(model, tokenizer, spec, given):
+    """With the steps that docs/exchange.md leaves to a user of transformers."""
+    kind = spec.kind
+
     def outputs(*texts):
         inputs = tokenizer(*texts, return_tensors="pt")
         if isinstance(model, transformers.BertForMultipleChoice):
@@ -125,13 +130,19 @@ def reference_prediction(model, tokenizer, kind, given):
         inside = np.array(inputs.sequence_ids()) == 1
         totals = (result.start_logits.T + result.end_logits).numpy()
         best = np.where(np.triu(np.outer(inside, inside)), totals, -np.inf).argmax()
+        null = -1 if spec.markers else 0
+        if spec.threshold is not None and totals[null, null] - totals.flat[best] > spec.threshold:
+            return ""
         first, last = (inputs.token_to_chars(at) for at in divmod(int(best), len(inside)))
         return given["context"][first.start : last.end].strip()
     if kind == "choice":
-        results = [outputs(given["context"], choice) for choice in given["choices"]]
+        context = " ".join(given[key] for key in ("context", "question") if key in given)
+        results = [outputs(context, choice) for choice in given["choices"]]
         scores = [result.get("mc_logits", result.logits).item() for result in results]
         return torch.tensor(scores).softmax(-1).tolist()
     logits = outputs(*given.values()).logits[0]
+    if spec.both_orders:
+        logits += outputs(given["pair"], given["text"]).logits[0]
     if kind == "regress":
         return logits.item()
     values = logits.sigmoid() if kind == "multilabel" else logits.softmax(-1)
@@ -164,14 +175,14 @@ def test_each_class_predicts_the_same_in_bertjax_and_exported_again(
     model = save_model(source, family, architecture, **settings)
     spec, tokenizer = open_pretrained(str(source)).spec, AutoTokenizer.from_pretrained(source)
     assert spec.kind == kind
-    expected = [reference_prediction(model, tokenizer, kind, given) for given in inputs_for(spec)]
+    expected = [reference_prediction(model, tokenizer, spec, given) for given in inputs_for(spec)]
     assert_same(predictions(source), expected)
 
     result = run_export(source, out)
     assert (result["architecture"], result["left_out"]) == (architecture, [])
     config = oracle.load_whole(architecture, out).config
     assert all(getattr(config, name) == value for name, value in settings.items())
-    assert_same(card_predictions(out), expected)
+    assert_same(exported_predictions(out), expected)
     assert open_pretrained(str(out)).spec == spec
 
 
@@ -185,12 +196,12 @@ def test_each_class_predicts_the_same_in_bertjax_and_exported_again(
 def test_transformers_puts_gpts_markers_where_bertjax_does(tmp_path, family, architecture, spec):
     source, out = tmp_path / "in", tmp_path / "out"
     tokenizer, markers = with_control_tokens(tokenizer_of(TOKENIZERS[family]), MARKERS)
-    settings = task_config(dataclasses.replace(spec, markers=markers), architecture)
+    settings = task_keys(dataclasses.replace(spec, markers=markers), CLASSES[architecture])
     model = oracle.random_model(family, tokenizer.vocab_size, 64, architecture, **settings)
     model.save_pretrained(source)
     tokenizer.save(source)
     run_export(source, out)
-    assert_same(card_predictions(out), predictions(source))
+    assert_same(exported_predictions(out), predictions(source))
     config, theirs = (kind.from_pretrained(out) for kind in (AutoConfig, AutoTokenizer))
     assert config.pad_token_id == theirs.pad_token_id not in (None, markers[-1])
     assert open_pretrained(str(out)).spec.markers == markers
@@ -198,7 +209,7 @@ def test_transformers_puts_gpts_markers_where_bertjax_does(tmp_path, family, arc
 
 def test_a_fine_tuned_language_model_keeps_its_class_and_its_windows(tmp_path):
     spec, name = TaskSpec(kind="lm", length=48, stride=16), "GPT2LMHeadModel"
-    save_model(tmp_path / "in", "gpt2", name, **task_config(spec, name))
+    save_model(tmp_path / "in", "gpt2", name, **task_keys(spec, CLASSES[name]))
     assert run_export(tmp_path / "in", tmp_path / "out")["architecture"] == name
     assert open_pretrained(str(tmp_path / "out")).spec == spec
     assert AutoTokenizer.from_pretrained(tmp_path / "out").model_max_length == 64
@@ -253,7 +264,7 @@ def test_a_fine_tuned_model_predicts_the_same_in_transformers_and_imported(tuned
     run, out, _ = tuned(architecture)
     oracle.load_whole(architecture, out)
     expected = predictions(run)
-    assert_same(card_predictions(out), expected)
+    assert_same(exported_predictions(out), expected)
     assert_same(predictions(out), expected)
     spec = open_pretrained(str(run)).spec
     assert open_pretrained(str(out)).spec == dataclasses.replace(spec, shift=0.0, scale=1.0)
@@ -300,7 +311,7 @@ def test_the_card_tells_of_the_fine_tuning(tuned):
 @pytest.mark.parametrize("kind", ["wordpiece", "byte-bpe", "word-bpe", "sentencepiece"])
 def test_a_taggers_words_are_read_as_after_a_space(tmp_path, kind):
     ours, words = tokenizer_of(kind), ["Kalo", ",", "minu's", "é"]
-    export_tokenizer(ours, load_config("gpt2").model, tmp_path, TaskSpec(kind="tag"))
+    export_tokenizer(ours, load_config("gpt2").model, tmp_path, TaskSpec(kind="tag"), True)
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     expected = [index for word in words for index in ours.encode(f" {word}").ids]
     assert theirs(words, is_split_into_words=True).input_ids == expected
@@ -313,12 +324,12 @@ def test_a_taggers_words_are_read_as_after_a_space(tmp_path, kind):
         ("bert-base", {"head": HeadConfig(layers=(-2, -1))}, r"head.layers is \[-2, -1\]"),
         ("gpt2", {"head": HeadConfig(combine="mix")}, "head.combine is mix"),
         ("gpt2", {"own_task": "Ranking"}, "a task of your own, Ranking"),
-        ("gpt", {}, "original GPT .* none for a tag task"),
+        ("gpt", {}, "openai-gpt, has none for a tag task"),
     ],
 )
 def test_a_head_that_transformers_lacks_is_named(preset, changes, cause):
     with pytest.raises(UserError, match=f"No class in transformers .*{cause}"):
-        architecture_for(load_config(preset).model, ["tagger"], TaskSpec(kind="tag", **changes))
+        class_for(load_config(preset).model, ["tagger"], TaskSpec(kind="tag", **changes))
 
 
 def evaluate(model, data, task):
@@ -326,7 +337,7 @@ def evaluate(model, data, task):
     return bertjax.evaluate.run(config)[0]
 
 
-def test_pitfall_11_labels_are_matched_by_name(tmp_path):
+def test_labels_are_matched_by_name(tmp_path):
     names = dict(enumerate(["contradiction", "entailment", "neutral"]))
     model = save_model(tmp_path / "nli", "gpt2", "GPT2ForSequenceClassification", id2label=names)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "nli")
@@ -355,7 +366,7 @@ def test_pitfall_11_labels_are_matched_by_name(tmp_path):
         ("BertForSequenceClassification", "pooler.dense.bias", "tensors pooler.dense.bias"),
     ],
 )
-def test_pitfall_35_a_missing_head_is_an_error(tmp_path, architecture, removed, named):
+def test_a_missing_head_is_an_error(tmp_path, architecture, removed, named):
     save_model(tmp_path, "bert", architecture)
     path = tmp_path / "model.safetensors"
     save_file({name: x for name, x in load_file(path).items() if removed not in name}, path)
@@ -421,6 +432,7 @@ def test_released_heads_match_transformers(released, name, auto, kind, inputs):
     folder = released(name)
     model = auto.from_pretrained(folder).eval()
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    expected = [reference_prediction(model, tokenizer, kind, given) for given in inputs]
+    spec = TaskSpec(kind=kind)
+    expected = [reference_prediction(model, tokenizer, spec, given) for given in inputs]
     ours = load(folder).predict(inputs, length=32)
     assert_same([each["tags" if kind == "tag" else "label"] for each in ours], expected)

@@ -1,0 +1,239 @@
+"""Reads and writes a Hugging Face folder's weights, by the record of the model's family."""
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import serialization, traverse_util
+
+from bertjax.checkpoints import hf_config
+from bertjax.errors import UserError, disk_fault
+from bertjax.families import family_of
+from bertjax.families.family import Family, HfClass
+from bertjax.io import files
+from bertjax.sharding.rules import path_name
+
+_SAFETENSORS = "model.safetensors"
+_MSGPACK = "flax_model.msgpack"
+# Constant buffers and optimizer slots: nothing that a model's outputs depend on.
+_HARMLESS = re.compile(
+    r"embeddings\.token_type_ids$|position_ids$|\.attn\.(masked_)?bias$|^global_step$"
+    r"|[./](adam_[mv]|AdamWeightDecayOptimizer(_1)?)$"
+)
+
+
+class _Tensor(NamedTuple):
+    """Where one of bertjax's parameters lies in a Hugging Face file."""
+
+    name: str
+    shape: tuple[int, ...]
+    in_base: bool
+    """Whether the tensor belongs to the base model, and so takes the family's prefix."""
+    transposed: bool
+    """Whether the file has [out, in], where bertjax has [in, out]."""
+    part: int
+    parts: int
+    """How many parameters the tensor joins: 3 for GPT's query, key and value."""
+
+    def part_of(self, values: np.ndarray) -> np.ndarray:
+        """A view of the parameter within the whole tensor's values."""
+        return np.split(values.T if self.transposed else values, self.parts, axis=-1)[self.part]
+
+
+def _tensor_for(
+    family: Family, hf_class: HfClass | None, path: str, shape: tuple[int, ...]
+) -> _Tensor | None:
+    """The tensor for the parameter at `path`, or None if the family has no place for it."""
+    module, _, leaf = path.rpartition("/")
+    if module == "encoder/embeddings":
+        module, leaf = path, "table"
+    layer, module = re.search(r"layer_(\d+)", module), re.sub(r"layer_\d+", "layer_N", module)
+    outside = {**family.head_tensors, **(hf_class.tensors if hf_class else {})}
+    if (name := {**family.tensors, **outside}.get(module)) is None:
+        return None
+    in_base = module not in outside
+    joined = [ours for ours in family.tensors if family.tensors[ours] == name] if in_base else []
+    part, parts = (joined.index(module), len(joined)) if joined else (0, 1)
+
+    # transformers has no axis for the attention heads.
+    if module.endswith(("/query", "/key", "/value")):
+        shape = (*shape[:-2], shape[-2] * shape[-1])
+    elif len(shape) == 3:
+        shape = (shape[0] * shape[1], shape[2])
+    shape = (*shape[:-1], parts * shape[-1])
+    transposed = leaf == "kernel" and not (family.conv1d and layer)
+    name = name.replace(".N.", f".{layer[1]}.") if layer else name
+    name += ".bias" if leaf == "bias" else ".weight"
+    return _Tensor(name, shape[::-1] if transposed else shape, in_base, transposed, part, parts)
+
+
+class HfWeights:
+    """A Hugging Face folder. Its weights are read one tensor at a time, straight onto the mesh."""
+
+    def __init__(self, folder: Path) -> None:
+        config = files.read_json(folder / "config.json")
+        self.model = hf_config.read_model(config)
+        self._folder, self._family = folder, family_of(self.model)
+        self._class = hf_config.read_class(config, self._family)
+        self.spec = hf_config.read_task(config, self.model, self._class)
+        self._stored = {self._plain_name(one.name): one for one in _stored_tensors(folder)}
+        for copy, name in self._family.tied.items():
+            # A writer that stores a shared tensor once may keep either name.
+            if copy in self._stored and name not in self._stored:
+                self._stored[name] = self._stored.pop(copy)
+        stem = next(name for name in self._family.tensors.values() if ".N." in name).split(".N.")[0]
+        layers = (re.match(rf"{re.escape(stem)}\.(\d+)\.", name) for name in self._stored)
+        if (count := max((int(m[1]) + 1 for m in layers if m), default=0)) > self.model.layers:
+            raise UserError(
+                f"{folder} has weights for {count} layers, but its config.json says "
+                f"{self.model.layers}."
+            )
+
+    def heads(self, like: Any) -> list[str]:
+        """The heads in `like` that the folder has any tensor for."""
+        tensors = self._tensors({"heads": like["heads"]})
+        found = [path for path, tensor in tensors.items() if tensor and tensor.name in self._stored]
+        return sorted({path.split("/")[1] for path in found})
+
+    def load(self, like: Any) -> Any:
+        """Fills a tree of ShapeDtypeStructs. Each leaf must be there, with its shape."""
+        tensors = self._tensors(like)
+        wanted = dict.fromkeys(tensor.name if tensor else path for path, tensor in tensors.items())
+        if missing := [name for name in wanted if name not in self._stored]:
+            more = f" and {len(missing) - 8} more" if len(missing) > 8 else ""
+            raise UserError(f"{self._folder} lacks the tensors {', '.join(missing[:8])}{more}.")
+        for copy, name in self._family.tied.items():
+            if copy in self._stored and name in wanted:
+                self._check_tied(copy, name)
+
+        def load_leaf(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.Array:
+            values = self._read(tensors[path_name(path)]).reshape(leaf.shape)
+            if leaf.sharding is None:
+                return jax.device_put(values)
+            return jax.make_array_from_callback(leaf.shape, leaf.sharding, values.__getitem__)
+
+        return jax.tree.map_with_path(load_leaf, like)
+
+    def unused(self, params: Any) -> list[str]:
+        """The learned tensors in the folder that `params` has no place for."""
+        used = {tensor.name for tensor in self._tensors(params).values() if tensor}
+        used |= set(self._family.tied)
+        return sorted(
+            stored.name
+            for name, stored in self._stored.items()
+            if name not in used and not _HARMLESS.search(name)
+        )
+
+    def _plain_name(self, name: str) -> str:
+        """A stored name without the family's prefix, and with today's names for layer norm."""
+        name = name.removeprefix(f"{self._family.prefix}.")
+        return re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
+
+    def _check_tied(self, *names: str) -> None:
+        copy, original = (self._stored[name] for name in names)
+        if not np.array_equal(copy.read(), original.read(), equal_nan=True):
+            raise UserError(
+                f"{copy.name} in {self._folder} differs from {original.name}, and bertjax uses one "
+                "tensor for both. Give a model whose output layer is tied to its embedding."
+            )
+
+    def _tensors(self, like: Any) -> dict[str, Any]:
+        leaves = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(like)}
+        return {k: _tensor_for(self._family, self._class, k, x.shape) for k, x in leaves.items()}
+
+    def _read(self, tensor: _Tensor) -> np.ndarray:
+        name, read = self._stored[tensor.name]
+        values = read()
+        if values.shape != tensor.shape:
+            raise UserError(
+                f"{name} in {self._folder} has the shape {values.shape}, but config.json implies "
+                f"{tensor.shape}."
+            )
+        if values.dtype.kind in "iub":
+            raise UserError(f"{name} in {self._folder} is quantised. Give floating-point weights.")
+        return np.ascontiguousarray(tensor.part_of(values), np.float32)
+
+
+def write_weights(folder: Path, family: Family, hf_class: HfClass, params: Any) -> None:
+    """Writes model.safetensors as save_pretrained does, with each tied tensor once."""
+    placed = []
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if (tensor := _tensor_for(family, hf_class, path_name(path), leaf.shape)) is None:
+            raise UserError(
+                f"{hf_class.name} has no tensor for {path_name(path)}. Use the model with bertjax."
+            )
+        placed.append((tensor, leaf))
+    is_base = hf_class.task == "Model" and all(tensor.in_base for tensor, _ in placed)
+    prefix, tensors = "" if is_base else f"{family.prefix}.", {}
+    for tensor, leaf in placed:
+        name = prefix + tensor.name if tensor.in_base else tensor.name
+        if name not in tensors:
+            tensors[name] = np.empty(tensor.shape, np.float32)
+        part = tensor.part_of(tensors[name])
+        part[...] = np.asarray(leaf).reshape(part.shape)
+    if types := family.tensors.get("encoder/embeddings/types"):
+        # transformers always adds a type embedding, so a model without one gets a row of zeros.
+        zeros = np.zeros((1, params["encoder"]["embeddings"]["tokens"].shape[1]), np.float32)
+        tensors.setdefault(f"{prefix}{types}.weight", zeros)
+    try:
+        safetensors.numpy.save_file(tensors, folder / _SAFETENSORS, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise UserError(f"Cannot write the weights: {disk_fault(error) or error}") from None
+    # safetensors makes a file that only its owner can read.
+    (folder / _SAFETENSORS).chmod((folder / "config.json").stat().st_mode)
+
+
+class _Stored(NamedTuple):
+    name: str
+    read: Callable[[], np.ndarray]
+
+
+def _stored_tensors(folder: Path) -> list[_Stored]:
+    """The tensors of safetensors or Flax msgpack files, with PyTorch's names and layouts."""
+    for name, tensors_in in ((_SAFETENSORS, _safetensors), (_MSGPACK, _msgpack)):
+        if paths := _shards(folder, name):
+            return [tensor for path in paths for tensor in tensors_in(path)]
+    raise UserError(
+        f"{folder} has no {_SAFETENSORS} or {_MSGPACK}. Pickled weights are never read: load the "
+        "model in transformers and call save_pretrained to convert them."
+    )
+
+
+def _shards(folder: Path, name: str) -> list[Path]:
+    if (folder / name).exists():
+        return [folder / name]
+    if not (index := folder / f"{name}.index.json").exists():
+        return []
+    if not isinstance(listed := files.read_json(index).get("weight_map"), dict):
+        raise UserError(f"{index} has no weight_map. Fetch it again.")
+    return sorted({folder / Path(str(shard)).name for shard in listed.values()})
+
+
+def _safetensors(path: Path) -> list[_Stored]:
+    try:
+        file = safetensors.safe_open(path, framework="numpy")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Fetch it again.") from None
+    names = file.keys()
+    return [_Stored(name, functools.partial(file.get_tensor, name)) for name in names]
+
+
+def _msgpack(path: Path) -> list[_Stored]:
+    try:
+        tree = serialization.msgpack_restore(path.read_bytes())
+        leaves = traverse_util.flatten_dict(tree.get("params", tree), sep="/")
+    except Exception as error:  # msgpack, NumPy and Flax each report damage in their own way.
+        raise UserError(f"Cannot read {path} as Flax weights: {error}. Fetch it again.") from None
+    return [_from_flax(name.replace("/", "."), np.asarray(leaf)) for name, leaf in leaves.items()]
+
+
+def _from_flax(name: str, values: np.ndarray) -> _Stored:
+    # Dense is [in, out] and FlaxConv1D is [out, in]: each the transpose of its PyTorch twin.
+    values = values.T if name.endswith(".kernel") else values
+    return _Stored(re.sub(r"\.(kernel|embedding|scale)$", ".weight", name), lambda: values)
