@@ -62,8 +62,8 @@ def model_card(
     example = _EXAMPLE.format(
         hf_class=hf_class.name, name=json.dumps(repo or "path/to/this/folder")
     )
-    # A multiple-choice class wants an axis for the choices.
-    choices = hf_class.task == "MultipleChoice"
+    # An encoder's multiple-choice class wants an axis for the choices.
+    choices = hf_class.task == "MultipleChoice" and model.direction == "both"
     example += "inputs = {key: value[None] for key, value in inputs.items()}\n" * choices
     notes = "".join(f"{note}\n\n" for note in usage_notes(model, hf_class, spec))
     return f"""\
