@@ -1,11 +1,10 @@
-"""Scores, each computed once over all of a data set's predictions."""
+"""Metrics, as fractions of one. Each is computed once over all of a data set's predictions."""
 
-import collections
 import itertools
 import logging
 import re
 import string
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -13,9 +12,21 @@ from typing import Any
 import numpy as np
 import regex
 
-# MERGED: Scores for one class, or for a set of labels, for each example.
+log = logging.getLogger(__name__)
 
-logger = logging.getLogger(__name__)
+_ANSWER_RULES = ("squad", "squad2", "mixed")
+_ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLES = re.compile(r"\b(?:a|an|the)\b")
+_PUNCTUATION = regex.compile(r"\p{P}")
+_HAN = regex.compile(r"\p{Han}")
+
+# IOB and IOBES, with BILOU's and BMES's letters. Only B and I may go without a type.
+_ENTITY_TAG = re.compile(r"[BIESLUM]-.+|[BI]")
+_CONTINUES = "IMEL"
+_CLOSES = "ELSU"
+_UNTYPED = "entity"
+
+_ROUGE = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeLsum"}
 
 
 def class_scores(
@@ -24,19 +35,22 @@ def class_scores(
     labels: Sequence[str],
     positive: str | None = None,
 ) -> dict[str, Any]:
-    """`f1` is that of `positive` if there is one, and else the macro average."""
+    """Scores one class for each example. `f1` is that of `positive`, or else the macro average.
+
+    A gold label that is not among `labels` counts as a mistake.
+    """
     pairs = Counter(zip(gold, predicted, strict=True))
     wanted, given = Counter(gold), Counter(predicted)
     names = _all_names(labels, wanted, given)
     right = Counter({name: pairs[name, name] for name in names})
-    per_class = scores_by_class(names, right, wanted, given)
-    macro = macro_f1(per_class, wanted + given)
+    per_class = _scores_by_class(names, right, wanted, given)
+    macro = _macro_f1(per_class, wanted + given)
     return {
-        "accuracy": share(right.total(), len(gold)),
+        "accuracy": _share(right.total(), len(gold)),
         "f1": macro if positive is None else per_class.get(positive, {"f1": 0.0})["f1"],
         "macro_f1": macro,
         "mcc": _mcc(pairs),
-        "majority": majority(gold),
+        "majority": _majority(gold),
         "per_class": per_class,
         "confusion": {"labels": names, "counts": [[pairs[a, b] for b in names] for a in names]},
     }
@@ -45,83 +59,27 @@ def class_scores(
 def multilabel_scores(
     gold: Sequence[Collection[str]], predicted: Sequence[Collection[str]], labels: Sequence[str]
 ) -> dict[str, Any]:
-    """`f1` is the micro average, and `accuracy` the share of sets that are wholly right."""
+    """Scores a set of labels for each example. `f1` is the micro average, and `accuracy` the share
+    of sets that are wholly right."""
     pairs = [(set(a), set(b)) for a, b in zip(gold, predicted, strict=True)]
     wanted = Counter(name for a, _ in pairs for name in a)
     given = Counter(name for _, b in pairs for name in b)
     right = Counter(name for a, b in pairs for name in a & b)
-    per_class = scores_by_class(_all_names(labels, wanted, given), right, wanted, given)
-    baseline = majority([tuple(sorted(a)) for a, _ in pairs])
+    per_class = _scores_by_class(_all_names(labels, wanted, given), right, wanted, given)
+    baseline = _majority([tuple(sorted(a)) for a, _ in pairs])
     return {
-        "f1": match_scores(right.total(), wanted.total(), given.total())["f1"],
-        "macro_f1": macro_f1(per_class, wanted + given),
-        "accuracy": share(sum(a == b for a, b in pairs), len(pairs)),
+        "f1": _match_scores(right.total(), wanted.total(), given.total())["f1"],
+        "macro_f1": _macro_f1(per_class, wanted + given),
+        "accuracy": _share(sum(a == b for a, b in pairs), len(pairs)),
         "majority": {**baseline, "label": list(baseline["label"])},
         "per_class": per_class,
     }
 
 
-def share(part: float, whole: float) -> float:
-    return part / whole if whole else 0.0
-
-
-def match_scores(right: int, wanted: int, given: int) -> dict[str, float]:
-    return {
-        "precision": share(right, given),
-        "recall": share(right, wanted),
-        "f1": share(2 * right, wanted + given),
-    }
-
-
-def scores_by_class(
-    names: Iterable[str], right: Counter[str], wanted: Counter[str], given: Counter[str]
-) -> dict[str, dict[str, float]]:
-    return {
-        name: {**match_scores(right[name], wanted[name], given[name]), "support": wanted[name]}
-        for name in names
-    }
-
-
-def macro_f1(per_class: Mapping[str, Mapping[str, float]], seen: Collection[str]) -> float:
-    """A class that is neither wanted nor predicted has no F1, and is left out."""
-    return fmean(per_class[name]["f1"] for name in seen) if seen else 0.0
-
-
-def majority(gold: Sequence[Any]) -> dict[str, Any]:
-    """What always giving the commonest label would score. A tie goes to the first by name."""
-    counts = Counter(gold)
-    label = max(sorted(counts), key=counts.__getitem__, default="")
-    return {"label": label, "accuracy": share(counts[label], len(gold))}
-
-
-def _all_names(labels: Sequence[str], *seen: Iterable[str]) -> list[str]:
-    return [*labels, *sorted(set().union(*seen) - set(labels))]
-
-
-def _mcc(pairs: Counter[tuple[str, str]]) -> float:
-    if len({a for a, _ in pairs}) < 2 or len({b for _, b in pairs}) < 2:
-        logger.warning("MCC is given as 0: the labels or the predictions are all of one class.")
-        return 0.0
-    from sklearn.metrics import matthews_corrcoef
-
-    cells, counts = zip(*sorted(pairs.items()), strict=True)
-    return float(matthews_corrcoef(*zip(*cells, strict=True), sample_weight=counts))
-
-
-# MERGED: Exact match and F1 for answers, by the rules of SQuAD's official scripts.
-
-RULES = ("squad", "squad2", "mixed")
-
-_ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_ARTICLES = re.compile(r"\b(?:a|an|the)\b")
-_PUNCTUATION = regex.compile(r"\p{P}")
-_HAN = regex.compile(r"\p{Han}")
-
-
 def answer_scores(
     gold: Sequence[Sequence[str]], predicted: Sequence[str], rule: str = "squad"
 ) -> dict[str, Any]:
-    """A question with no gold answers wants "".
+    """Returns exact match and F1 by SQuAD's official rules. With no gold answers, "" is right.
 
     "squad" is the 1.1 script, or the 2.0 script if any question has no answer; "squad2" is always
     the latter. "mixed" also drops Unicode punctuation and takes each Han character as a word.
@@ -141,13 +99,13 @@ def best_threshold(
     margins: Sequence[float],
     rule: str = "squad",
 ) -> float:
-    """The t with the best F1, when a question is answered "" just if its margin is above t.
+    """Returns the threshold with the best F1, if a question whose margin is above it gets "".
 
     `predicted` holds the best spans, and a margin is the null score less its span's.
     """
     answered = _question_scores(gold, predicted, rule)
     silent = _question_scores(gold, [""] * len(gold), rule)
-    # Questions with one margin can only be decided together, and an infinite one is decided.
+    # Questions with equal margins switch together, and no threshold changes an infinite one.
     gains: dict[float, float] = {}
     for margin, (_, yes), (_, no) in zip(map(float, margins), answered, silent, strict=True):
         if abs(margin) < float("inf"):
@@ -168,22 +126,29 @@ def best_threshold(
 def _question_scores(
     gold: Sequence[Sequence[str]], predicted: Sequence[str], rule: str
 ) -> list[tuple[float, float]]:
-    if rule not in RULES:
-        raise ValueError(f"The rule {rule!r} is not one of {RULES}.")
+    if rule not in _ANSWER_RULES:
+        raise ValueError(f"The rule {rule!r} is not one of {_ANSWER_RULES}.")
     version_2 = rule == "squad2" or not all(gold)
     scores = []
     for texts, text in zip(gold, predicted, strict=True):
-        answers, given = [_words(answer, rule) for answer in texts], _words(text, rule)
+        answers, given = (
+            [_answer_words(answer, rule) for answer in texts],
+            _answer_words(text, rule),
+        )
         if version_2:
             answers = [words for words in answers if words] or [[]]
         exact = float(given in answers)
         # Two empty answers match exactly, yet the 1.1 script gives them no F1.
-        f1 = exact if version_2 and not given else max(_f1(words, given) for words in answers)
+        f1 = (
+            exact
+            if version_2 and not given
+            else max(_overlap_f1(words, given) for words in answers)
+        )
         scores.append((exact, f1))
     return scores
 
 
-def _words(text: str, rule: str) -> list[str]:
+def _answer_words(text: str, rule: str) -> list[str]:
     text = text.lower().translate(_ASCII_PUNCTUATION)
     if rule == "mixed":
         text = _PUNCTUATION.sub("", text)
@@ -191,40 +156,33 @@ def _words(text: str, rule: str) -> list[str]:
     return (_HAN.sub(r" \g<0> ", text) if rule == "mixed" else text).split()
 
 
-def _f1(wanted: list[str], given: list[str]) -> float:
-    return share(2 * (Counter(wanted) & Counter(given)).total(), len(wanted) + len(given))
+def _overlap_f1(wanted: list[str], given: list[str]) -> float:
+    return _share(2 * (Counter(wanted) & Counter(given)).total(), len(wanted) + len(given))
 
 
 def _means(scores: Sequence[tuple[float, float]]) -> dict[str, float]:
     return {
-        "exact_match": share(sum(exact for exact, _ in scores), len(scores)),
-        "f1": share(sum(f1 for _, f1 in scores), len(scores)),
+        "exact_match": _share(sum(exact for exact, _ in scores), len(scores)),
+        "f1": _share(sum(f1 for _, f1 in scores), len(scores)),
     }
 
 
-# MERGED: Scores for a tag for each word: over whole entities, where the tags mark them.
-
-# IOB and IOBES, with BILOU's and BMES's letters. Only B and I may go without a type.
-_ENTITY_TAG = re.compile(r"[BIESLUM]-.+|[BI]")
-_CONTINUES = "IMEL"
-_CLOSES = "ELSU"
-UNTYPED = "entity"
-
-
 def is_entity_scheme(labels: Iterable[str]) -> bool:
+    """Whether the tags mark entities, as B-PER and I-PER do, rather than classes of words."""
     inside = set(labels) - {"O"}
     return bool(inside) and all(_ENTITY_TAG.fullmatch(label) for label in inside)
 
 
 def entity_spans(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """(type, first word, end word). As in conlleval, a tag that continues nothing begins one."""
+    """Returns each entity's type, first word and end. As in conlleval, an inside tag that follows
+    no entity of its type begins one."""
     spans: list[tuple[str, int, int]] = []
     unfinished = None
     for index, tag in enumerate(tags):
         if not _ENTITY_TAG.fullmatch(tag):
             unfinished = None
             continue
-        kind = tag[2:] or UNTYPED
+        kind = tag[2:] or _UNTYPED
         start = spans.pop()[1] if tag[0] in _CONTINUES and kind == unfinished else index
         spans.append((kind, start, index + 1))
         unfinished = None if tag[0] in _CLOSES else kind
@@ -234,9 +192,9 @@ def entity_spans(tags: Sequence[str]) -> list[tuple[str, int, int]]:
 def tag_scores(
     gold: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]], entities: bool = True
 ) -> dict[str, Any]:
-    """Accuracy is always over words. Plain tags, such as parts of speech, score as classes.
+    """Scores a tag for each word: by whole `entities`, or else as classes. Accuracy is by words.
 
-    The model's labels say which they are, since one stray tag in the data must not.
+    Take `entities` from the model's labels, so that one stray tag in the data cannot switch it.
     """
     if [len(tags) for tags in gold] != [len(tags) for tags in predicted]:
         raise ValueError("There must be one predicted tag for each word.")
@@ -248,15 +206,15 @@ def tag_scores(
 
     true, found = _entities(gold), _entities(predicted)
     right, wanted, given = (Counter(e[0] for e in some) for some in (true & found, true, found))
-    per_class = scores_by_class(sorted(wanted + given), right, wanted, given)
-    overall = match_scores(right.total(), len(true), len(found))
+    per_class = _scores_by_class(sorted(wanted + given), right, wanted, given)
+    overall = _match_scores(right.total(), len(true), len(found))
     right_words = sum(a == b for a, b in zip(gold_words, predicted_words, strict=True))
     return {
         "f1": overall.pop("f1"),
         **overall,
-        "macro_f1": macro_f1(per_class, per_class),
-        "accuracy": share(right_words, len(gold_words)),
-        "majority": majority(gold_words),
+        "macro_f1": _macro_f1(per_class, per_class),
+        "accuracy": _share(right_words, len(gold_words)),
+        "majority": _majority(gold_words),
         "per_class": per_class,
     }
 
@@ -265,13 +223,8 @@ def _entities(sentences: Sequence[Sequence[str]]) -> set[tuple[str, int, int, in
     return {(*span, index) for index, tags in enumerate(sentences) for span in entity_spans(tags)}
 
 
-# MERGED: Scores for generated text: ROUGE, BLEU, and CoQA's F1. All are fractions of one.
-
-_ROUGE = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeLsum"}
-
-
 def rouge_scores(gold: Sequence[str], predicted: Sequence[str]) -> dict[str, float]:
-    """F1 of stemmed words. Texts have a sentence a line, and ROUGE-L is that of whole summaries."""
+    """Returns ROUGE's F1 over stemmed words. Texts have a sentence a line, for ROUGE-Lsum."""
     from rouge_score import rouge_scorer, tokenizers
 
     stemming = tokenizers.DefaultTokenizer(use_stemmer=True)
@@ -282,6 +235,7 @@ def rouge_scores(gold: Sequence[str], predicted: Sequence[str]) -> dict[str, flo
 
 
 def bleu_scores(gold: Sequence[str], predicted: Sequence[str]) -> dict[str, Any]:
+    """Returns sacreBLEU's corpus score and its signature."""
     import sacrebleu
 
     metric = sacrebleu.BLEU()
@@ -290,7 +244,7 @@ def bleu_scores(gold: Sequence[str], predicted: Sequence[str]) -> dict[str, Any]
 
 
 def coqa_scores(gold: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict[str, float]:
-    """As in the official script: the best match with each gold answer left out in turn."""
+    """Returns CoQA's official scores: the best match, with each gold answer left out in turn."""
     turns = [
         [answer_scores([[answer]], [text], "squad2") for answer in answers]
         for answers, text in zip(gold, predicted, strict=True)
@@ -305,10 +259,8 @@ def coqa_scores(gold: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict
     }
 
 
-# MERGED: Scores for a number for each example.
-
-
 def number_scores(gold: Sequence[float], predicted: Sequence[float]) -> dict[str, float]:
+    """Returns the correlations and the mean errors of a regression."""
     from scipy import stats
 
     wanted, given = np.asarray(gold, np.float64), np.asarray(predicted, np.float64)
@@ -319,7 +271,7 @@ def number_scores(gold: Sequence[float], predicted: Sequence[float]) -> dict[str
         pearson = float(stats.pearsonr(wanted, given).statistic)
         spearman = float(stats.spearmanr(wanted, given).statistic)
     else:
-        logger.warning("Correlations are given as 0: the labels or the predictions are all equal.")
+        log.warning("Correlations are given as 0: the labels or the predictions are all equal.")
     errors, count = np.abs(wanted - given), max(len(wanted), 1)
     return {
         "pearson": pearson,
@@ -329,17 +281,62 @@ def number_scores(gold: Sequence[float], predicted: Sequence[float]) -> dict[str
     }
 
 
-# MERGED: Scores of candidates that are ranked for each question.
-
-
 def mean_reciprocal_rank(
     questions: Sequence[str], right: Sequence[bool], merits: Sequence[float]
 ) -> float:
-    """A question with no right candidate counts as 0, and a tie goes to the wrong candidate."""
-    candidates = collections.defaultdict(list)
+    """Returns the MRR of each question's candidates, ranked by merit. A question with no right
+    candidate counts as 0, and a tie goes to the wrong candidate."""
+    candidates = defaultdict(list)
     for question, is_right, merit in zip(questions, right, merits, strict=True):
         candidates[question].append((-merit, is_right))
     return fmean(
         next((1 / rank for rank, (_, is_right) in enumerate(sorted(each), 1) if is_right), 0.0)
         for each in candidates.values()
     )
+
+
+def _share(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+def _match_scores(right: int, wanted: int, given: int) -> dict[str, float]:
+    return {
+        "precision": _share(right, given),
+        "recall": _share(right, wanted),
+        "f1": _share(2 * right, wanted + given),
+    }
+
+
+def _scores_by_class(
+    names: Iterable[str], right: Counter[str], wanted: Counter[str], given: Counter[str]
+) -> dict[str, dict[str, float]]:
+    return {
+        name: {**_match_scores(right[name], wanted[name], given[name]), "support": wanted[name]}
+        for name in names
+    }
+
+
+def _macro_f1(per_class: Mapping[str, Mapping[str, float]], seen: Collection[str]) -> float:
+    """Averages over the classes `seen` in the labels or the predictions. Others have no F1."""
+    return fmean(per_class[name]["f1"] for name in seen) if seen else 0.0
+
+
+def _majority(gold: Sequence[Any]) -> dict[str, Any]:
+    """Returns the commonest label and its accuracy. A tie goes to the first by name."""
+    counts = Counter(gold)
+    label = max(sorted(counts), key=counts.__getitem__, default="")
+    return {"label": label, "accuracy": _share(counts[label], len(gold))}
+
+
+def _all_names(labels: Sequence[str], *seen: Iterable[str]) -> list[str]:
+    return [*labels, *sorted(set().union(*seen) - set(labels))]
+
+
+def _mcc(pairs: Counter[tuple[str, str]]) -> float:
+    if len({a for a, _ in pairs}) < 2 or len({b for _, b in pairs}) < 2:
+        log.warning("MCC is given as 0: the labels or the predictions are all of one class.")
+        return 0.0
+    from sklearn.metrics import matthews_corrcoef
+
+    cells, counts = zip(*sorted(pairs.items()), strict=True)
+    return float(matthews_corrcoef(*zip(*cells, strict=True), sample_weight=counts))

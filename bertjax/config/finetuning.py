@@ -1,4 +1,4 @@
-"""The settings of fine-tuning. None leaves a value to the task's recipe."""
+"""The settings of finetune, evaluate and predict, and the task that a fine-tuned model stores."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -17,24 +17,25 @@ from bertjax.config.training import (
 )
 from bertjax.errors import UserError
 
-# MERGED: What a fine-tuned model carries with it: its kind of task, its labels and how it reads.
-
 
 @dataclass(frozen=True, kw_only=True)
 class HeadConfig:
-    """What turns hidden states into scores."""
+    """The head: the layers between the transformer's hidden states and the task's scores."""
 
     kind: Literal["linear", "bilstm"] = "linear"
+    """linear is one output layer. bilstm puts BiLSTM layers before it."""
     layers: tuple[int, ...] = (-1,)
-    """The states to read. 0 is the embeddings, and -1 the last layer."""
+    """The layers whose states the head reads. 0 is the embeddings, and -1 the last layer."""
     combine: Literal["concat", "sum", "mix"] = "concat"
-    """How several layers become one. mix learns a weight for each."""
+    """How the head combines several layers' states. mix learns a weight for each."""
     dropout: float = 0.1
+    """The dropout rate in the head."""
     lstm_layers: int = 2
+    """The number of BiLSTM layers."""
     lstm_hidden: int | None = None
     """The BiLSTM's width in each direction. None is half the model's."""
     partner: str | None = None
-    """A model of the same shape that reads the other way. As in ELMo, the head reads both."""
+    """A right-to-left model of the same shape. As in ELMo, the head reads both models' states."""
 
     def __post_init__(self) -> None:
         within(self, "head.", "dropout", 0, 1)
@@ -48,7 +49,7 @@ class HeadConfig:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is one linear layer on the last states, as in the papers' fine-tuning."""
+        """Whether the head is one linear layer on the last layer's states, as in the papers."""
         last_alone = self.layers == (-1,) and self.combine != "mix" and not self.partner
         return self.kind == "linear" and last_alone
 
@@ -58,13 +59,13 @@ class Windowing:
     """How texts become sequences. None leaves each to the recipe, or to the trained model."""
 
     length: int | None = None
-    """Tokens in a sequence, at most. A longer text is cut, or read in windows."""
+    """The most tokens in a sequence. A longer text is cut, or read in windows."""
     stride: int | None = None
     """Tokens from the start of one window to the start of the next."""
     document_context: bool | None = None
     """For tag: fill each sequence with the words around the sentence."""
     answer_length: int | None = None
-    """For span: pieces in an answer, at most."""
+    """For span: the most tokens in an answer."""
 
     def __post_init__(self) -> None:
         within(self, "", "length", 8, 2**16)
@@ -73,12 +74,15 @@ class Windowing:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSpec:
+    """What a model was fine-tuned for, and how it reads its inputs. Runs and exports store it."""
+
     kind: str
     """The name of a kind of task in tasks/kinds.py."""
     labels: tuple[str, ...] = ()
     """The name of each of the head's outputs."""
     head: HeadConfig = HeadConfig()
     benchmark: str | None = None
+    """The benchmark that the model was trained on, if any."""
     own_task: str | None = None
     """The class of the user's own task, if there is one."""
     texts: int = 0
@@ -87,21 +91,23 @@ class TaskSpec:
     """How the training file was read. Another file with those columns is read alike."""
     length: int = 512
     stride: int | None = None
-    """None is half of what a window holds."""
+    """Tokens between the starts of two windows. None is half a window."""
     document_context: bool = False
     answer_length: int | None = None
-    """None goes by the script of each context."""
+    """The most tokens in an answer. None goes by the script of each context."""
     markers: tuple[int, ...] = ()
     """The ids of GPT's start, delimiter and extract tokens."""
     both_orders: bool = False
+    """Whether a pair is read in both orders."""
     threshold: float | None = None
-    """For span: there is no answer if its score leads the best span's by more. None always
-    answers."""
+    """For span: the model abstains if a prediction's margin is above this. None always answers."""
     shift: float = 0.0
     scale: float = 1.0
     """For regress: a label is shift + scale x the head's output."""
     class_weights: tuple[float, ...] = ()
+    """The loss weight of each label, if they differ."""
     lm_weight: float = 0.0
+    """The weight of GPT's auxiliary language-model loss."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,18 +115,25 @@ class OptimizerChanges:
     """The optimizer and its schedule, where they differ from the recipe's."""
 
     kind: Literal["bert-adam", "adamw", "lamb"] | None = None
+    """The optimizer. bert-adam is AdamW without bias correction, as in the BERT paper's code."""
     learning_rate: float | None = None
-    """The peak rate."""
+    """The peak learning rate."""
     schedule: Literal["bert", "linear", "cosine"] | None = None
+    """How the learning rate decays after the warm-up."""
     warmup_share: float | None = None
     """The share of steps that warm up."""
     warmup_steps: int | None = None
-    """In place of warmup_share."""
+    """The number of steps that warm up, in place of a share."""
     final_ratio: float | None = None
+    """The last learning rate, as a share of the peak."""
     beta1: float | None = None
+    """The decay rate of the gradients' running mean."""
     beta2: float | None = None
+    """The decay rate of the squared gradients' running mean."""
     epsilon: float | None = None
+    """Added to the denominator of the update, for stability."""
     weight_decay: float | None = None
+    """Decoupled weight decay, on kernels and embeddings only."""
     clip_norm: float | None = None
     """The largest global gradient norm. 0 does not clip."""
 
@@ -140,7 +153,7 @@ class SelectionConfig:
     every: int | None = None
     """Steps between evaluations. None is an epoch, or a fiftieth of the run if that is longer."""
     metric: str | None = None
-    """The score to go by, such as accuracy or f1."""
+    """The metric that picks the best checkpoint, such as accuracy or f1."""
     patience: int | None = None
     """Stop after this many evaluations in a row that bring no better score."""
     examples: int | None = None
@@ -155,13 +168,17 @@ class SweepConfig:
     """Train with every combination of these, and report the mean and spread over the seeds."""
 
     paper: bool = False
-    """The BERT paper's grid, for whichever of the next three is not given."""
+    """Sweep the BERT paper's learning rates, batch sizes and epochs, where none are given."""
     learning_rates: tuple[float, ...] = ()
+    """The peak learning rates to try."""
     batch_sizes: tuple[int, ...] = ()
+    """The batch sizes to try."""
     epochs: tuple[float, ...] = ()
+    """The numbers of epochs to try."""
     seeds: tuple[int, ...] = ()
+    """The seeds to train each setting with."""
     keep: Literal["best", "all"] = "best"
-    """Whose checkpoints stay. Every run's log and results do."""
+    """Which of a sweep's runs keep their checkpoints. All keep their logs and results."""
 
     @property
     def is_on(self) -> bool:
@@ -169,13 +186,17 @@ class SweepConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Subject:
-    """Apart only so that --help lists these first."""
+class FinetuneConfig(Windowing, Reading):
+    """Fine-tune a model and keep the best checkpoint. The same command again resumes.
+
+    Where a default is None, the task's recipe or a look at the file decides.
+    """
 
     model: str = ""
     """A run folder (RUN or RUN@STEP), a Hugging Face folder or a Hub id."""
     task: str = ""
-    """A benchmark such as mrpc, or classify, multilabel, regress, tag, span, choice or lm."""
+    """A benchmark such as mrpc or, for your own files, a kind of task: classify, multilabel,
+    regress, tag, span, choice or lm."""
     out: str = ""
     """The run folder."""
     data: str | None = None
@@ -183,18 +204,10 @@ class _Subject:
     train: str | None = None
     """The training file."""
     dev: str | None = None
-    """The file to choose a checkpoint by. With none, a part of the training file is held out."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class FinetuneConfig(Windowing, Reading, _Subject):
-    """Fine-tune a model and keep the best checkpoint. The same command again resumes.
-
-    Where a default is None, the task's recipe or a look at the file decides.
-    """
-
+    """The file whose scores pick the best checkpoint. With none, a part of the training
+    file is held out."""
     language: str | None = None
-    """For a benchmark in several languages: the one to train in and to choose by."""
+    """For a benchmark in several languages: the language of the training and dev sets."""
     holdout: float = 0.1
     """The share of examples held out when there is no dev file."""
     limit: int | None = None
@@ -208,23 +221,25 @@ class FinetuneConfig(Windowing, Reading, _Subject):
     batch_size: int | None = None
     """Examples in a step, over all devices and micro-batches."""
     seed: int = 0
+    """The seed of the new weights, the order of the examples and the dropout."""
     from_scratch: bool = False
     """Take only the model's architecture and tokenizer, and start from random weights."""
     freeze: int | None = None
-    """Keep the embeddings and this many of the bottom layers as they are."""
+    """Freeze the embeddings and this many of the bottom layers."""
     freeze_encoder: bool = False
     """Train only the head, on features computed without dropout."""
     dropout: float = 0.1
-    """In the encoder. The head has its own."""
+    """The dropout rate in the transformer. The head has its own."""
     attention_dropout: float = 0.1
+    """The dropout rate of the attention weights."""
     class_weights: tuple[str, ...] = ()
-    """balanced, or weights such as spam=3. A label that is not named has 1."""
+    """The classes' weights in the loss: balanced, or such as spam=3. The others have 1."""
     lm_weight: float | None = None
     """For a GPT: the weight of the auxiliary language-model loss."""
     both_orders: bool | None = None
     """For a GPT: read a pair in both orders and add the states, as suits similarity."""
     mesh: str = ""
-    """Such as data=2,fsdp=2,tensor=2. Unless named, data takes the devices that are left."""
+    """The device mesh, such as data=2,fsdp=2,tensor=2. By default, data takes the spare devices."""
     deterministic: bool = False
     """Make GPU runs repeat bit for bit, at some cost in speed."""
     profile: bool = False
@@ -254,9 +269,6 @@ class FinetuneConfig(Windowing, Reading, _Subject):
             raise UserError("Give --freeze N or --freeze-encoder, not both.")
 
 
-# MERGED: The settings of evaluate and predict.
-
-
 @dataclass(frozen=True, kw_only=True)
 class Predicting(Windowing):
     """How a fine-tuned model is run."""
@@ -264,7 +276,7 @@ class Predicting(Windowing):
     labels: tuple[str, ...] = ()
     """Names for the model's outputs, in order, in place of its own."""
     threshold: float | None = None
-    """For span: give no answer if its score leads the best span's by more than this."""
+    """For span: abstain if no answer outscores the best span by more than this."""
     batch_size: int | None = None
     """Rows in a batch. None suits the device. It changes no result."""
     pack: bool = True
@@ -285,9 +297,9 @@ class ZeroShot:
     detokenize: bool | None = None
     """Undo the data set's spacing before the model reads it."""
     max_new_tokens: int | None = None
-    """For a task that generates: tokens in each text, at most."""
+    """For a task that generates: the most tokens in each text."""
     seed: int = 0
-    """For summaries and stories."""
+    """The seed for sampling summaries and stories."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -297,11 +309,11 @@ class EvaluateConfig(ZeroShot, Predicting, Reading, UseConfig):
     task: str | None = None
     """A benchmark, or the kind of your own file. None is what the model was fine-tuned on."""
     data: str = ""
-    """A file, or a folder that holds the split."""
+    """The labelled file, or a folder that holds the split."""
     split: Literal["train", "dev", "test"] | None = None
-    """None is dev or, for a zero-shot task, the paper's."""
+    """The split to score. None is dev or, for a zero-shot task, the paper's."""
     language: str | None = None
-    """For a benchmark in several languages: only this one."""
+    """For a benchmark in several languages: score only this one."""
     limit: int | None = None
     """Score a sample of this many examples, or this many first lines of a running text."""
     answer_rule: Literal["squad", "squad2", "mixed"] | None = None
@@ -321,15 +333,16 @@ class PredictConfig(Predicting, InputReading, UseConfig):
     """Label texts with a fine-tuned model: one result for each input, in order."""
 
     text: str | None = None
-    """One input."""
+    """The text to label, or a question's context."""
     pair: str | None = None
-    """Its second text."""
+    """The second text, for a model that reads pairs."""
     question: str | None = None
     """A question about the text."""
     choices: tuple[str, ...] = ()
+    """For choice: the texts to choose among."""
     input: str | None = None
-    """CSV, TSV, JSON, JSONL, Parquet, CoNLL, or plain text with one input a line."""
+    """A table (CSV, TSV, JSON, JSONL, Parquet, .xlsx), CoNLL, or text with one input a line."""
     out: str | None = None
     """A .csv, .tsv, .jsonl or .parquet file for the input's columns and the results."""
     overwrite: bool = False
-    """Replace that file if it exists."""
+    """Replace the output file if it exists."""
