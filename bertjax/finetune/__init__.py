@@ -34,7 +34,7 @@ from bertjax.finetune.model import (
     with_earlier_head,
     with_partner,
 )
-from bertjax.finetune.recipes import resumed_config
+from bertjax.finetune.resuming import renamed_models, resumed_config, with_model_names
 from bertjax.finetune.sweep import run_sweep
 from bertjax.inference.predicting import Report
 from bertjax.io import files
@@ -99,7 +99,9 @@ def run(config: FinetuneConfig, task: TaskClass | None = None) -> FinetuneResult
     hosts.check_alike(flatten(config) | splits.record | {"bertjax": __version__})
     one = functools.partial(_run, splits, task)
     result = (
-        run_sweep(config, _name(task), splits.record, one) if config.sweep.is_on else one(config)
+        run_sweep(config, _class_name(task), splits.record, one)
+        if config.sweep.is_on
+        else one(config)
     )
     if result["finished"] and "learned_nothing" in result:
         _warn_of_no_learning(result)
@@ -121,8 +123,10 @@ def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[
     folder, mesh = files.output_path(config.out, bucket=True), make_mesh(config.mesh)
     with hosts.claim_shared_folder(folder, RUN_KIND, RUN_RECORD):
         resumes = hosts.on_leader(lambda: bool(saved_steps(folder)))
-        settle = functools.partial(_resume if resumes else _begin, config, splits, own, folder)
-        record, initial = hosts.leader_first(settle)
+        if resumes:
+            record, initial = _resume(config, splits, own, folder), None
+        else:
+            record, initial = hosts.leader_first(lambda: _begin(config, splits, own, folder))
         hosts.check_alike({"the step of --model": initial and initial.step})
         hosts.on_leader(lambda: records.write_finetune_record(folder, record))
         config, model, spec = record.config, record.model, record.task
@@ -175,7 +179,7 @@ def _begin(
         attention_dropout=0.0 if config.freeze_encoder else config.attention_dropout,
     )
     config = recipes.with_recipe(config, splits, model, markers)
-    spec = plan_task(config, splits, model, markers, _name(own))
+    spec = plan_task(config, splits, model, markers, _class_name(own))
     continued, initial = None, None
     if config.from_scratch:
         log.info(f"The architecture and tokenizer are those of {config.model}, but no weights.")
@@ -210,16 +214,18 @@ def _check_inputs_survive(config: FinetuneConfig, folder: Path) -> None:
 
 def _resume(
     config: FinetuneConfig, splits: Splits, own: TaskClass | None, folder: Path
-) -> tuple[FinetuneRecord, None]:
+) -> FinetuneRecord:
     """Returns a stored run's record, if the settings and the data are still the same."""
-    record, given = records.read_finetune_record(folder), given_settings(config).as_record()
-    config = recipes.with_recipe(config, splits, record.model, record.task.markers)
-    records.check_same_settings(record.config, config, record.task.own_task, _name(own))
+    record = hosts.leader_first(lambda: records.read_finetune_record(folder))
+    renamed = hosts.on_leader(lambda: renamed_models(record.config, record.models, config))
+    stored, models = with_model_names(record.config, record.models, renamed)
+    filled = recipes.with_recipe(config, splits, record.model, record.task.markers)
+    records.check_same_settings(stored, filled, record.task.own_task, _class_name(own))
     records.check_same_data(record.data, splits.record, config.out)
-    if hosts.is_leader():
-        warn_if_changed(record.models, config.out)
-    return dataclasses.replace(record, config=config, given=given), None
+    hosts.on_leader(lambda: warn_if_changed(models, config.out))
+    given = given_settings(config).as_record()
+    return dataclasses.replace(record, config=filled, models=models, given=given)
 
 
-def _name(own: TaskClass | None) -> str | None:
+def _class_name(own: TaskClass | None) -> str | None:
     return None if own is None else getattr(own, "__name__", type(own).__name__)

@@ -1,4 +1,4 @@
-"""A run for each setting and seed, in one folder, and the choice among them."""
+"""A hyperparameter sweep: a run for each setting and seed, and the choice of the best."""
 
 import dataclasses
 import itertools
@@ -14,7 +14,7 @@ from bertjax.checkpoints.steps import holds_checkpoints
 from bertjax.config import FinetuneConfig, SweepConfig
 from bertjax.config.fields import from_record, given_settings
 from bertjax.errors import DivergedError, UserError
-from bertjax.finetune.recipes import with_earlier_recipe
+from bertjax.finetune.resuming import renamed_models, with_earlier_recipe, with_model_names
 from bertjax.inference.predicting import metrics_of
 from bertjax.io import files
 from bertjax.io.models import SWEEP_KIND, SWEEP_RECORD, SWEEP_VERSION
@@ -23,33 +23,34 @@ from bertjax.training.log import Selection
 
 log = logging.getLogger(__name__)
 
-PAPER = SweepConfig(learning_rates=(5e-5, 3e-5, 2e-5), batch_sizes=(16, 32), epochs=(2, 3, 4))
+_PAPER = SweepConfig(learning_rates=(5e-5, 3e-5, 2e-5), batch_sizes=(16, 32), epochs=(2, 3, 4))
 Result = dict[str, Any]
 
 
 def run_sweep(
     config: FinetuneConfig, own: str | None, data: Result, run: Callable[[FinetuneConfig], Result]
 ) -> Result:
-    """The best setting has the best mean. Its best seed is what the folder stands for."""
+    """Trains whatever runs are missing, and returns the result of the best seed of the setting with
+    the best mean. `data` identifies the data sets, and `run` trains one config."""
     folder, grid = files.output_path(config.out, bucket=True), _grid(config)
     seeds = tuple(dict.fromkeys(config.sweep.seeds or [config.seed]))
     with hosts.claim_shared_folder(folder, SWEEP_KIND, SWEEP_RECORD):
-        results, models = hosts.on_leader(lambda: _earlier(folder, config, own, data))
+        results, models = hosts.on_leader(lambda: _earlier_results(folder, config, own, data))
         record: Result = {"config": dataclasses.asdict(config), "own_task": own}
         record["given"] = given_settings(config).as_record()
         record |= {"data": data, "models": models, "results": results}
         config = with_earlier_recipe(config, folder)
         settings: list[Result] = []
         for number, setting in enumerate(grid):
-            names = [_name(setting | {"seed": seed}) for seed in seeds]
+            names = [_folder_name(setting | {"seed": seed}) for seed in seeds]
             for place, (name, seed) in enumerate(zip(names, seeds, strict=True), 1):
                 if name not in results:
                     log.info(
                         f"Run {number * len(seeds) + place} of {len(grid) * len(seeds)}: {name}"
                     )
-                    record["models"] = _same_models(config, record["models"])
+                    record["models"] = _unchanged_models(config, record["models"])
                     _write(folder, record)
-                    results[name] = _attempt(run, _one(config, setting, seed, folder / name))
+                    results[name] = _attempt(run, _run_config(config, setting, seed, folder / name))
                     _write(folder, record)
             settings.append(setting | _summary(names, results))
             if config.sweep.keep == "best" and hosts.is_leader():
@@ -67,7 +68,8 @@ def _write(folder: Path, record: Result) -> None:
 
 
 def _grid(config: FinetuneConfig) -> list[Result]:
-    given, paper = config.sweep, PAPER if config.sweep.paper else SweepConfig()
+    """Returns every combination of the swept values, but for the seeds."""
+    given, paper = config.sweep, _PAPER if config.sweep.paper else SweepConfig()
     axes: dict[str, Any] = {
         "learning_rate": given.learning_rates or paper.learning_rates,
         "batch_size": given.batch_sizes or paper.batch_sizes,
@@ -86,11 +88,13 @@ def _grid(config: FinetuneConfig) -> list[Result]:
     axes = {name: dict.fromkeys(values) for name, values in axes.items() if values}
     grid = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     for setting, seed in itertools.product(grid, given.seeds or [config.seed]):
-        _one(config, setting, seed, Path())  # A value out of range shows now, not hours later.
+        _run_config(
+            config, setting, seed, Path()
+        )  # A value out of range shows now, not hours later.
     return grid
 
 
-def _one(config: FinetuneConfig, setting: Result, seed: int, folder: Path) -> FinetuneConfig:
+def _run_config(config: FinetuneConfig, setting: Result, seed: int, folder: Path) -> FinetuneConfig:
     changes = dict(setting)
     rate = changes.pop("learning_rate", config.optimizer.learning_rate)
     optimizer = dataclasses.replace(config.optimizer, learning_rate=rate)
@@ -99,32 +103,34 @@ def _one(config: FinetuneConfig, setting: Result, seed: int, folder: Path) -> Fi
     )
 
 
-def _name(setting: Result) -> str:
+def _folder_name(setting: Result) -> str:
     return "_".join(f"{key.replace('_', '-')}-{value:.12g}" for key, value in setting.items())
 
 
-def _earlier(
+def _earlier_results(
     folder: Path, config: FinetuneConfig, own: str | None, data: Result
 ) -> tuple[dict[str, Result], dict[str, str]]:
-    """The results so far, and the models' fingerprints. A start that saved nothing is forgotten."""
+    """Returns the results so far and the models' fingerprints, if anything was saved."""
     if not (folder / SWEEP_RECORD).exists():
         return {}, {}
     record = files.read_record(folder / SWEEP_RECORD, SWEEP_KIND, SWEEP_VERSION)
     if not (record["results"] or holds_checkpoints(folder)):
         return {}, {}
     stored = from_record(FinetuneConfig, record["config"], folder / SWEEP_RECORD)
+    renamed = renamed_models(stored, record["models"], config)
+    stored, models = with_model_names(stored, record["models"], renamed)
     check_same_settings(stored, config, record["own_task"], own)
     check_same_data(record["data"], data, config.out)
-    models = record["models"]
     if "best" in record:
         pretrained.warn_if_changed(models, config.out)
     return record["results"], models
 
 
-def _same_models(config: FinetuneConfig, before: dict[str, str]) -> dict[str, str]:
-    """Each run reads its model afresh, and a mean over two models would be a wrong number."""
+def _unchanged_models(config: FinetuneConfig, before: dict[str, str]) -> dict[str, str]:
+    """Returns the models' fingerprints, or raises if one has changed: each run reads its model
+    afresh, and a mean over two models would be a wrong number."""
     now = hosts.on_leader(lambda: pretrained.of_models(config.model, config.head.partner))
-    # Compared by place, since m and ./m are one model.
+    # Compared by position, since m and ./m are one model.
     pairs = zip(now.items(), before.values(), strict=False)
     if changed := [name for (name, fingerprint), earlier in pairs if fingerprint != earlier]:
         raise UserError(
@@ -143,7 +149,7 @@ def _attempt(run: Callable[[FinetuneConfig], Result], config: FinetuneConfig) ->
 
 
 def _summary(names: list[str], results: dict[str, Result]) -> Result:
-    """The spread is the sample standard deviation, which one seed does not have."""
+    """Returns each metric's mean over the seeds and, for several, its sample standard deviation."""
     if any("diverged" in results[name] for name in names):
         return {"runs": names, "diverged": True}
     scores = {key: [results[name][key] for name in names] for key in metrics_of(results[names[0]])}
@@ -155,16 +161,17 @@ def _summary(names: list[str], results: dict[str, Result]) -> Result:
 
 
 def _best_run(settings: list[Result], results: dict[str, Result]) -> str | None:
-    if not (sound := [setting for setting in settings if "mean" in setting]):
+    if not (finished := [setting for setting in settings if "mean" in setting]):
         return None
-    first = results[sound[0]["runs"][0]]
+    first = results[finished[0]["runs"][0]]
     metric = first["metric"]
     merit = Selection(metric, lower_is_better=first["lower_is_better"]).merit
-    best = max(sound, key=lambda setting: merit(setting["mean"][metric]))
+    best = max(finished, key=lambda setting: merit(setting["mean"][metric]))
     return max(best["runs"], key=lambda name: merit(results[name][metric]))
 
 
 def _prune(folder: Path, settings: list[Result], results: dict[str, Result]) -> None:
+    """Deletes the checkpoints of every run but the best so far."""
     best = _best_run(settings, results)
     for name in (name for setting in settings for name in setting["runs"] if name != best):
         if (folder / name / "checkpoints").exists():

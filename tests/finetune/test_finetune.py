@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 import bertjax
+from bertjax.cli import reports
 from bertjax.config import EvaluateConfig, ExportConfig
 from tests.support import exhaustive
 from tests.tiny_models import tuning_config
@@ -31,10 +32,11 @@ USUAL = {"bert": ("multilabel", "span", "choice"), "gpt2": ("classify", "regress
     ("family", "kind"),
     [(pytest.param if k in USUAL[f] else exhaustive)(f, k) for f in USUAL for k in QUESTIONS],
 )
-def test_each_kind_is_learnt_stored_and_predicted(tiny_model, tmp_path, family, kind):
+def test_each_kind_is_learned_stored_and_predicted(tiny_model, tmp_path, family, kind):
     config = tuning_config(tiny_model(family), kind, tmp_path, steps=300, evaluation={"every": 300})
     result = bertjax.finetune.run(config)
-    assert result["n"] == 30 and result[result["metric"]] > 0.9
+    assert result["n"] == 30 and result[result["metric"]] > 0.9 and "learned_nothing" not in result
+    assert f"{result['metric']} " in reports.finetuned(result)
 
     model, (given, expected) = bertjax.load(config.out, mesh="data=1"), QUESTIONS[kind]
     prediction = model.predict(given)

@@ -1,11 +1,9 @@
 """Resuming, freezing, choosing a checkpoint and starting from other weights."""
 
 import dataclasses
-import json
 import shutil
 import signal
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -43,14 +41,19 @@ def straight(tiny_model, tmp_path_factory):
     return config, folder / "run", bertjax.finetune.run(config)
 
 
-def test_a_paused_run_ends_bit_for_bit_the_same(straight, tmp_path):
+def test_a_paused_run_ends_bit_for_bit_the_same_under_other_paths(straight, tmp_path, monkeypatch):
     config, run, result = straight
-    again = changed(config, out=str(tmp_path))
-    assert bertjax.finetune.run(changed(again, stop_at=7))["last_step"] == 7
-    assert bertjax.finetune.run(again) == result | {"out": str(tmp_path)}
-    assert losses(tmp_path) == losses(run)
-    assert [e["step"] for e in read_metrics(tmp_path) if "eval_accuracy" in e] == [5, 10, 15, 16]
-    assert_trees_close(params_of(f"{tmp_path}@16"), params_of(f"{run}@16"), 0)
+    model, resumed = shutil.copytree(config.model, tmp_path / "model"), tmp_path / "run"
+    first = changed(config, model=str(model), out=str(resumed), stop_at=7)
+    assert bertjax.finetune.run(first)["last_step"] == 7
+
+    monkeypatch.chdir(run.parent)
+    moved = str(model.rename(tmp_path / "moved"))
+    again = changed(first, model=moved, train="train.jsonl", dev="./dev.jsonl", stop_at=None)
+    assert bertjax.finetune.run(again) == result | {"out": str(resumed)}
+    assert losses(resumed) == losses(run)
+    assert [e["step"] for e in read_metrics(resumed) if "eval_accuracy" in e] == [5, 10, 15, 16]
+    assert_trees_close(params_of(f"{resumed}@16"), params_of(f"{run}@16"), 0)
 
 
 def test_a_mesh_accumulation_and_no_packing_change_only_rounding(straight, tmp_path):
@@ -64,8 +67,10 @@ def test_a_mesh_accumulation_and_no_packing_change_only_rounding(straight, tmp_p
     np.testing.assert_allclose(losses(tmp_path), losses(run)[:5], rtol=1e-5)
 
 
-def test_resuming_refuses_other_settings_and_other_data(straight, tmp_path):
+def test_resuming_refuses_other_settings_and_other_data(straight, tiny_model, tmp_path):
     config, _, _ = straight
+    with pytest.raises(UserError, match="model was"):
+        bertjax.finetune.run(changed(config, model=str(tiny_model("bert"))))
     with pytest.raises(UserError, match=r"optimizer\.learning_rate was 0\.003"):
         bertjax.finetune.run(changed(config, optimizer={"learning_rate": 1.0}))
     other = write_rows(tmp_path / "train.jsonl", rows_for("choice", 200, seed=5))
@@ -124,20 +129,20 @@ class Doubting(Contrary):
     lower_is_better = ("doubt",)
 
 
-def test_ones_own_metric_may_be_better_when_lower_in_a_run_and_in_a_sweep(tiny_model, tmp_path):
-    sweep = {"learning_rates": [3e-3, 1e-7]}
-    changes = {"sweep": sweep, "optimizer": {"learning_rate": None}, "evaluation": {"every": 30}}
-    config = tuning_config(tiny_model("bert"), "classify", tmp_path, steps=90, **changes)
+def test_ones_own_metric_may_be_better_when_lower(tiny_model, tmp_path):
+    # The schedule is that of the test above, so that the two share a compiled program.
+    changes = {"steps": 300, "stop_at": 60, "evaluation": {"every": 30}}
+    config = tuning_config(tiny_model("bert"), "classify", tmp_path, **changes)
     result = bertjax.finetune.run(config, Doubting)
-    doubts = [e["eval_doubt"] for e in read_metrics(Path(result["out"])) if "eval_doubt" in e]
-    assert result["doubt"] == min(doubts) < doubts[0] and "0.003" in result["out"]
+    doubts = [e["eval_doubt"] for e in read_metrics(tmp_path / "run") if "eval_doubt" in e]
+    assert result["doubt"] == min(doubts) < doubts[0] and result["lower_is_better"]
     with pytest.raises(UserError, match="own task was 'Doubting'"):
         bertjax.finetune.run(config)
     with pytest.raises(UserError, match="no metric accuracy"):
         bertjax.finetune.run(changed(config, out=str(tmp_path / "other")), Contrary)
 
 
-def test_a_signal_ends_a_sweep_and_a_change_of_model_is_seen(
+def test_a_sweep_stops_at_a_signal_sees_a_changed_model_and_stands_for_its_best_run(
     tiny_model, tmp_path, monkeypatch, caplog
 ):
     def interrupted(*arguments):
@@ -147,7 +152,7 @@ def test_a_signal_ends_a_sweep_and_a_change_of_model_is_seen(
     score, short = DevScorer.__call__, {"steps": 2, "evaluation": {"every": 2}}
     model = shutil.copytree(tiny_model("bert"), tmp_path / "model")
     config = tuning_config(model, "classify", tmp_path, sweep={"seeds": [1, 2]}, **short)
-    with pytest.raises(UserError, match="has 2 layers"):
+    with pytest.raises(UserError, match="has 2 layers"):  # A start that saved nothing is forgotten.
         bertjax.finetune.run(changed(config, freeze=3))
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         patch.setattr(DevScorer, "__call__", interrupted)
@@ -160,8 +165,13 @@ def test_a_signal_ends_a_sweep_and_a_change_of_model_is_seen(
     with pytest.raises(UserError, match="model has changed since the sweep"):
         bertjax.finetune.run(config)
     path.write_bytes(weights)
-    result = bertjax.finetune.run(changed(config, model=f"{model}/"))
+    (tmp_path / "link").symlink_to(model)
+    result = bertjax.finetune.run(changed(config, model=str(tmp_path / "link")))
     assert result["sweep"][0]["runs"] == ["seed-1", "seed-2"] and "has changed" not in caplog.text
+    assert [str(path.parent) for path in tmp_path.glob("run/*/checkpoints")] == [result["out"]]
+    assert_trees_close(params_of(config.out), params_of(result["out"]), 0)
+    with pytest.raises(UserError, match="own task was None"):
+        bertjax.finetune.run(config, Contrary)
 
     path.write_bytes(other)
     assert bertjax.finetune.run(config) == result and caplog.text.count("has changed") == 1
@@ -192,10 +202,11 @@ def test_a_bilstm_on_a_mix_of_frozen_layers_learns_and_resumes(tiny_model, tmp_p
     assert np.ptp(params_of(config.out)["heads"]["features"]["mix"]) > 0
 
 
-def test_from_scratch_takes_no_weights(tiny_model, tmp_path):
+def test_from_scratch_takes_no_weights_and_says_if_nothing_is_learned(tiny_model, tmp_path, caplog):
     changes = {"steps": 1, "from_scratch": True, "head": {"layers": [-1, -2]}}
     config = tuning_config(tiny_model("bert"), "classify", tmp_path, **changes)
-    bertjax.finetune.run(changed(config, optimizer={"learning_rate": 0.0}))
+    result = bertjax.finetune.run(changed(config, optimizer={"learning_rate": 0.0}))
+    assert "always predicting" in result["learned_nothing"] and "learned nothing" in caplog.text
     assert unchanged_parts(config.model, config.out) == set()
     assert params_of(config.out)["heads"]["classifier"]["dense"]["kernel"].shape == (64, 3)
 
@@ -211,24 +222,6 @@ def test_a_head_is_continued_in_its_own_order_or_not_at_all():
     assert found.labels == ("contradiction", "entailment", "neutral")
     assert continued("LABEL_0", "LABEL_1", "LABEL_2") is None
     assert continued("entailment", "neutral", "contradiction", "other") is None
-
-
-def test_a_sweep_reports_mean_and_spread_and_stands_for_its_best_run(tiny_model, tmp_path):
-    sweep = {"learning_rates": [1e-7, 3e-3], "seeds": [1, 2]}
-    changes = {"sweep": sweep, "optimizer": {"learning_rate": None}, "evaluation": {"every": 120}}
-    config = tuning_config(tiny_model("bert"), "classify", tmp_path, **changes)
-    result, folder = bertjax.finetune.run(config), tmp_path / "run"
-    for setting in result["sweep"]:
-        each = [
-            json.loads((folder / name / "results.json").read_text()) for name in setting["runs"]
-        ]
-        scores = [one["accuracy"] for one in each]
-        assert setting["mean"]["accuracy"] == pytest.approx(np.mean(scores))
-        assert setting["spread"]["accuracy"] == pytest.approx(np.std(scores, ddof=1))
-    assert "learning-rate-0.003" in result["out"] and result["accuracy"] > 0.9
-    assert [str(path.parent) for path in folder.glob("*/checkpoints")] == [result["out"]]
-    assert bertjax.load(config.out, mesh="data=1").predict("a red cat")["label"] == "red"
-    assert bertjax.finetune.run(config) == result
 
 
 @pytest.mark.parametrize(

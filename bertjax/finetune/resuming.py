@@ -1,0 +1,107 @@
+"""Matches a command to the run or sweep that it resumes: its recorded defaults and its model."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from bertjax.checkpoints.pretrained import of_model
+from bertjax.checkpoints.records import (
+    FINETUNE_MAY_CHANGE,
+    RESULTS,
+    read_finetune_record,
+    with_recorded,
+)
+from bertjax.checkpoints.steps import holds_checkpoints
+from bertjax.config import (
+    FinetuneConfig,
+)
+from bertjax.config.fields import (
+    flatten,
+    from_dict,
+    from_record,
+    given_settings,
+    is_among,
+    with_values,
+)
+from bertjax.errors import UserError
+from bertjax.io import files
+from bertjax.io.models import RUN_KIND, RUN_RECORD, SWEEP_KIND, SWEEP_RECORD, SWEEP_VERSION
+from bertjax.sharding import hosts
+
+
+def resumed_config(config: FinetuneConfig) -> FinetuneConfig:
+    """Returns `config` with the recorded value of each setting left to a default or the recipe.
+
+    Call it before reading the data, which settings such as holdout shape.
+    """
+    folder = files.output_path(config.out, bucket=True)
+    earlier = hosts.on_leader(lambda: _recorded(folder, config.sweep.is_on))
+    if earlier is None:
+        return config
+    stored = from_dict(FinetuneConfig, earlier["config"])
+    return with_recorded(config, given_settings(config), stored, earlier["given"])
+
+
+def _recorded(folder: Path, is_sweep: bool) -> dict[str, Any] | None:
+    """Returns the stored config and the names that its command gave, if anything was saved."""
+    if is_sweep and files.is_record(path := folder / SWEEP_RECORD, SWEEP_KIND):
+        sweep = files.read_record(path, SWEEP_KIND, SWEEP_VERSION)
+        config, given = from_record(FinetuneConfig, sweep["config"], path), sweep["given"]
+        begun = sweep["results"] or holds_checkpoints(folder)
+    elif not is_sweep and _has_begun(folder):
+        run = read_finetune_record(folder)
+        config, given, begun = run.config, run.given, holds_checkpoints(folder)
+    else:
+        return None
+    return {"config": dataclasses.asdict(config), "given": given} if begun else None
+
+
+def with_earlier_recipe(config: FinetuneConfig, sweep: Path) -> FinetuneConfig:
+    """Gives a sweep the recipe of its earlier runs, so that no mean mixes two recipes."""
+
+    def first_run() -> dict[str, Any] | None:
+        runs = (run for run in sorted(sweep.iterdir(), key=str) if _has_begun(run))
+        return next((dataclasses.asdict(read_finetune_record(run).config) for run in runs), None)
+
+    if (earlier := hosts.on_leader(first_run)) is None:
+        return config
+    stored = flatten(from_dict(FinetuneConfig, earlier))
+    unset = (
+        k for k, x in flatten(config).items() if x is None and not is_among(k, FINETUNE_MAY_CHANGE)
+    )
+    return with_values(config, {name: stored[name] for name in unset})
+
+
+def renamed_models(
+    stored: FinetuneConfig, fingerprints: dict[str, str], config: FinetuneConfig
+) -> dict[str, str]:
+    """Maps each stored name of a model to the one in `config`, if that is the same model by another
+    path: a relative one, a link, or the place to which it was moved. It may hash the weights."""
+
+    def is_same(old: str, new: str) -> bool:
+        if os.path.realpath(os.path.expanduser(old)) == os.path.realpath(os.path.expanduser(new)):
+            return True
+        try:
+            return of_model(new) == fingerprints.get(old)
+        except UserError:
+            return False
+
+    pairs = ((stored.model, config.model), (stored.head.partner, config.head.partner))
+    return {old: new for old, new in pairs if old and new and old != new and is_same(old, new)}
+
+
+def with_model_names(
+    stored: FinetuneConfig, fingerprints: dict[str, str], renamed: dict[str, str]
+) -> tuple[FinetuneConfig, dict[str, str]]:
+    """Returns a stored config and its models' fingerprints under the names from renamed_models."""
+    names = {"model": stored.model, "head.partner": stored.head.partner}
+    changes = {setting: renamed[name] for setting, name in names.items() if name in renamed}
+    return with_values(stored, changes), {renamed.get(k, k): x for k, x in fingerprints.items()}
+
+
+def _has_begun(run: Path) -> bool:
+    """Whether the run has saved. A sweep keeps only the results of most of its finished runs."""
+    return files.is_record(run / RUN_RECORD, RUN_KIND) and (
+        (run / RESULTS).exists() or holds_checkpoints(run)
+    )
