@@ -13,7 +13,7 @@ from bertjax.checkpoints import records
 from bertjax.checkpoints.pretrained import (
     Pretrained,
     check_vocabulary,
-    of_models,
+    fingerprint_models,
     open_pretrained,
     warn_if_changed,
 )
@@ -196,7 +196,7 @@ def _begin(
     models = {}
     if hosts.is_leader():
         # An earlier head that is trained further already holds its partner's weights.
-        models = of_models(config.model, None if continued else config.head.partner)
+        models = fingerprint_models(config.model, None if continued else config.head.partner)
         with files.atomic_folder(folder / "tokenizer") as draft:
             tokenizer.save(draft)
     return FinetuneRecord(config, model, spec, splits.record, models, given), initial

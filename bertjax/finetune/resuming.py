@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from bertjax.checkpoints.pretrained import of_model
+from bertjax.checkpoints.pretrained import fingerprint_model
 from bertjax.checkpoints.records import (
     FINETUNE_MAY_CHANGE,
     RESULTS,
@@ -83,7 +83,7 @@ def renamed_models(
         if os.path.realpath(os.path.expanduser(old)) == os.path.realpath(os.path.expanduser(new)):
             return True
         try:
-            return of_model(new) == fingerprints.get(old)
+            return fingerprint_model(new) == fingerprints.get(old)
         except UserError:
             return False
 

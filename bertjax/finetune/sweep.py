@@ -129,7 +129,7 @@ def _earlier_results(
 def _unchanged_models(config: FinetuneConfig, before: dict[str, str]) -> dict[str, str]:
     """Returns the models' fingerprints, or raises if one has changed: each run reads its model
     afresh, and a mean over two models would be a wrong number."""
-    now = hosts.on_leader(lambda: pretrained.of_models(config.model, config.head.partner))
+    now = hosts.on_leader(lambda: pretrained.fingerprint_models(config.model, config.head.partner))
     # Compared by position, since m and ./m are one model.
     pairs = zip(now.items(), before.values(), strict=False)
     if changed := [name for (name, fingerprint), earlier in pairs if fingerprint != earlier]:

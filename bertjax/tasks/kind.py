@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from bertjax.config import TaskSpec
+from bertjax.families.family import HfTask
 from bertjax.labelled.benchmark import Recipe
 from bertjax.labelled.items import Dataset, Item
 from bertjax.tasks.labelled import TaskClass
@@ -33,7 +34,7 @@ class TaskKind:
     """What the model predicts, for the model card."""
     task: TaskClass
     """The class that encodes the texts, and gives the loss, the predictions and the scores."""
-    hf_task: str | None
+    hf_task: HfTask | None
     """The class that an export has in transformers, less the family's name. None cannot export."""
     problem_type: str | None = None
     """The key of that name in an export's config.json, for kinds that share a class."""

@@ -182,6 +182,3 @@ class Scored(NamedTuple):
     item: Item
     encoded: Encoded
     outputs: list[np.ndarray]
-
-
-frame_for = task_frame

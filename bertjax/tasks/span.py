@@ -24,7 +24,7 @@ from bertjax.tokenizer.pipeline import trimmed
 log = logging.getLogger(__name__)
 
 _QUESTION_TOKENS = 64
-ANSWER_PIECES = 30
+_ANSWER_TOKENS = 30
 
 
 class _Context(NamedTuple):
@@ -131,7 +131,7 @@ def gold_answers(items: Sequence[Item]) -> list[list[str]]:
 def _longest_answer(context: str) -> int:
     """Returns the limit in tokens. The paper's suits English; other scripts have shorter tokens."""
     english = len(context.encode("ascii", "ignore")) >= 0.9 * len(context)
-    return ANSWER_PIECES if english else 3 * ANSWER_PIECES
+    return _ANSWER_TOKENS if english else 3 * _ANSWER_TOKENS
 
 
 def _best_span(logits: np.ndarray, window: Window, longest: int) -> tuple[float, int, int]:

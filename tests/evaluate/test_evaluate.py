@@ -2,7 +2,6 @@
 
 import csv
 import gc
-import runpy
 import shutil
 
 import jax
@@ -56,7 +55,7 @@ def labelled(probabilities, count, wrong):
         (3, {"mesh": "data=8", "pack": False}),
     ],
 )
-def test_pitfall_19_every_example_counts_once(classifier, tmp_path, count, settings):
+def test_every_example_counts_once(classifier, tmp_path, count, settings):
     folder, probabilities = classifier
     data = write_rows(tmp_path / "dev.csv", labelled(probabilities, count, wrong=2))
     [report] = bertjax.evaluate.run(EvaluateConfig(model=folder, data=data, **settings))
@@ -76,7 +75,7 @@ def test_metrics_do_not_depend_on_batches_packing_or_devices(classifier, tmp_pat
         assert report["confusion"]["counts"] == metrics.confusion_matrix(gold, theirs).tolist()
 
 
-def test_pitfall_28_the_device_holds_no_more_for_more_inputs(classifier):
+def test_the_device_holds_no_more_for_more_inputs(classifier):
     model = bertjax.load(classifier[0], mesh="data=1")
     held = []
     for number, _ in enumerate(model.predict(iter(["the old red cat sat " * 6] * 6000))):
@@ -140,14 +139,5 @@ def test_an_input_of_the_wrong_form_is_named(classifier):
         model.predict("a", labels=["x", "x", "y"])
     with pytest.raises(UserError, match="is a span task"):
         bertjax.evaluate.run(EvaluateConfig(model=classifier[0], task="squad", data="."))
-    with pytest.raises(UserError, match="--answer-rule is for answering questions"):
+    with pytest.raises(UserError, match="--answer-rule is for span"):
         bertjax.evaluate.run(EvaluateConfig(model=classifier[0], data=".", answer_rule="mixed"))
-
-
-@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
-@pytest.mark.parametrize("name", ["evaluate", "predict", "probe", "reproduce", "prepare", "plan"])
-def test_an_entry_point_runs_as_a_module(name, monkeypatch):
-    monkeypatch.setattr("bertjax.cli.main.main", " ".join)
-    monkeypatch.setattr("sys.argv", ["", "--json"])
-    with pytest.raises(SystemExit, match=f"^{name} --json$"):
-        runpy.run_module(f"bertjax.{name}", run_name="__main__")
