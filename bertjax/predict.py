@@ -1,13 +1,11 @@
-"""Prediction: one result for each row of a file, in order and in flat memory."""
+"""The predict command: one result for each row of a file, in order and in constant memory."""
 
 import collections
 import contextlib
-import itertools
 import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,119 +14,41 @@ from bertjax.config.fields import checked, fields_of
 from bertjax.config.reading import InputReading
 from bertjax.errors import UserError
 from bertjax.inference.model import load
-from bertjax.inference.predicting import Predictor, count, report_long_texts
+from bertjax.inference.predicting import Predictor, as_line, count, report_long_texts
 from bertjax.io import files, table_writers, text
 from bertjax.io.catalogues import find_address
 from bertjax.io.models import model_files
 from bertjax.io.text import source_of
-from bertjax.labelled.user_files import Inputs, Row, open_inputs
-from bertjax.tasks.labelled import LabelledTask, Prediction, TaskClass
+from bertjax.labelled.inputs import InputRow, Inputs, open_inputs
+from bertjax.labelled.schemas import SCHEMAS
+from bertjax.labelled.unknown_tokens import report_unknown_tokens
+from bertjax.tasks.labelled import LabelledTask, TaskClass
 from bertjax.terminal import counted, show_log
-
-log = logging.getLogger("bertjax.predict")
-
-# MERGED: Predictions written beside their inputs, a row at a time.
-
-Fields = Mapping[str, type | tuple[str, ...]]
-"""Each result's type or, for a dict with a number for each label, the labels."""
-Result = Mapping[str, Any] | None
-
-_ARROW = {int: "int64", float: "float64", bool: "bool"}
-
-
-@dataclass(frozen=True)
-class Outputs:
-    write: Callable[[Row, Result], None]
-
-
-def merged(row: Row, result: Result, columns: Iterable[str] = ()) -> dict[str, Any]:
-    """The row's values, the result's and `error`, fit for JSON.
-
-    Give the input's `columns` so that a result has one name in all rows, whatever keys they have.
-    """
-    added = {**(result or {}), "error": row.problem}
-    names = _free_names(added, (*columns, *row.values))
-    return table_writers.plain({**row.values, **dict(zip(names, added.values(), strict=True))})
-
-
-@contextlib.contextmanager
-def open_outputs(path: str, inputs: Inputs, fields: Fields, overwrite: bool) -> Iterator[Outputs]:
-    """The file appears only if the block ends without an error."""
-    target, form, zipped = _target(path, inputs, overwrite)
-    # A spreadsheet that saved the input with a byte-order mark needs one to read UTF-8.
-    head = b"" if find_address(inputs.path) else text.read_head(source_of(inputs.path), 4)
-    marked = bool(text.marked_encoding(head))
-    # A slot is a result's name and, if it is one of a dict's, its label.
-    slots = [
-        (name, label)
-        for name, kind in fields.items()
-        for label in (kind if isinstance(kind, tuple) and form != "jsonl" else [None])
-    ]
-    wanted = [name if label is None else f"{_singular(name)}_{label}" for name, label in slots]
-    names = _free_names([*wanted, "error"], inputs.columns)
-    types = {name: inputs.types.get(name) for name in inputs.columns} | dict.fromkeys(names)
-    for column, (name, label) in zip(names, slots, strict=False):
-        types[column] = _ARROW.get(fields[name] if label is None else float)  # type: ignore[arg-type]
-
-    def values(row: Row, result: Result) -> dict[str, Any]:
-        added = [(result or {}).get(name) for name, _ in slots]
-        added = [
-            value if label is None or value is None else value.get(label)
-            for value, (_, label) in zip(added, slots, strict=True)
-        ]
-        return {**row.values, **dict(zip(names, (*added, row.problem), strict=True))}
-
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context(files.output_file(target, overwrite))
-        write = stack.enter_context(table_writers.open_writer(file, form, zipped, types, marked))
-        yield Outputs(lambda row, result: write(values(row, result)))
-
-
-def _target(path: str, inputs: Inputs, overwrite: bool) -> tuple[Path, str, bool]:
-    target = files.local_path(path)
-    match = re.search(r"\.(?:(csv|tsv|jsonl)(\.gz)?|parquet)$", target.name.lower())
-    if not match:
-        raise UserError(
-            f"Cannot tell what format to write {path} in. End its name with .csv, .tsv or .jsonl "
-            "(each perhaps with .gz), or with .parquet."
-        )
-    files.check_output_file(target, overwrite, [inputs.path])
-    return target, match[1] or "parquet", bool(match[2])
-
-
-def _singular(name: str) -> str:
-    return re.sub("ies$", "y", name).removesuffix("s")
-
-
-def _free_names(names: Iterable[str], columns: Iterable[str]) -> list[str]:
-    """Case is ignored, as spreadsheets and databases ignore it."""
-    taken = {column.casefold() for column in columns}
-    free: list[str] = []
-    for name in names:
-        prefix = "prediction_" if name == "error" else "predicted_"
-        while name.casefold() in taken or name in free:
-            name = prefix + name
-        free.append(name)
-    return free
-
 
 __all__ = ["run"]
 
+log = logging.getLogger("bertjax.predict")
 
-ROWS_TOGETHER = 8192
+ROWS_TOGETHER, CHARACTERS_TOGETHER = 8192, 2**21
+"""The most that is held in memory at once."""
+
+Result = Mapping[str, Any] | None
+"""A row's prediction, or None for a bad row."""
 
 
 def run(config: PredictConfig, task: TaskClass | None = None) -> Iterable[dict[str, Any]]:
-    """Each row's columns and result, made as they are asked for. With config.out, they are
-    written there at once, and the one result is a summary."""
-    results = (whole for whole, _ in predictions(config, task))
+    """Yields each row's columns with its prediction, lazily.
+
+    With config.out, the rows are written to that file at once, and the one result is a summary.
+    """
+    results = (result for result, _ in predictions(config, task))
     return results if config.out is None else list(results)
 
 
 def predictions(
     config: PredictConfig, task: TaskClass | None = None
-) -> Iterator[tuple[dict[str, Any], Prediction]]:
-    """What `run` yields, each beside the bare prediction, or {"error": ...} for a bad row."""
+) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yields each result of `run` with the line that the command prints for it."""
     show_log()
     config = checked(config)
     parts = {
@@ -148,40 +68,143 @@ def predictions(
         if os.path.isfile(config.text or ""):
             log.warning(f"{config.text} is taken as the text itself. For that file, give --input.")
         one = model.predict(parts, **settings)
-        yield one, one
+        yield dict(one), as_line(one, model._task_spec())
         return
     labelled, predictor = model._predicting(Predicting(**settings))
     spec = labelled.setting.spec
     reading = Reading(**fields_of(InputReading, config))
-    inputs = open_inputs(config.input, spec.kind, reading, spec.texts, spec.read_as, spec.labels)
+    inputs = open_inputs(
+        config.input, SCHEMAS[spec.kind], reading, spec.texts, spec.read_as, spec.labels
+    )
     counts: collections.Counter[str] = collections.Counter()
     results = _results(predictor, labelled, inputs, counts)
     if config.out is None:
         for row, result in results:
-            yield merged(row, result, inputs.columns), result or {"error": row.problem}
+            line = as_line(result, spec) if result else f"error: {row.problem}"
+            yield merged(row, result, inputs.columns), " ".join(line.splitlines())
     else:
-        with open_outputs(config.out, inputs, labelled.fields, config.overwrite) as outputs:
+        with open_outputs(config.out, inputs, labelled.fields, config.overwrite) as write:
             for row, result in counted(results, "rows"):
-                outputs.write(row, result)
+                write(row, result)
     report_long_texts(counts, "inputs", spec.length)
+    report_unknown_tokens(counts["unknown"], counts["tokens"], config.input)
     rows = counts["n"] + counts["bad"]
     if counts["bad"]:
         log.warning(f"{counts['bad']:,} of the {rows:,} rows have an error in place of a result.")
     if config.out is not None:
-        yield {"out": config.out, "rows": rows, "errors": counts["bad"], "cut": counts["cut"]}, {}
+        summary = {"out": config.out, "rows": rows, "errors": counts["bad"], "cut": counts["cut"]}
+        yield summary, "{out}: {rows:,} rows, {errors:,} with an error".format(**summary)
 
 
 def _results(
     predictor: Predictor, task: LabelledTask, inputs: Inputs, counts: collections.Counter[str]
-) -> Iterator[tuple[Row, Prediction | None]]:
-    rows = iter(inputs)
-    while group := list(itertools.islice(rows, ROWS_TOGETHER)):
-        reads = predictor.read(task, (row.item for row in group if row.item is not None))
+) -> Iterator[tuple[InputRow, Result]]:
+    """Yields each row with its prediction, and adds to `counts` what the log reports."""
+    unknown = task.setting.tokenizer.specials.unk
+    for group in _groups(inputs):
+        outputs = predictor.read(task, (row.item for row in group if row.item is not None))
         for row in group:
             if row.item is None:
                 counts["bad"] += 1
                 yield row, None
-            else:
-                read = next(reads)
-                count(counts, read.encoded)
-                yield row, task.predict(*read)
+                continue
+            scored = next(outputs)
+            count(counts, scored.encoded)
+            for sequence in scored.encoded.sequences:
+                counts["tokens"] += len(sequence.tokens)
+                counts["unknown"] += int((sequence.tokens == unknown).sum())
+            yield row, task.predict(*scored)
+
+
+def _groups(inputs: Inputs) -> Iterator[list[InputRow]]:
+    group: list[InputRow] = []
+    size = 0
+    for row in inputs:
+        group.append(row)
+        size += sum(len(cell) for cell in row.values.values() if isinstance(cell, str))
+        if len(group) == ROWS_TOGETHER or size >= CHARACTERS_TOGETHER:
+            yield group
+            group, size = [], 0
+    yield group
+
+
+# Writing each row with its result.
+
+Fields = Mapping[str, type | tuple[str, ...]]
+"""Each prediction field's type or, for a dict with a number for each label, the labels."""
+
+_ARROW = {int: "int64", float: "float64", bool: "bool"}
+
+
+def merged(row: InputRow, result: Result, columns: Iterable[str] = ()) -> dict[str, Any]:
+    """The row's cells, the result's fields and `error`, in JSON's types.
+
+    With the input's `columns`, a field has one name in all rows, whatever keys each row has.
+    """
+    added = {**(result or {}), "error": row.problem}
+    names = _free_names(added, (*columns, *row.values))
+    return table_writers.plain({**row.values, **dict(zip(names, added.values(), strict=True))})
+
+
+@contextlib.contextmanager
+def open_outputs(
+    path: str, inputs: Inputs, fields: Fields, overwrite: bool
+) -> Iterator[Callable[[InputRow, Result], None]]:
+    """Gives a function that writes a row. The file appears only if the block raises no error."""
+    target, form, zipped = _target(path, inputs, overwrite)
+    # A spreadsheet that saved the input with a byte-order mark needs one to read UTF-8.
+    is_file = not find_address(inputs.path) and not files.any_path(inputs.path).is_dir()
+    head = b"" if not is_file else text.read_head(source_of(inputs.path), 4)
+    marked = bool(text.marked_encoding(head))
+    # A slot is a result's name and, if it is one of a dict's, its label.
+    slots = [
+        (name, label)
+        for name, kind in fields.items()
+        for label in (kind if isinstance(kind, tuple) and form != "jsonl" else [None])
+    ]
+    wanted = [name if label is None else f"{_singular(name)}_{label}" for name, label in slots]
+    names = _free_names([*wanted, "error"], inputs.columns)
+    types = {name: inputs.types.get(name) for name in inputs.columns} | dict.fromkeys(names)
+    for column, (name, label) in zip(names, slots, strict=False):
+        types[column] = _ARROW.get(fields[name] if label is None else float)  # type: ignore[arg-type]
+
+    def values(row: InputRow, result: Result) -> dict[str, Any]:
+        added = [(result or {}).get(name) for name, _ in slots]
+        added = [
+            value if label is None or value is None else value.get(label)
+            for value, (_, label) in zip(added, slots, strict=True)
+        ]
+        return {**row.values, **dict(zip(names, (*added, row.problem), strict=True))}
+
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(files.output_file(target, overwrite))
+        write = stack.enter_context(table_writers.open_writer(file, form, zipped, types, marked))
+        yield lambda row, result: write(values(row, result))
+
+
+def _target(path: str, inputs: Inputs, overwrite: bool) -> tuple[Path, str, bool]:
+    target = files.local_path(path)
+    match = re.search(r"\.(?:(csv|tsv|jsonl)(\.gz)?|parquet)$", target.name.lower())
+    if not match:
+        raise UserError(
+            f"Cannot tell what format to write {path} in. End its name with .csv, .tsv or .jsonl "
+            "(each perhaps with .gz), or with .parquet."
+        )
+    files.check_output_file(target, overwrite, [inputs.path])
+    return target, match[1] or "parquet", bool(match[2])
+
+
+def _singular(name: str) -> str:
+    return re.sub("ies$", "y", name).removesuffix("s")
+
+
+def _free_names(names: Iterable[str], columns: Iterable[str]) -> list[str]:
+    """The names, prefixed where a column has one. As in a spreadsheet, case is ignored."""
+    taken = {column.casefold() for column in columns}
+    free: list[str] = []
+    for name in names:
+        prefix = "prediction_" if name == "error" else "predicted_"
+        while name.casefold() in taken or name in free:
+            name = prefix + name
+        free.append(name)
+    return free

@@ -1,4 +1,4 @@
-"""A run's training and dev sets."""
+"""A fine-tuning run's training and dev sets, and the batches made from them."""
 
 import collections
 import functools
@@ -16,7 +16,9 @@ from bertjax.errors import UserError
 from bertjax.inference.forward import PACKED_ROW
 from bertjax.inference.predicting import count, encoded, report_long_texts
 from bertjax.io.catalogues import find_address
+from bertjax.labelled.in_memory import Rows
 from bertjax.labelled.items import Dataset
+from bertjax.labelled.schemas import SCHEMAS
 from bertjax.labelled.splitting import fingerprint, hold_out, sample, shared_texts
 from bertjax.labelled.subjects import (
     Subject,
@@ -26,6 +28,7 @@ from bertjax.labelled.subjects import (
     open_split,
     require_labels,
 )
+from bertjax.labelled.user_files import read_rows
 from bertjax.sharding.mesh import local_row_shards
 from bertjax.tasks.labelled import LabelledTask
 from bertjax.training.programs import layout_for
@@ -35,6 +38,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Splits:
+    """What --task names, and the data sets of a run."""
+
     subject: Subject
     train: Dataset
     dev: list[Dataset]
@@ -42,32 +47,39 @@ class Splits:
 
     @functools.cached_property
     def record(self) -> dict[str, dict[str, Any]]:
+        """What a run stores of its data, to know them again when it resumes."""
         return {
             split: {"name": each.name, "n": len(each.items), "fingerprint": fingerprint(each)}
             for split, each in (("train", self.train), ("dev", self.dev[0]))
         }
 
 
-def read_splits(config: FinetuneConfig) -> Splits:
+def read_splits(
+    config: FinetuneConfig, train_rows: Rows | None = None, dev_rows: Rows | None = None
+) -> Splits:
+    """Reads the training and dev sets, or holds a dev set out. Tables may stand in for files."""
     subject = find_subject(config.task)
-    if not (source := config.train or config.data):
-        raise UserError("There is nothing to train on. Give --train FILE or --data FOLDER.")
-    if config.train and config.data and (config.dev or is_one_set(subject, config.data)):
-        raise UserError(
-            "Beside --train, --data can only be a folder or a data set that holds the dev set. "
-            "Check the path, or leave it out and give --dev FILE."
-        )
+    _check_sources(config, subject, train_rows is not None, dev_rows is not None)
+    schema = SCHEMAS[subject.kind]
     multilingual = subject.benchmark and subject.benchmark.multilingual
 
     def language(path: str) -> str | None:
         several = multilingual and not find_address(path) and not is_one_set(subject, path)
         return config.language or ("en" if several else None)
 
-    if not (found := open_split(subject, source, "train", config, language(source))):
+    source = config.train or config.data or ""
+    if train_rows is not None:
+        train = read_rows(train_rows, "the train table", schema, config)
+    elif found := open_split(subject, source, "train", config, language(source)):
+        train = found[0]
+    else:
         raise no_such_split(subject, source, "train")
-    train, dev = found[0], []
     require_labels(train, "Training needs one for every example.")
-    if path := config.dev or (config.data and not is_one_set(subject, config.data) and config.data):
+    dev = []
+    folder = config.data if config.data and not is_one_set(subject, config.data) else None
+    if dev_rows is not None:
+        dev = [read_rows(dev_rows, "the dev table", schema, config, train.read_as)]
+    elif path := config.dev or folder:
         dev = open_split(subject, path, "dev", config, language(path), train.read_as)
         if config.dev and not dev:
             raise no_such_split(subject, path, "dev")
@@ -77,7 +89,7 @@ def read_splits(config: FinetuneConfig) -> Splits:
     if dev and config.holdout != FinetuneConfig.holdout:
         log.warning(f"Nothing is held out, since {dev[0].name} is the dev set.")
     if not dev:
-        train, held = hold_out(train, config.holdout)
+        train, held = hold_out(train, config.holdout, schema)
         log.info(f"With no dev set, {len(held.items):,} examples are held out (--holdout).")
         dev = [held]
     train = sample(train, config.limit or len(train.items))
@@ -87,6 +99,25 @@ def read_splits(config: FinetuneConfig) -> Splits:
         f"on {len(dev[0].items):,} from {dev[0].name}."
     )
     return Splits(subject, train, dev)
+
+
+def _check_sources(
+    config: FinetuneConfig, subject: Subject, has_train_table: bool, has_dev_table: bool
+) -> None:
+    if (has_train_table and config.train) or (has_dev_table and config.dev):
+        raise UserError("A set is given both as a table and as a file in the config. Give one.")
+    if (has_train_table or has_dev_table) and subject.benchmark:
+        raise UserError(
+            f"{subject.name} is read from its own files. For a table, give --task {subject.kind}."
+        )
+    has_train, has_dev = has_train_table or config.train, has_dev_table or config.dev
+    if not (has_train or config.data):
+        raise UserError("There is nothing to train on. Give --train FILE or --data FOLDER.")
+    if has_train and config.data and (has_dev or is_one_set(subject, config.data)):
+        raise UserError(
+            "Beside --train, --data can only be a folder or a data set that holds the dev set. "
+            "Check the path, or leave it out and give --dev FILE."
+        )
 
 
 def _check_alike(train: Dataset, dev: Dataset, subject: Subject) -> None:
@@ -103,10 +134,8 @@ def _check_alike(train: Dataset, dev: Dataset, subject: Subject) -> None:
         )
 
 
-# MERGED: From a training set to the batches of a run.
-
-
 def training_examples(task: LabelledTask, train: Dataset) -> MarkedExamples:
+    """Tokenizes the training set into the task's examples, and logs how many were too long."""
     counts: collections.Counter[str] = collections.Counter()
     setting, examples = task.setting, []
     for item, one in encoded(task, train.items):
@@ -120,12 +149,14 @@ def training_examples(task: LabelledTask, train: Dataset) -> MarkedExamples:
 
 
 def training_order(examples: int, seed: int) -> Order:
+    """The shuffled order in which a run visits its examples."""
     return Order([examples], [1.0], seed)
 
 
 def training_batches(
     config: TrainingConfig, examples: MarkedExamples, length: int, mesh: Mesh
 ) -> Batches:
+    """The run's batches, in rows no longer than the longest example needs."""
     multiple = PACKED_ROW if config.compute.pack else 8
     row = min(length, -(-int(examples.lengths.max()) // multiple) * multiple)
     layout = layout_for(config, mesh, row, config.steps, config.compute.pack)

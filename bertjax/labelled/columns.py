@@ -1,4 +1,4 @@
-"""Which of a table's columns hold the texts, the choices and the labels."""
+"""Finds the columns of a table that hold the texts, the choices and the labels."""
 
 import itertools
 import re
@@ -7,20 +7,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bertjax.config import Kind, Reading
+from bertjax.config import Reading
 from bertjax.errors import UserError, suggestion
 from bertjax.io import cells
-from bertjax.io.cells import Table, key
+from bertjax.io.column_names import CHOICE, CHOICE_LISTS, IDS, STARTS, key
+from bertjax.io.tables import Table
+from bertjax.labelled.schemas import Schema
 
 Names = tuple[str, ...]
 Sample = dict[str, list[Any]]
+"""The cells that are not empty in a table's first rows, by column."""
 
 UNKNOWN = Reading()
-"""How a model's training file was read, if there was none."""
+"""Stands for how a model's training file was read, where that is not known."""
 
 
 @dataclass(frozen=True)
 class Columns:
+    """The names of the columns that are read, by their role."""
+
     texts: Names
     choices: Names = ()
     labels: Names = ()
@@ -28,6 +33,7 @@ class Columns:
     id: str | None = None
 
     def describe(self, table: Table) -> str:
+        """The roles and the unused columns, for the log."""
         used = (*self.texts, *self.choices, *self.labels, self.id)
         unused = [name for name in table.columns if name not in used]
         roles = {"text": self.texts, "choices": self.choices, "label": self.labels}
@@ -36,53 +42,62 @@ class Columns:
 
 
 def find_columns(
-    table: Table, kind: Kind, reading: Reading, like: Reading, count: int = 0, labelled: bool = True
+    table: Table,
+    schema: Schema,
+    reading: Reading,
+    like: Reading,
+    count: int = 0,
+    labelled: bool = True,
 ) -> Columns:
-    """`count` is how many texts there must be, or 0 for either one or two."""
+    """Takes each role's columns from the first of these that gives any: the flags in `reading`,
+    the columns of training in `like`, the schema's usual names, and the cells' content.
+
+    `count` is how many texts there must be, or 0 for any number that the schema allows.
+    """
     sample = _sample(table)
-    ids = (name for known in cells.IDS for name in table.columns if key(name) == known)
+    ids = (name for known in IDS for name in table.columns if key(name) == known)
     own_id = next(ids, None)
     texts = _given(table, reading.text_column, "--text-column")
-    choices = _given(table, reading.choice_column, "--choice-column") if kind == "choice" else ()
-    labelled = labelled and kind != "lm"
+    choices = _given(table, reading.choice_column, "--choice-column") if schema.has_choices else ()
+    labelled = labelled and schema.read_labels is not None
     labels = _given(table, reading.label_column, "--label-column") if labelled else ()
 
     def free(*also: str | None) -> Sample:
         return {n: v for n, v in sample.items() if n not in (*texts, *choices, *labels, *also)}
 
-    counts = {"span": (2,), "tag": (1,)}.get(kind, (count,) if count else (1, 2))
+    counts = (count,) if count in schema.text_counts else schema.text_counts
     if not texts and len(like.text_column) in counts:
         texts = _as_before(free(), like.text_column)
     if labelled and not labels:
         labels = _as_before(free(), like.label_column)
-    if kind == "choice" and not choices:
+    if schema.has_choices and not choices:
         # A list of choices is taken as before. A file may have more columns of them, or fewer.
         listed = like.choice_column if len(like.choice_column) == 1 else ()
         choices = _as_before(free(), listed) or _choices(table, free(), like.choice_column)
     if not texts:
-        entries = [e for e in cells.TEXTS[kind] if ("+" in e) + 1 in counts]
+        entries = [e for e in schema.text_columns if ("+" in e) + 1 in counts]
         texts = _named(table, free(), entries, "--text-column")
     if labelled and not labels:
         # One of several 0/1 columns may well be called "quality" or "topic".
-        ticks = _ticks(free(own_id)) if kind == "multilabel" else ()
+        ticks = _ticks(free(own_id)) if schema.has_tick_columns else ()
         rest = free(*ticks)
-        labels = _named(table, rest, cells.LABELS[kind], "--label-column") or ticks
-    if not texts and kind != "span":
+        labels = _named(table, rest, schema.label_columns, "--label-column") or ticks
+    if not texts and not schema.has_answers:
         texts = _texts_by_content(table, free(own_id), counts, labelled and not labels)
     if len(texts) not in counts:
         if reading.text_column:
             needed = " or ".join(map(str, counts))
             raise UserError(
-                f"--text-column names {len(texts)}, where {needed} are read. Change it."
+                f"--text-column names {len(texts)} columns, but this task reads {needed}."
             )
         wanted = "the text" if 1 in counts else "the two texts"
-        wanted = "the question and the context" if kind == "span" else wanted
+        wanted = "the question and the context" if schema.has_answers else wanted
         raise _unfound(table, wanted, "--text-column")
     if labelled and not labels:
-        labels = _labels_by_content(table, free(own_id), kind)
-    if labelled and kind == "span" and len(labels) == 1:
-        labels += _named(table, free(), cells.STARTS, "--label-column")
-    if kind != "multilabel" and len(labels) > 1 + (kind == "span"):
+        labels = _labels_by_content(table, free(own_id), schema.has_numbers)
+    if labelled and schema.has_answers and len(labels) == 1:
+        labels += _named(table, free(), STARTS, "--label-column")
+    if not schema.has_tick_columns and len(labels) > 1 + schema.has_answers:
         raise UserError("--label-column names several columns. Give one, or --task multilabel.")
     if both := {*texts, *choices} & {*labels}:
         raise UserError(f"{min(both)} cannot be both a text and the label. Check --label-column.")
@@ -90,11 +105,11 @@ def find_columns(
 
 
 def _sample(table: Table) -> Sample:
-    records = list(itertools.islice(table.records(), 1000))
-    if not records:
+    first = list(itertools.islice(table.rows(), 1000))
+    if not first:
         raise UserError(f"{table.path} has no rows of data. Check that it was saved whole.")
-    if not (rows := [record.values for record in records if not record.problem]):
-        raise UserError(f"{table.place(records[0])}, {records[0].problem}")
+    if not (rows := [row.values for row in first if not row.problem]):
+        raise UserError(f"{table.place(first[0])}, {first[0].problem}")
     return {
         name: [row[name] for row in rows if not cells.is_empty(row.get(name))]
         for name in table.columns
@@ -102,6 +117,7 @@ def _sample(table: Table) -> Sample:
 
 
 def _given(table: Table, names: Names, flag: str) -> Names:
+    """The columns that a flag gives by name or by number."""
     found = []
     for name in names:
         alike = [column for column in table.columns if key(column) == key(name)]
@@ -123,6 +139,7 @@ def _as_before(free: Sample, names: Names) -> Names:
 
 
 def _named(table: Table, free: Sample, entries: Sequence[str], flag: str) -> Names:
+    """The columns that have the most preferred of the usual names."""
     for entry in entries:
         found = [
             names
@@ -140,11 +157,11 @@ def _named(table: Table, free: Sample, entries: Sequence[str], flag: str) -> Nam
 
 
 def _choices(table: Table, free: Sample, before: Names) -> Names:
-    if listed := _named(table, free, cells.CHOICE_LISTS, "--choice-column"):
+    if listed := _named(table, free, CHOICE_LISTS, "--choice-column"):
         return listed
     families: dict[str, list[tuple[str, str]]] = {}
     for name in free:
-        if match := cells.CHOICE.fullmatch(key(name)):
+        if match := CHOICE.fullmatch(key(name)):
             families.setdefault(match[1], []).append((match[2].zfill(2), name))
     found = [family for family in families.values() if len(family) > 1]
     same = _as_before(free, before)
@@ -158,6 +175,7 @@ def _choices(table: Table, free: Sample, before: Names) -> Names:
 def _texts_by_content(
     table: Table, free: Sample, counts: tuple[int, ...], with_label: bool
 ) -> Names:
+    """The columns of prose, or none if the cells leave doubt."""
     worded = {
         name: values
         for name, values in free.items()
@@ -179,12 +197,13 @@ def _texts_by_content(
     return () if len(prose) > min(counts) and table.named else tuple(prose)
 
 
-def _labels_by_content(table: Table, free: Sample, kind: Kind) -> Names:
+def _labels_by_content(table: Table, free: Sample, numeric: bool) -> Names:
+    """The one column that is left, or whose values are numbers or repeat."""
     names = [name for name, values in free.items() if values and not _is_id(name, values)]
     if len(free) == 1 and not table.named:
         return tuple(free)
-    if kind == "regress" and (len(names) > 1 or len(names) < len(free)):
-        names = [name for name in names if all(map(cells.is_number, free[name]))]
+    if numeric and (len(names) > 1 or len(names) < len(free)):
+        names = [n for n in names if sum(map(cells.is_number, free[n])) >= 0.9 * len(free[n])]
     elif len(names) > 1:
         names = [name for name in names if _repeats(free[name])]
     if len(names) != 1:
@@ -193,13 +212,13 @@ def _labels_by_content(table: Table, free: Sample, kind: Kind) -> Names:
 
 
 def _ticks(free: Sample) -> Names:
-    """A few other values do not rule a column out, so that they are reported and it is not lost."""
+    """The columns of mostly 0 and 1. A few other values are reported later, as bad rows."""
     names = tuple(n for n, v in free.items() if sum(map(cells.is_tick, v)) > len(v) / 2)
     return names if len(names) > 1 else ()
 
 
 def _words(value: Any) -> float:
-    """Chinese and Japanese put no spaces between words."""
+    """About how many words a cell has. Chinese and Japanese put no spaces between them."""
     text = str(value)
     return len(text.split()) + sum("\u2e80" <= char <= "\u9fff" for char in text[:200]) // 4
 
@@ -209,7 +228,7 @@ def _repeats(values: list[Any]) -> bool:
 
 
 def _is_id(name: str, values: list[Any]) -> bool:
-    """By its name, or because it counts the rows."""
+    """Whether a column holds ids, by its name or because it counts the rows."""
     numbers = [int(text) for text in map(str, values) if re.fullmatch("[0-9]{1,18}", text)]
     counts = len(numbers) == len(values) > 3 and all(
         b == a + 1 for a, b in itertools.pairwise(numbers)

@@ -1,6 +1,5 @@
-"""One form for a labelled example, whatever file it came from."""
+"""Labelled examples and data sets, and the matching of their labels to a model's."""
 
-import dataclasses
 import logging
 import re
 import unicodedata
@@ -9,25 +8,35 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from bertjax.config import Kind, Reading
+from bertjax.config import Reading
 from bertjax.errors import UserError, some_of
 from bertjax.io.cells import as_name
 from bertjax.upgrades import added_to_hash
 
+logger = logging.getLogger(__name__)
+
+NO_START = -1
+"""The start of an answer that was given without one."""
+FEW_UNKNOWN = 0.2
+"""The share of a data set's labels that a model may lack. More suggests the wrong model or file."""
+
 
 class Answer(NamedTuple):
+    """An answer to a question, as a span of its context."""
+
     text: str
     start: int
     """In code points of the context."""
 
     def hashed(self) -> list[Any]:
-        """Its part of a data set's fingerprint."""
+        """The values that a data set's fingerprint covers."""
         return [self.text, self.start, *sorted(added_to_hash(self).items())]
 
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """
+    """One example, whatever file it came from.
+
     | kind | texts | label |
     |---|---|---|
     | classify | a text, or a pair | a class's name |
@@ -43,21 +52,27 @@ class Item:
     label: Any = None
     """None if the file gives none."""
     id: str = ""
-    """The file's own id for it, or else its index from 0."""
+    """The id that the file gives, or else the example's index from 0."""
     place: str = ""
     """For messages, such as "train.tsv, line 4"."""
     choices: tuple[str, ...] = ()
     words: tuple[str, ...] | None = None
     """For tag. None leaves it to the tokenizer to find the words of the text."""
     document: tuple[str, ...] = ()
-    """For tag, if the file marks documents: all the words of this one, shared by its items."""
+    """For tag, if the file marks documents: all the words of this item's document."""
     offset: int = 0
     """Where `words` begin in `document`."""
     part: str = ""
     """A part of the set that is also scored alone, such as RACE's high and middle."""
 
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        """The classes or tags in the label. A number, a choice or an answer has none."""
+        parts = self.label if isinstance(self.label, tuple) else (self.label,)
+        return tuple(part for part in parts if isinstance(part, str))
+
     def hashed(self) -> list[Any]:
-        """Its part of a data set's fingerprint, which runs store. So this list never changes."""
+        """The values that a data set's fingerprint covers. Runs store that, so this is fixed."""
         label = self.label
         if isinstance(label, tuple):
             label = [each.hashed() if hasattr(each, "hashed") else each for each in label]
@@ -66,40 +81,40 @@ class Item:
 
 @dataclass(frozen=True)
 class Dataset:
+    """The examples of one file or split, and the names of their labels."""
+
     name: str
     """For messages and results: the file's name, or a split's, such as dev_mismatched."""
-    kind: Kind
+    kind: str
     items: Sequence[Item]
     labels: tuple[str, ...] = ()
     """The names of the classes or tags, in a fixed order."""
     spellings: Mapping[str, str] = field(default_factory=dict)
     """Other names that a model may have for a label, such as "1" for "positive"."""
     open_labels: bool = False
-    """Whether it may hold labels that a model never saw, which then count as mistakes."""
+    """Whether many of the labels may be new to a model, as in a benchmark with rare classes."""
     read_as: Reading = Reading()
-    """The columns of a user's file that it came from, and what was said about their labels."""
-
-
-# MERGED: Matching a data set's labels to a model's, by name and never by position.
-
-logger = logging.getLogger(__name__)
+    """The columns and settings with which a user's file was read. Later files follow them."""
 
 
 def label_key(name: str) -> str:
-    """Ignores case, and spaces, - and _ between words. -1 is not 1, and 1-2 is not 12."""
+    """A label without its case, or any space, - or _ between words. -1 is not 1, nor 1-2 12."""
     key = as_name(unicodedata.normalize("NFKC", name)).casefold()
     return re.sub(r"(?<=[^\W\d_])[ _-]+(?=[^\W_])|(?<=\d)[ _-]+(?=[^\W\d_])", "", key)
 
 
 def match_labels(dataset: Dataset, names: Sequence[str]) -> Dataset:
-    """The data set with its labels spelt, and ordered, as in `names`."""
-    if dataset.kind not in ("classify", "multilabel", "tag"):
+    """The data set with its labels spelled and ordered as in a model's `names`.
+
+    Labels match by name, never by position. A few that match none stay, and so count as mistakes.
+    """
+    counts = Counter(label for item in dataset.items for label in item.label_names)
+    if not counts:
         return dataset
-    counts = Counter(label for item in dataset.items for label in _labels_of(item))
     found = {label: model_name(label, dataset, names) for label in counts}
     renamed = {label: name for label, name in found.items() if name is not None}
     if unknown := [label for label in counts if label not in renamed]:
-        _report(dataset, names, unknown, counts)
+        _report_unknown(dataset, names, unknown, counts)
     items = dataset.items
     if any(label != name for label, name in renamed.items()):
         items = [_renamed(item, renamed) for item in items]
@@ -107,14 +122,10 @@ def match_labels(dataset: Dataset, names: Sequence[str]) -> Dataset:
     return replace(dataset, items=items, labels=tuple(names), spellings=spellings)
 
 
-def _labels_of(item: Item) -> tuple[str, ...]:
-    return (item.label,) if isinstance(item.label, str) else item.label or ()
-
-
 def _renamed(item: Item, renamed: dict[str, str]) -> Item:
     if item.label is None:
         return item
-    labels = tuple(renamed.get(label, label) for label in _labels_of(item))
+    labels = tuple(renamed.get(label, label) for label in item.label_names)
     return replace(item, label=labels[0] if isinstance(item.label, str) else labels)
 
 
@@ -133,21 +144,22 @@ def model_name(label: str, dataset: Dataset, names: Sequence[str]) -> str | None
     return meant and model_name(meant, replace(dataset, spellings={}), names)
 
 
-def _report(
+def _report_unknown(
     dataset: Dataset, names: Sequence[str], unknown: list[str], counts: Counter[str]
 ) -> None:
-    first = next(item for item in dataset.items if unknown[0] in _labels_of(item))
+    first = next(item for item in dataset.items if unknown[0] in item.label_names)
     missed = sum(counts[label] for label in unknown)
     # Most words are O under any scheme, so that says nothing about the match.
     telling = counts.total() - (counts["O"] if "O" not in unknown else 0)
-    if (
-        not (dataset.open_labels or dataset.kind == "tag")
-        or missed > 0.9 * telling >= 9
-        or (len(unknown) == len(counts))
-    ):
+    if dataset.open_labels or first.words is not None:
+        too_many = missed > 0.9 * telling >= 9
+    else:
+        too_many = missed > FEW_UNKNOWN * telling
+    if too_many or len(unknown) == len(counts):
         raise UserError(
             f"{first.place or dataset.name}, has the label {unknown[0]!r}, which is not one of the "
-            f"model's: {some_of(names)}. Correct the file, or train with that label. If the "
+            f"model's: {some_of(names)}. The model lacks {missed:,} of the file's "
+            f"{counts.total():,} labels. Correct the file, or train with those labels. If the "
             "model's outputs only have other names, evaluate takes those in order as --labels."
         )
     logger.warning(
@@ -156,14 +168,11 @@ def _report(
     )
 
 
-# MERGED: Makes sure that each answer stands where it is said to stand in its context.
-
-UNKNOWN = -1
-"""The start of an answer that was given without one."""
-
-
 def placed(items: Iterable[Item]) -> list[Item]:
-    """A wrong start is moved to the nearest match, and an unknown one becomes the first."""
+    """The items with each answer's start at a match of its text in the context.
+
+    A wrong start moves to the nearest match, and a missing one becomes the first match.
+    """
     moved: list[Item] = []
     repeated = 0
 
@@ -172,14 +181,14 @@ def placed(items: Iterable[Item]) -> list[Item]:
         if answer.start >= 0 and item.texts[1].startswith(answer.text, answer.start):
             return answer
         found = _occurrences(item, answer.text)
-        if answer.start == UNKNOWN:
+        if answer.start == NO_START:
             repeated += len(found) > 1
         else:
             moved.append(item)
         return Answer(answer.text, min(found, key=lambda at: abs(at - answer.start)))
 
     result = [
-        dataclasses.replace(item, label=item.label and tuple(place(item, a) for a in item.label))
+        replace(item, label=item.label and tuple(place(item, a) for a in item.label))
         for item in items
     ]
     if moved:
@@ -193,7 +202,7 @@ def placed(items: Iterable[Item]) -> list[Item]:
 
 
 def _occurrences(item: Item, text: str) -> list[int]:
-    """As whole words if it is there so: "ten" is not meant inside "often"."""
+    """Where `text` starts in the context. Whole words come first: "ten" is not in "often"."""
     for pattern in (rf"(?<!\w){re.escape(text)}(?!\w)", re.escape(text)):
         if found := [match.start() for match in re.finditer(pattern, item.texts[1])]:
             return found

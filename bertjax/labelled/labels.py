@@ -1,185 +1,306 @@
-"""The classes, sets of classes and numbers in a user's label columns."""
+"""Reads the cells of a table's label columns: one function for each kind of label."""
 
-import dataclasses
 import logging
 import math
 import re
+import shlex
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 from bertjax.config import Reading
 from bertjax.config.reading import Decimal
-from bertjax.errors import UserError, some_of
+from bertjax.errors import UserError
 from bertjax.io import cells
-from bertjax.labelled.conll import with_iob2
-from bertjax.labelled.items import UNKNOWN, Answer, Item, placed
+from bertjax.io.cells import BadCell
+from bertjax.labelled import placeholders
+from bertjax.labelled.conll import tag_names, with_iob2
+from bertjax.labelled.items import NO_START, Answer, Item, placed
 
 logger = logging.getLogger(__name__)
 
-_SEPARATORS = ";|,；，、"
-_NO_VALUE = re.compile(r"#?n/a|nan|null|#[a-z/0]+[!?]", re.IGNORECASE)
-_MARKS: tuple[tuple[Decimal, str, str], ...] = (("point", ".", ","), ("comma", ",", "."))
-_NUMBERS = {
-    mark: re.compile(
-        rf"[-+]?(\d+|[1-9]\d?\d?([{thousands} ']\d{{3}})+|(?=[{point}]\d))"
-        rf"([{point}]\d*)?(e[-+]?\d+)?"
-    )
-    for mark, point, thousands in _MARKS
-}
+T = TypeVar("T")
 
 
-class Cell(NamedTuple):
-    place: str
-    value: Any
+@dataclass(frozen=True)
+class LabelCells:
+    """A table's rows before their labels are read. Each mapping's keys are the rows' indices."""
+
+    items: Mapping[int, Item]
+    columns: Mapping[str, Mapping[int, Any]]
+    """The cells of each label column."""
+    reading: Reading
+    """The user's flags, over those of the model's training."""
+    trained_decimal: Decimal | None = None
+    problems: dict[int, str] = field(default_factory=dict)
+    """Why a row cannot be used, worded to follow its place. The label readers add to it."""
+
+    @property
+    def name(self) -> str:
+        """The name of the first label column."""
+        return next(iter(self.columns))
+
+    def parse(self, read: Callable[[int, Any], T]) -> dict[int, T]:
+        """Calls read(index, first label cell) for each row that has no problem yet.
+
+        A row for which it raises BadCell gets that problem, and no result.
+        """
+        results = {}
+        for index, value in self.columns[self.name].items():
+            try:
+                if index not in self.problems:
+                    results[index] = read(index, value)
+            except BadCell as error:
+                self.problems[index] = str(error)
+        return results
+
+    def with_labels(self, labels: Mapping[int, Any]) -> list[Item]:
+        """The items of the rows that have no problem, each with its label."""
+        kept = (index for index in labels if index not in self.problems)
+        return [replace(self.items[index], label=labels[index]) for index in kept]
 
 
-def required(cell: Cell, column: str) -> Any:
-    if cells.is_empty(cell.value):
-        raise UserError(f"{cell.place}, has no label in {column!r}. Fill it in, or remove the row.")
-    if isinstance(cell.value, dict):
-        raise UserError(f"{cell.place}, has an object in {column!r}. Check --label-column.")
-    return cell.value
+class Labelled(NamedTuple):
+    """What a label reader returns."""
+
+    items: list[Item]
+    names: tuple[str, ...] = ()
+    """The names of the classes or tags, in order."""
+    settled: Mapping[str, Any] = {}
+    """The fields of Reading that this file has settled for later ones."""
 
 
-def in_order(names: Iterable[str]) -> tuple[str, ...]:
+def _required(value: Any, column: str) -> Any:
+    if cells.is_empty(value):
+        raise BadCell(f"has no label in {column!r}. Fill it in.")
+    if isinstance(value, dict):
+        raise BadCell(f"has an object in {column!r}. Check --label-column.")
+    return value
+
+
+def _in_order(names: Iterable[str]) -> tuple[str, ...]:
     unique = sorted(set(names), key=lambda name: (name.casefold(), name))
     is_numeric = all(re.fullmatch(r"[-+]?\d+(\.\d+)?", name) for name in unique)
     return tuple(sorted(unique, key=float) if is_numeric else unique)
 
 
-def classes(column: Sequence[Cell], name: str, reading: Reading) -> list[str]:
-    separator = reading.label_separator
+# Classes, and sets of them.
+
+_SEPARATORS = ";|,；，、"
+
+
+def read_classes(rows: LabelCells) -> Labelled:
+    """One class for each row."""
+    separator = rows.reading.label_separator
     whole = separator in ("none", "")
-    labels = []
-    for cell in column:
-        value = required(cell, name)
-        if not whole and (listed := cells.as_list(value)) is not None:
+
+    def several(value: Any) -> str:
+        return (
+            f"seems to have several labels: {value!r}. Give --task multilabel or, if that is the "
+            "name of one class, --label-separator none."
+        )
+
+    def read(_: int, value: Any) -> str:
+        if not whole and (listed := cells.as_list(_required(value, rows.name))) is not None:
             if len(listed) > 1:
-                raise _several(cell)
-            value = required(Cell(cell.place, listed[0] if listed else None), name)
-        labels.append(cells.as_name(value))
-    known = {label.casefold() for label in labels}
-    for label in () if whole else dict.fromkeys(labels):
+                raise BadCell(several(value))
+            value = listed[0] if listed else None
+        return cells.as_name(_required(value, rows.name))
+
+    labels = rows.parse(read)
+    known = {label.casefold() for label in labels.values()}
+
+    def is_joined(label: str) -> bool:
         parts = re.split(r"\s*[/+&]\s*", label.casefold())
-        joined = len(parts) > 1 and known.issuperset(parts)
-        if joined or any(mark in label for mark in ([separator] if separator else _SEPARATORS)):
-            raise _several(column[labels.index(label)])
-    _point_out_strays(column, labels)
-    spelling = _spellings(labels)
-    return [spelling[label] for label in labels]
+        if len(parts) > 1 and known.issuperset(parts):
+            return True
+        return any(mark in label for mark in ([separator] if separator else _SEPARATORS))
+
+    joined = set() if whole else set(filter(is_joined, set(labels.values())))
+    rows.problems.update({n: several(label) for n, label in labels.items() if label in joined})
+    sets, settled = _checked_names(rows, {n: [label] for n, label in labels.items()})
+    items = rows.with_labels({n: names[0] for n, names in sets.items()})
+    return Labelled(items, _in_order(item.label for item in items), settled)
 
 
-def _point_out_strays(column: Sequence[Cell], labels: Sequence[str]) -> None:
-    """A spreadsheet's mark for no value, or a word among numbers, is rarely meant as a class."""
-    counts = Counter(labels)
-    numeric = sum(count for label, count in counts.items() if cells.is_number(label))
-    among_numbers = numeric > len(labels) / 2
-    strays = [
-        label
-        for label in counts
-        if _NO_VALUE.fullmatch(label) or (among_numbers and not cells.is_number(label))
-    ]
-    if strays:
-        logger.warning(
-            "These labels may stand for missing ones, but are read as classes: %s. The first is in "
-            "%s.",
-            *(some_of(list(map(repr, strays))), column[labels.index(strays[0])].place),
-        )
-    elif all(label.isdecimal() for label in counts):
-        _point_out_total(column, list(map(float, labels)))
+def read_label_sets(rows: LabelCells) -> Labelled:
+    """Any number of labels for each row. An empty cell or list means that none applies."""
+    if len(rows.columns) > 1:
+        return Labelled(_from_tick_columns(rows), _in_order(rows.columns))
+
+    def read(_: int, value: Any) -> Any:
+        if isinstance(value, str) and (printed := _printed_container(value)) is not None:
+            value = printed
+        if isinstance(value, dict) and value and all(map(cells.is_tick, value.values())):
+            return [name for name, tick in value.items() if _is_ticked(tick)]
+        if isinstance(value, list):
+            return value
+        return value if isinstance(value, str) else str(_required(value, rows.name))
+
+    parsed = rows.parse(read)
+    separator = rows.reading.label_separator
+    if separator is None:
+        separator = _find_separator(rows, {n: v for n, v in parsed.items() if isinstance(v, str)})
+
+    def split(index: int, value: Any) -> list[str]:
+        parts = parsed[index]
+        if isinstance(parts, str):
+            parts = [parts] if separator in ("none", "") else parts.split(separator)
+        if any(isinstance(part, list | dict) for part in parts):
+            raise BadCell(f"has nested values in {rows.name!r}. Give a list of names.")
+        return ["" if cells.is_empty(part) else cells.as_name(part) for part in parts]
+
+    lists = rows.parse(split)
+    sets = {n: [name for name in names if name] for n, names in lists.items()}
+    settled: Mapping[str, Any] = {}
+    if width := _vector_width([names for names in sets.values() if names]):
+        logger.info("Each cell of %s has a 0 or 1 for every label. Labels are numbered.", rows.name)
+        # Only a list has gaps: in text, "1;0;" has two values.
+        vectors = {n: lists[n] if isinstance(parsed[n], list) else sets[n] for n in sets}
+        sets = rows.parse(lambda n, value: _ticked_places(vectors[n], width, value, rows.name))
+    else:
+        for index, names in sets.items():
+            if any(_is_unbalanced(name) or name == "..." for name in names):
+                rows.problems[index] = (
+                    f"has {rows.columns[rows.name][index]!r:.60} in {rows.name!r}, which is not a "
+                    "whole list. Give names joined by ; or a JSON list, or check --label-separator."
+                )
+        sets, settled = _checked_names(rows, sets)
+    items = rows.with_labels({n: _in_order(names) for n, names in sets.items()})
+    return Labelled(items, _in_order(name for item in items for name in item.label), settled)
 
 
-def _point_out_total(column: Sequence[Cell], values: Sequence[float]) -> None:
-    earlier = values[:-1]
-    if earlier and values[-1] not in earlier and math.isclose(values[-1], sum(earlier)):
-        logger.warning(
-            "%s, has the sum of the labels above it. If it is a total, remove the row.",
-            column[-1].place,
-        )
+def _printed_container(text: str) -> list[Any] | dict[Any, Any] | None:
+    """The list or dict that JSON, Python, NumPy, pandas or PyTorch printed. None for other text."""
+    text = text.strip()
+    if series := re.fullmatch(r"((?:.+\n)+)(?:Name: .*)?dtype: \w+", text):
+        return dict((*line.rsplit(None, 1), "")[:2] for line in series[1].splitlines())
+    # Scalars print as np.int64(1), np.True_ or tensor(1., device='cuda:0').
+    text = re.sub(r"\b(?:np\.\w+|tensor)\(('[^']*'|[\w.+-]+)(?:,[^()]*)?\)", r"\1", text)
+    text = re.sub(r"\bnp\.(True|False)_", r"\1", text)
+    # Arrays print as array([...], dtype=int8), array('b', [...]) or <IntegerArray> [...] Length: 3.
+    wrapped = r"(?:[\w.]+\((?:'\w', )?|<\w+>\s*)(\[.*?\])(?:\)|, \w+=.*\)|\s+Length: .*)"
+    if array := re.fullmatch(wrapped, text, re.DOTALL):
+        text = array[1]
+    values = re.sub(r"[][(),]", " ", text).split()
+    ticks = [re.sub(r"^([01])\.0*(e\+00)?$", r"\1", value) for value in values]
+    if ticks and (text[0] in "[(" or len(ticks) > 1) and all(map(cells.is_tick, ticks)):
+        # Without brackets, commas are left to the search for a separator.
+        return ticks if text[0] in "[(" or "," not in text else None
+    if text.startswith(("(", "{")) or text == "set()":
+        printed = cells.as_object(text)
+        if isinstance(printed, tuple | set) or printed == {}:
+            return list(printed)
+        return printed if isinstance(printed, dict) else None
+    return cells.as_list(text)
 
 
-def _several(cell: Cell) -> UserError:
-    return UserError(
-        f"{cell.place}, seems to have several labels: {cell.value!r}. Give --task multilabel or, "
-        "if that is the name of one class, --label-separator none."
+def _is_unbalanced(name: str) -> bool:
+    return any(name.count(left) != name.count(right) for left, right in ("[]", "{}")) or (
+        name.count("(") > name.count(")") and not name.endswith("(")
     )
 
 
-def class_sets(column: Sequence[Cell], name: str, reading: Reading) -> list[tuple[str, ...]]:
-    """An empty cell or list means that no label applies; a null is a label that is missing."""
-    lists = [
-        cells.as_list(c.value if isinstance(c.value, str) else required(c, name)) for c in column
-    ]
-    separator = reading.label_separator
-    if separator is None:
-        separator = _separator([c for c, listed in zip(column, lists, strict=True) if not listed])
-    rows = []
-    for cell, listed in zip(column, lists, strict=True):
-        if listed is None:
-            text = str(cell.value)
-            listed = [text] if separator in ("none", "") else text.split(separator)
-        if any(isinstance(part, list | dict) for part in listed):
-            raise UserError(f"{cell.place}, has nested values in {name!r}. Give a list of names.")
-        rows.append([cells.as_name(part) for part in listed if not cells.is_empty(part)])
-    if width := _vector_width(rows):
-        for cell, listed, row in zip(column, lists, rows, strict=True):
-            if (row or listed) and not len(row) == len(listed or row) == width:
-                raise UserError(
-                    f"{cell.place}, has {cell.value!r} in {name!r}. Give a 0 or 1 for each of the "
-                    f"{width} labels, or leave the cell empty."
-                )
-        logger.info("Each cell of %s has a 0 or 1 for every label. Labels are numbered.", name)
-        return [
-            tuple(str(n) for n, part in enumerate(row) if cells.TICKS[part.lower()]) for row in rows
-        ]
-    spelling = _spellings([part for row in rows for part in row])
-    return [in_order(spelling[part] for part in row) for row in rows]
+def _is_ticked(value: Any) -> bool:
+    return cells.TICKS[cells.as_name(value).lower()]
 
 
 def _vector_width(rows: Sequence[list[str]]) -> int:
-    """The number of labels if each row ticks them off, or 0 if it names those that apply."""
-    if not any(rows) or not all(cells.is_tick(part) for row in rows for part in row):
+    """The number of labels if rows have a 0 or 1 for each, or 0 if they name those that apply."""
+    ticks = [row for row in rows if all(map(cells.is_tick, row))]
+    if len(ticks) <= len(rows) / 2:
         return 0
-    (width, _), *others = Counter(len(row) for row in rows if row).most_common()
-    repeats = any(len(set(row)) < len(row) for row in rows)
-    return width if width > 1 and (repeats or not others) else 0
+    (width, _), *others = Counter(map(len, ticks)).most_common()
+    repeats = any(len(set(row)) < len(row) for row in ticks)
+    return width if width > 1 and (repeats or (not others and len(ticks) == len(rows))) else 0
 
 
-def _separator(column: Sequence[Cell]) -> str:
-    first = {mark: next((c for c in column if mark in str(c.value)), None) for mark in _SEPARATORS}
-    found = {mark: cell for mark, cell in first.items() if cell}
-    if len(found) > 1:
-        one, other, *_ = found
-        raise UserError(
-            f"{found[other].place}, has {other!r} in its labels, and {found[one].place}, has "
-            f"{one!r}. Say which separates labels with --label-separator."
+def _ticked_places(vector: list[str], width: int, cell: Any, column: str) -> list[str]:
+    if vector and (len(vector) != width or not all(map(cells.is_tick, vector))):
+        raise BadCell(
+            f"has {cell!r:.60} in {column!r}. Give a 0 or 1 for each of the {width} labels, or "
+            "leave the cell empty."
         )
-    if not found:
+    return [str(place) for place, tick in enumerate(vector) if _is_ticked(tick)]
+
+
+def _find_separator(rows: LabelCells, texts: Mapping[int, str]) -> str:
+    first = {mark: next((n for n in texts if mark in texts[n]), None) for mark in _SEPARATORS}
+    places = {mark: rows.items[n].place for mark, n in first.items() if n is not None}
+    if len(places) > 1:
+        one, other, *_ = places
+        raise UserError(
+            f"{places[other]}, has {other!r} in its labels, and {places[one]}, has {one!r}. Say "
+            "which separates labels with --label-separator."
+        )
+    if not places and any(texts.values()):
         logger.info("No cell has labels joined by ; or | or a comma (see --label-separator).")
-    return next(iter(found), "none")
+    return next(iter(places), "none")
 
 
-def ticked(columns: dict[str, list[Cell]]) -> list[tuple[str, ...]]:
-    """The names of the columns that hold a 1."""
-    rows = []
-    for row in zip(*columns.values(), strict=True):
-        ticks = {}
-        for name, cell in zip(columns, row, strict=True):
-            if not cells.is_tick(required(cell, name)):
-                raise UserError(
-                    f"{cell.place}, has {cell.value!r} in {name!r}. Give 0 or 1, or name the "
-                    "labels' columns with --label-column."
+def _from_tick_columns(rows: LabelCells) -> list[Item]:
+    def read(index: int, _: Any) -> tuple[str, ...]:
+        for name, column in rows.columns.items():
+            if not cells.is_tick(_required(column[index], name)):
+                raise BadCell(
+                    f"has {column[index]!r} in {name!r}. Give 0 or 1, or name the labels' columns "
+                    "with --label-column."
                 )
-            ticks[name] = cells.TICKS[cells.as_name(cell.value).lower()]
-        rows.append(in_order(name for name in ticks if ticks[name]))
-    return rows
+        return _in_order(name for name, column in rows.columns.items() if _is_ticked(column[index]))
+
+    return rows.with_labels(rows.parse(read))
 
 
-def _spellings(labels: Sequence[str]) -> dict[str, str]:
-    """Each spelling's most common form, among those that differ only in case."""
-    counts = Counter(labels)
+def _checked_names(
+    rows: LabelCells, labels: Mapping[int, list[str]]
+) -> tuple[dict[int, list[str]], Mapping[str, Any]]:
+    """Gives a problem to each total and missing value, and one spelling to each other label."""
+
+    def usable() -> dict[int, list[str]]:
+        return {n: names for n, names in labels.items() if n not in rows.problems}
+
+    whole = {n: names[0] for n, names in labels.items() if len(names) == 1}
+    numbers = {n: float(name) for n, name in whole.items() if re.fullmatch(r"\d+(\.\d+)?", name)}
+    # A number that other rows have too is a class, and no total.
+    seen = Counter(numbers.values())
+    summaries = _summary_rows(rows, {n: numbers.get(n) for n in usable()})
+    for index in (n for n in summaries if seen[numbers[n]] <= len(summaries)):
+        _suspect(rows, index, whole[index], _TOTAL)
+    counts = Counter(name for names in usable().values() for name in set(names))
+    suspects = placeholders.suspect_classes(counts, len(usable()))
+    for index, names in usable().items():
+        for name in sorted(suspects.intersection(names)):
+            _suspect(rows, index, name, _MISSING)
+    counts = Counter(name for names in usable().values() for name in names)
+    spelling = _usual_spellings(counts)
+    real = {*filter(placeholders.looks_missing, counts), *placeholders.words_among_numbers(counts)}
+    spelled = {n: [spelling[name] for name in names] for n, names in usable().items()}
+    return spelled, {"keep_labels": tuple(sorted(real))}
+
+
+_MISSING = "which probably stands for a missing label"
+_TOTAL = "which is probably the total or average of other rows"
+
+
+def _summary_rows(rows: LabelCells, values: Mapping[int, float | None]) -> list[int]:
+    indices = list(values)
+    texts = [rows.items[index].texts[0] for index in indices]
+    return [indices[at] for at in placeholders.summary_rows(texts, list(values.values()))]
+
+
+def _suspect(rows: LabelCells, index: int, label: str, why: str) -> None:
+    """Gives the row a problem, unless the user has said to keep this label."""
+    if not {"all", label.casefold()} & {name.casefold() for name in rows.reading.keep_labels}:
+        rows.problems[index] = (
+            f"has the label {label!r}, {why}. If it is a real label, give --keep-labels "
+            f"{'all' if re.match('-[^0-9]', label) else shlex.quote(label)}."
+        )
+
+
+def _usual_spellings(counts: Counter[str]) -> dict[str, str]:
+    """Maps each label to the most common of those that differ from it only in case."""
     forms: dict[str, list[str]] = {}
     for label in sorted(counts, key=lambda label: (-counts[label], label.swapcase())):
         forms.setdefault(unicodedata.normalize("NFKC", label).casefold(), []).append(label)
@@ -193,43 +314,70 @@ def _spellings(labels: Sequence[str]) -> dict[str, str]:
     return {label: same[0] for same in forms.values() for label in same}
 
 
-def numbers(column: Sequence[Cell], name: str, reading: Reading) -> list[float]:
-    values = []
-    for cell in column:
-        text = _numeral(required(cell, name))
-        own = reading.decimal if reading.decimal and isinstance(cell.value, str) else "point"
-        digits = re.sub("[, ']" if own == "point" else "[. ']", "", text).replace(",", ".")
-        if not _NUMBERS[own].fullmatch(text) or not math.isfinite(float(digits)):
-            raise UserError(
-                f"{cell.place}, has {cell.value!r} in {name!r}, which is not a finite number with "
-                f"a decimal {own}. Repair it, or check --label-column and --decimal."
+# Numbers.
+
+_MARKS: tuple[tuple[Decimal, str, str], ...] = (("point", ".", ","), ("comma", ",", "."))
+_NUMBERS = {
+    mark: re.compile(
+        rf"[-+]?(\d+|[1-9]\d?\d?([{thousands} ']\d{{3}})+|(?=[{point}]\d))"
+        rf"([{point}]\d*)?(e[-+]?\d+)?"
+    )
+    for mark, point, thousands in _MARKS
+}
+
+
+def read_numbers(rows: LabelCells) -> Labelled:
+    """One finite number for each row."""
+    decimal = rows.reading.decimal or _find_decimal_mark(rows)
+
+    def read(_: int, value: Any) -> float:
+        text = _numeral(_required(value, rows.name))
+        mark = decimal if decimal and isinstance(value, str) else "point"
+        digits = re.sub("[, ']" if mark == "point" else "[. ']", "", text).replace(",", ".")
+        if not _NUMBERS[mark].fullmatch(text) or not math.isfinite(float(digits)):
+            raise BadCell(
+                f"has {value!r} in {rows.name!r}, which is not a finite number with a decimal "
+                f"{mark}. Check --label-column and --decimal."
             )
-        values.append(float(digits))
-    _point_out_total(column, values)
-    return values
+        return float(digits)
+
+    values = rows.parse(read)
+    for index in _summary_rows(rows, values):
+        _suspect(rows, index, cells.as_name(values[index]), _TOTAL)
+    codes = placeholders.suspect_numbers([values[n] for n in values if n not in rows.problems])
+    for index in (n for n in values if values[n] in codes):
+        _suspect(rows, index, cells.as_name(values[index]), _MISSING)
+    items = rows.with_labels(values)
+    real = filter(placeholders.looks_missing, {cells.as_name(item.label) for item in items})
+    return Labelled(items, settled={"decimal": decimal, "keep_labels": tuple(sorted(real))})
 
 
-def decimal_mark(column: Sequence[Cell], trained: Decimal | None) -> Decimal | None:
-    """Whether 1,234 is about one or a thousand: as any other row shows, or else as in training."""
-    written = [(cell, _numeral(cell.value)) for cell in column if isinstance(cell.value, str)]
-    for _, text in written:
+def _find_decimal_mark(rows: LabelCells) -> Decimal | None:
+    """The mark that some row shows beyond doubt, as 0.5 or 2,25 does, or else that of training."""
+    column = rows.columns[rows.name]
+    doubtful = []
+    for index, value in column.items():
+        text = _numeral(value) if isinstance(value, str) else ""
         fits = [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(text)]
         if len(fits) == 1:
             return fits[0]
-    for cell, text in () if trained else written:
-        if "," in text and _NUMBERS["comma"].fullmatch(text):
-            raise UserError(
-                f"{cell.place}, has {cell.value!r}, whose comma may mark decimals or thousands. "
-                "Give --decimal comma or --decimal point."
-            )
-    return trained
+        if fits and ("," in text or ("." in text and "all" not in rows.reading.keep_labels)):
+            doubtful.append(index)
+    if doubtful and not rows.trained_decimal:
+        value = column[doubtful[0]]
+        raise UserError(
+            f"{rows.items[doubtful[0]].place}, has {value!r}, whose "
+            f"{'comma' if ',' in value else 'point'} may mark decimals or thousands, and no other "
+            "row shows which. Give --decimal comma or --decimal point."
+        )
+    return rows.trained_decimal
 
 
 def _numeral(value: Any) -> str:
     return unicodedata.normalize("NFKC", str(value)).strip().lower().replace("−", "-")
 
 
-# MERGED: The right choices, answer spans and tags in a user's label columns.
+# Choices.
 
 _WAYS = {
     "from-0": "a number from 0",
@@ -239,59 +387,69 @@ _WAYS = {
 }
 
 
-def choices(
-    items: Sequence[Item], column: Sequence[Cell], name: str, reading: Reading
-) -> list[Any]:
-    """The one way of naming a choice that fits every row."""
-    labels = [cells.as_name(required(cell, name)).casefold() for cell in column]
+def read_right_choices(rows: LabelCells) -> Labelled:
+    """The index of each row's right choice, by the way of naming one that fits the most rows."""
+    labels = rows.parse(lambda _, value: cells.as_name(_required(value, rows.name)))
     readings = {
-        way: [_index(way, label, item.choices) for label, item in zip(labels, items, strict=True)]
-        for way in ([reading.choice_label] if reading.choice_label else _WAYS)
+        way: {n: _choice_index(way, labels[n].casefold(), rows.items[n].choices) for n in labels}
+        for way in ([rows.reading.choice_label] if rows.reading.choice_label else _WAYS)
     }
-    best = min(readings, key=lambda way: readings[way].count(None))
-    if None in readings[best]:
-        at = readings[best].index(None)
-        raise UserError(
-            f"{column[at].place}, has the label {column[at].value!r}, which as {_WAYS[best]} names "
-            f"none of its {len(items[at].choices)} choices. Repair it, or give --choice-label."
-        )
+    misses = {way: list(indices.values()).count(None) for way, indices in readings.items()}
+    best = min(misses, key=misses.__getitem__)
     for way, indices in readings.items():
-        if None not in indices and indices != readings[best]:
-            at = next(n for n, index in enumerate(indices) if index != readings[best][n])
+        if misses[way] == misses[best] and indices != readings[best]:
+            at = next(n for n in indices if indices[n] != readings[best][n])
             raise UserError(
-                f"{column[at].place}, has the label {column[at].value!r}, and every label may be "
-                f"{_WAYS[best]} or {_WAYS[way]}. Give --choice-label {best} or {way}."
+                f"{rows.items[at].place}, has the label {labels[at]!r}, and the labels fit as well "
+                f"as {_WAYS[best]} and as {_WAYS[way]}. Give --choice-label {best} or {way}."
             )
-    logger.info("Each label in %s is %s.", name, _WAYS[best])
-    return readings[best]
+    for index in (n for n in labels if readings[best][n] is None):
+        rows.problems[index] = (
+            f"has the label {labels[index]!r}, which as {_WAYS[best]} names none of its "
+            f"{len(rows.items[index].choices)} choices. Check --choice-label."
+        )
+    logger.info("Each label in %s is %s.", rows.name, _WAYS[best])
+    return Labelled(rows.with_labels(readings[best]))
 
 
-def _index(way: str, label: str, choices: Sequence[str]) -> int | None:
+def _choice_index(way: str, label: str, choices: Sequence[str]) -> int | None:
     index = -1
     if way == "text":
         names = [cells.as_name(choice).casefold() for choice in choices]
         index = names.index(label) if label in names else -1
     elif way == "letter":
-        index = (
-            ord(match[1]) - ord("a") if (match := re.fullmatch(r"\(?([a-z])[.)]?", label)) else -1
-        )
+        if letter := re.fullmatch(r"\(?([a-z])[.)]?", label):
+            index = ord(letter[1]) - ord("a")
     elif re.fullmatch("[0-9]{1,6}", label):
         index = int(label) - (way == "from-1")
     return index if 0 <= index < len(choices) else None
 
 
-def spans(
-    items: Sequence[Item], column: Sequence[Cell], starts: Sequence[Cell] | None
-) -> list[tuple[Answer, ...]]:
-    given = (
-        dataclasses.replace(item, label=tuple(_answers(cell, starts[n].value if starts else None)))
-        for n, (item, cell) in enumerate(zip(items, column, strict=True))
-    )
-    return [item.label for item in placed(given)]
+# Answers and tags.
 
 
-def _answers(cell: Cell, start: Any) -> list[Answer]:
-    value = cell.value
+def read_answers(rows: LabelCells) -> Labelled:
+    """The answers in each row's context. A second label column holds where they start."""
+    _, *starts = rows.columns.values()
+
+    def read(index: int, value: Any) -> tuple[Answer, ...]:
+        answers = _answers(value, starts[0][index] if starts else None)
+        for answer in answers:
+            if answer.text not in rows.items[index].texts[1]:
+                raise BadCell(
+                    f"has the answer {answer.text!r}, which is not in its context. Copy it "
+                    "exactly, or leave it empty if there is none."
+                )
+        return answers
+
+    return Labelled(placed(rows.with_labels(rows.parse(read))))
+
+
+def _answers(value: Any, start: Any) -> tuple[Answer, ...]:
+    def answer(text: str, at: Any) -> Answer:
+        indent = len(text) - len(text.lstrip())
+        return Answer(text.strip(), NO_START if at is None else int(cells.as_name(at)) + indent)
+
     if isinstance(value, str) and re.match(r"""\s*(\[\s*)?\{\s*['"](text|answer_start)""", value):
         value = cells.as_object(value)
     elif isinstance(value, str) and re.match(r"""\s*\[\s*['"\]]""", value):
@@ -303,41 +461,36 @@ def _answers(cell: Cell, start: Any) -> list[Answer]:
         starts = cells.as_list(start) or ([] if cells.is_empty(start) or start == [] else [start])
         if texts and isinstance(texts[0], dict):
             texts, starts = [t["text"] for t in texts], [t.get("answer_start") for t in texts]
-        return [
-            Answer(
-                str(text).strip(),
-                UNKNOWN if at is None else int(cells.as_name(at)) + _indent(str(text)),
-            )
-            for text, at in zip(texts, starts + [None] * len(texts), strict=False)
-            if not cells.is_empty(text)
-        ]
+        pairs = zip(texts, starts + [None] * len(texts), strict=False)
+        return tuple(answer(str(text), at) for text, at in pairs if not cells.is_empty(text))
     except (LookupError, TypeError, ValueError):
-        raise UserError(
-            f"{cell.place}, has an answer or a start that cannot be read: {str(value)[:80]!r} at "
+        raise BadCell(
+            f"has an answer or a start that cannot be read: {str(value)[:80]!r} at "
             f"{str(start)[:80]!r}. Give a text and a whole number, or "
             '{"text": [...], "answer_start": [...]}.'
         ) from None
 
 
-def _indent(text: str) -> int:
-    return len(text) - len(text.lstrip())
+def read_tags(rows: LabelCells) -> Labelled:
+    """One tag for each word of each row. Entities become IOB2."""
 
-
-def tagged(items: Sequence[Item], column: Sequence[Cell], name: str) -> list[Item]:
-    result = []
-    for item, cell in zip(items, column, strict=True):
+    def read(index: int, value: Any) -> Item:
+        item = rows.items[index]
         words = item.words or tuple(item.texts[0].split())
-        tags = cells.as_list(required(cell, name)) or str(cell.value).split()
+        tags = cells.as_list(_required(value, rows.name)) or str(value).split()
         if len(tags) != len(words):
-            raise UserError(
-                f"{cell.place}, has {len(words)} words and {len(tags)} tags in {name!r}. Give one "
-                "tag for each word."
+            raise BadCell(
+                f"has {len(words)} words and {len(tags)} tags in {rows.name!r}. Give one tag for "
+                "each word."
             )
-        label = tuple(cells.as_name(required(Cell(cell.place, tag), name)) for tag in tags)
-        result.append(dataclasses.replace(item, texts=(" ".join(words),), words=words, label=label))
-    if len(result) > 1 and all(len(item.label) == 1 for item in result):
+        label = tuple(cells.as_name(_required(tag, rows.name)) for tag in tags)
+        return replace(item, texts=(" ".join(words),), words=words, label=label)
+
+    items = list(rows.parse(read).values())
+    if len(items) > 1 and all(len(item.label) == 1 for item in items):
         raise UserError(
             f"{items[0].place}, and the rows below have one word each. Give a sentence a row, or a "
             "CoNLL file: no header, a word and its tag a line, a blank line between sentences."
         )
-    return with_iob2(result)
+    items = with_iob2(items)
+    return Labelled(items, tag_names(items))

@@ -1,4 +1,4 @@
-"""Parts of a data set that depend on its content alone, never on a seed."""
+"""Held-out parts, samples and fingerprints of a data set. None of them depends on a seed."""
 
 import bisect
 import hashlib
@@ -12,21 +12,28 @@ from dataclasses import replace
 
 from bertjax.errors import UserError
 from bertjax.labelled.items import Dataset, Item
+from bertjax.labelled.schemas import SCHEMAS, Schema
 
 logger = logging.getLogger(__name__)
 
-Keys = Callable[[Item], Iterable[Hashable]]
-"""Items that have a key in common stay on one side."""
+_Keys = Callable[[Item], Iterable[Hashable]]
+"""Items that have a key in common are all held out, or none is."""
 
 
-def hold_out(dataset: Dataset, share: float) -> tuple[Dataset, Dataset]:
-    """The part to train on, and a stratified part that shares no text with it."""
+def hold_out(
+    dataset: Dataset, share: float, schema: Schema | None = None
+) -> tuple[Dataset, Dataset]:
+    """The part to train on, and a stratified part that shares no text with it.
+
+    `schema` may be left out for a built-in kind of task.
+    """
+    schema = schema or SCHEMAS[dataset.kind]
     if not 0 < share < 1:
         raise UserError(f"A share of {share} cannot be held out. Give one between 0 and 1.")
     items = dataset.items
-    train, held = _cut_texts(items, share) if dataset.kind == "lm" else ([], [])
+    train, held = _cut_texts(items, share) if schema.read_labels is None else ([], [])
     if not held:
-        chosen = _choose(dataset, max(1, round(share * len(items))))
+        chosen = _choose(dataset, schema, max(1, round(share * len(items))))
         train = [item for n, item in enumerate(items) if n not in chosen]
         held = [items[n] for n in sorted(chosen)]
     name = f"{dataset.name} (held out)"
@@ -34,7 +41,7 @@ def hold_out(dataset: Dataset, share: float) -> tuple[Dataset, Dataset]:
 
 
 def sample(dataset: Dataset, count: int) -> Dataset:
-    """In file order. A smaller sample is part of a larger one."""
+    """`count` of the items, in file order. A smaller sample is part of a larger one."""
     if count >= len(dataset.items):
         return dataset
     order = sorted(range(len(dataset.items)), key=lambda n: _hash(["sample", n]))
@@ -48,6 +55,7 @@ def shared_texts(train: Dataset, dev: Dataset) -> int:
 
 
 def fingerprint(dataset: Dataset) -> str:
+    """A hash of the texts and labels in order, by which a run knows its data again."""
     digest, last = hashlib.sha256(), None
     for item in dataset.items:
         digest.update(json.dumps(item.hashed()).encode())
@@ -70,10 +78,12 @@ def _content(item: Item) -> tuple[str, ...]:
     return tuple(map(_normal, (*item.texts, *item.choices)))
 
 
-def _choose(dataset: Dataset, wanted: int) -> set[int]:
+def _choose(dataset: Dataset, schema: Schema, wanted: int) -> set[int]:
+    """The indices to hold out, by the strictest grouping that yields enough of them."""
+    items = dataset.items
     best: tuple[set[int], str] = (set(), "")
-    for keys, caveat in _rules(dataset) if len(dataset.items) > 1 else ():
-        chosen = _stratified(dataset, _groups(dataset.items, keys), wanted)
+    for keys, caveat in _groupings(items, schema.grouped_by_text) if len(items) > 1 else ():
+        chosen = _stratified(items, schema, _groups(items, keys), wanted)
         if len(chosen) > len(best[0]):
             best = chosen, caveat
         if len(chosen) >= wanted / 2:
@@ -88,12 +98,10 @@ def _choose(dataset: Dataset, wanted: int) -> set[int]:
     return best[0]
 
 
-def _rules(dataset: Dataset) -> Iterator[tuple[Keys, str]]:
-    """From the strictest, each with what it gives up."""
-    items, kind = dataset.items, dataset.kind
-    if kind == "tag" and len({id(item.document) for item in items if item.document}) >= 10:
+def _groupings(items: Sequence[Item], side: int | None) -> Iterator[tuple[_Keys, str]]:
+    """Ways to group items, from the strictest, each with a warning of what it lets through."""
+    if len({id(item.document) for item in items if item.document}) >= 10:
         yield lambda item: (id(item.document or item), *_content(item)), ""
-    side = {"span": 1, "choice": 0, "lm": 0}.get(kind)
     yield lambda item: map(_normal, item.texts if side is None else [item.texts[side]]), ""
     linked = "shared texts link nearly all examples, so held-out ones are new only"
     if side is None and all(len(item.texts) == 2 for item in items):
@@ -103,8 +111,8 @@ def _rules(dataset: Dataset) -> Iterator[tuple[Keys, str]]:
     yield lambda item: [_content(item)], f"{linked} as a whole"
 
 
-def _groups(items: Sequence[Item], keys: Keys) -> list[list[int]]:
-    """The items that keys connect, shuffled by their content."""
+def _groups(items: Sequence[Item], keys: _Keys) -> list[list[int]]:
+    """The groups of indices that shared keys connect, in the order of their content's hash."""
     parent = list(range(len(items)))
 
     def root(n: int) -> int:
@@ -123,14 +131,16 @@ def _groups(items: Sequence[Item], keys: Keys) -> list[list[int]]:
     return sorted(groups.values(), key=lambda group: _hash(min(_content(items[n]) for n in group)))
 
 
-def _stratified(dataset: Dataset, groups: list[list[int]], wanted: int) -> set[int]:
-    items, kind = dataset.items, dataset.kind
-    classes = [_classes(item, kind) for item in items]
+def _stratified(
+    items: Sequence[Item], schema: Schema, groups: list[list[int]], wanted: int
+) -> set[int]:
+    """Whole groups that fill each stratum's quota, and leave every class a training example."""
+    classes = [set(item.label_names) for item in items]
     left = Counter(name for names in classes for name in names)
-    if kind == "regress":
+    if schema.has_numbers:
         values, bins = sorted(item.label for item in items), min(10, wanted)
         strata = [str(bisect.bisect_left(values, i.label) * bins // len(items)) for i in items]
-    elif kind == "span":
+    elif schema.has_answers:
         strata = [str(bool(item.label)) for item in items]
     else:  # An item with several labels stands for its rarest.
         strata = [str(min(names, key=lambda n: (left[n], n), default="")) for names in classes]
@@ -157,12 +167,6 @@ def _stratified(dataset: Dataset, groups: list[list[int]], wanted: int) -> set[i
     return chosen
 
 
-def _classes(item: Item, kind: str) -> set[str]:
-    if kind == "classify":
-        return {item.label}
-    return set(item.label or ()) if kind in ("multilabel", "tag") else set()
-
-
 def _quotas(sizes: Counter[str], wanted: int) -> Counter[str]:
     """Whole numbers that add up to `wanted`, by the largest remainders."""
     total = sizes.total()
@@ -186,7 +190,7 @@ def _cut_texts(items: Sequence[Item], share: float) -> tuple[list[Item], list[It
 
 
 def _cut(text: str, share: float) -> int | None:
-    """After the line that ends nearest the share or, in a long text with few lines, a word."""
+    """Where the held-out end begins: after a line or, in a long text with few lines, a word."""
     size = len(text.rstrip())
     tail = share * size
     for pattern in ("\n", r"[\s。]") if size >= 1000 else ("\n",):

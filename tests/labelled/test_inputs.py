@@ -5,7 +5,8 @@ import pytest
 
 from bertjax.config import PredictConfig, Reading
 from bertjax.errors import UserError
-from bertjax.labelled.user_files import open_inputs
+from bertjax.labelled.inputs import open_inputs
+from bertjax.labelled.schemas import SCHEMAS
 
 
 @pytest.fixture
@@ -13,7 +14,7 @@ def opened(tmp_path):
     def opened(name, content, kind="classify", texts=1, hint=(), labels=()):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         like = Reading(text_column=hint)
-        return open_inputs(str(tmp_path / name), kind, Reading(), texts, like, labels)
+        return open_inputs(str(tmp_path / name), SCHEMAS[kind], Reading(), texts, like, labels)
 
     return opened
 

@@ -12,7 +12,8 @@ import pytest
 
 from bertjax.config import Reading
 from bertjax.errors import UserError
-from bertjax.labelled.user_files import Row, open_inputs
+from bertjax.labelled.inputs import InputRow, open_inputs
+from bertjax.labelled.schemas import CLASSIFY
 from bertjax.predict import merged, open_outputs
 
 FIELDS = {"label": str, "probabilities": ("neg", "pos"), "spans": list}
@@ -20,10 +21,10 @@ RESULT = {"label": "pos", "probabilities": {"neg": 0.25, "pos": 0.75}, "spans": 
 
 
 def predict(source, target, overwrite=False):
-    inputs = open_inputs(str(source), "classify", Reading(), 1)
-    with open_outputs(str(target), inputs, FIELDS, overwrite) as outputs:
+    inputs = open_inputs(str(source), CLASSIFY, Reading(), 1)
+    with open_outputs(str(target), inputs, FIELDS, overwrite) as write:
         for row in inputs:
-            outputs.write(row, row.item and RESULT)
+            write(row, row.item and RESULT)
     return target
 
 
@@ -116,14 +117,14 @@ def test_nothing_is_overwritten_unasked_or_left_half_written(tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             predict(source, tmp_path / name, overwrite)
-    inputs = open_inputs(str(source), "classify", Reading(), 1)
+    inputs = open_inputs(str(source), CLASSIFY, Reading(), 1)
     with pytest.raises(KeyboardInterrupt), open_outputs(str(target), inputs, FIELDS, True):
         raise KeyboardInterrupt
     assert target.read_bytes() == before and len(list(tmp_path.iterdir())) == 3
 
 
 def test_merged_overwrites_nothing():
-    row = Row({"Label": float("nan"), "predicted_label": 1}, None, "bad")
+    row = InputRow({"Label": float("nan"), "predicted_label": 1}, None, "bad")
     assert merged(row, {"label": "a"}) == {
         "Label": None,
         "predicted_label": 1,
@@ -146,8 +147,8 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_spreadsheet_gets_its_byte_order_mark_back(tmp_path, encoding):
     (tmp_path / "in.csv").write_text("text,id\ncafé au lait,1\n", encoding=encoding)
-    inputs = open_inputs(str(tmp_path / "in.csv"), "classify", Reading(), 1)
-    with open_outputs(str(tmp_path / "out.csv"), inputs, {}, False) as outputs:
-        outputs.write(next(iter(inputs)), {})
+    inputs = open_inputs(str(tmp_path / "in.csv"), CLASSIFY, Reading(), 1)
+    with open_outputs(str(tmp_path / "out.csv"), inputs, {}, False) as write:
+        write(next(iter(inputs)), {})
     mark = "" if encoding == "utf-8" else "\ufeff"
     assert (tmp_path / "out.csv").read_text() == f"{mark}text,id,error\ncafé au lait,1,\n"

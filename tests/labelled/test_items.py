@@ -7,7 +7,11 @@ HEAD = ("CONTRADICTION", "ENTAILMENT", "NEUTRAL")
 
 
 def dataset(*labels, kind="classify", **more):
-    items = [Item(("a",), label, place=f"dev, line {n}") for n, label in enumerate(labels, 1)]
+    words = ("a", "b", "c") if kind == "tag" else None
+    items = [
+        Item(("a",), label, place=f"dev, line {n}", words=words)
+        for n, label in enumerate(labels, 1)
+    ]
     return Dataset("dev", kind, items, **more)
 
 
@@ -17,19 +21,19 @@ def matched(data, names):
     return [item.label for item in result.items]
 
 
-def test_pitfall_11_labels_match_by_name_not_order():
+def test_labels_match_by_name_not_order():
     data = dataset(
         "entailment", "neutral", "contradictory", None, spellings={"contradictory": "contradiction"}
     )
     assert matched(data, HEAD) == ["ENTAILMENT", "NEUTRAL", "CONTRADICTION", None]
 
 
-def test_pitfall_11_an_unknown_label_is_refused():
+def test_many_unknown_labels_are_refused():
     with pytest.raises(UserError, match=r"line 2, .*'maybe'.*CONTRADICTION, .*--labels"):
         match_labels(dataset("neutral", "maybe"), HEAD)
 
 
-def test_pitfall_11_numbered_outputs_match_numbers_alone():
+def test_numbered_outputs_match_numbers_alone():
     names = ("LABEL_0", "LABEL_1")
     assert matched(dataset("1", "0"), names) == ["LABEL_1", "LABEL_0"]
     assert matched(dataset("good", spellings={"1": "good"}), names) == ["LABEL_1"]
@@ -41,6 +45,13 @@ def test_pitfall_11_numbered_outputs_match_numbers_alone():
 def test_the_key_ignores_form_but_not_meaning():
     assert label_key(" Not_Entailment") == label_key("not entailment") == label_key("NotEntailment")
     assert len(set(map(label_key, ["-1", "1", "1-2", "12", "A-", "A"]))) == 6
+
+
+def test_a_few_labels_that_the_model_lacks_stay_with_a_warning(caplog):
+    assert matched(dataset(*["neutral"] * 18, "new", "new"), HEAD)[-3:] == ["NEUTRAL", "new", "new"]
+    assert "count as mistakes: new (2 of 20)" in caplog.text
+    sets = dataset(*[("neutral",)] * 9, ("neutral", "new"), kind="multilabel")
+    assert matched(sets, HEAD)[-1] == ("NEUTRAL", "new")
 
 
 def test_unknown_tags_and_open_labels_stay_with_a_warning(caplog):

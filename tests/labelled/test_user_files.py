@@ -1,12 +1,16 @@
+import dataclasses
 import json
+import re
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from bertjax.config import Reading
+from bertjax.config.fields import from_record
 from bertjax.errors import UserError
 from bertjax.labelled.items import Answer
+from bertjax.labelled.schemas import CLASSIFY, LM, REGRESS, SCHEMAS
 from bertjax.labelled.user_files import read_own
 
 
@@ -18,7 +22,9 @@ def read(tmp_path):
         if isinstance(content, list):
             content, name = "\n".join(map(json.dumps, content)), "own.jsonl"
         (path := tmp_path / (name or "own.csv")).write_text(content, encoding="utf-8")
-        return read_own(str(path), kind, Reading(**flags), like or Reading(text_column=hint))
+        return read_own(
+            str(path), SCHEMAS[kind], Reading(**flags), like or Reading(text_column=hint)
+        )
 
     return read
 
@@ -31,7 +37,7 @@ def labelled(*values):
     return [{"text": f"text {n}", "label": value} for n, value in enumerate(values)]
 
 
-def test_it_says_what_it_found(read, caplog):
+def test_the_log_names_the_columns_and_counts_the_labels(read, caplog):
     dataset = read("ID;Review;Sentiment;Date\n7; good ;Pos;x\n8;bad;neg;y\n9;fine; pos ;z\n")
     assert (dataset.labels, dataset.read_as.text_column) == (("neg", "pos"), ("Review",))
     assert labels(dataset) == ["pos", "neg", "pos"] and dataset.items[0].texts == ("good",)
@@ -84,7 +90,9 @@ def test_several_labels_never_silently_become_one_class(read, label):
 
 
 def test_a_class_may_have_a_separator_in_its_name(read):
-    assert read(labelled("Arts, Crafts", "n/a"), label_separator="none").labels[0] == "Arts, Crafts"
+    assert (
+        read(labelled("Arts, Crafts", "Food"), label_separator="none").labels[0] == "Arts, Crafts"
+    )
     assert read(labelled("Sci/Tech", ["World"])).labels == ("Sci/Tech", "World")
 
 
@@ -141,8 +149,8 @@ def test_choice_numbers_that_fit_from_0_and_from_1_need_the_flag(read):
         read(rows, "choice")
     dataset = read(rows, "choice", choice_label="from-1")
     assert labels(dataset) == [0, 1] and dataset.items[0].texts == ("c", "q")
-    with pytest.raises(UserError, match="line 3, has the label 7"):
-        read([*rows, rows[0] | {"label": 7}], "choice")
+    with pytest.raises(UserError, match="line 3, has the label '7'"):
+        read([*rows, rows[0] | {"label": 7}], "choice", choice_label="from-1")
 
 
 @pytest.mark.parametrize(
@@ -161,7 +169,7 @@ def test_span_forms_agree(read, answer):
     assert item.texts == ("q", "often ten") and item.label == (Answer("ten", 6),)
 
 
-def test_pitfall_12_a_wrong_start_is_reported_by_id(read, caplog):
+def test_a_wrong_start_is_reported_by_id(read, caplog):
     content = (
         "id,question,context,answer,start\nq7,When,It  opened in (1987).,1987,14\nq8,Who,x,,\n"
     )
@@ -209,14 +217,14 @@ def test_class_numbers_take_the_names_in_parquet_metadata(tmp_path):
     metadata = {"huggingface": json.dumps({"info": {"features": features}})}
     table = pyarrow.Table.from_pylist(labelled(1, 0), metadata=metadata)
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-    dataset = read_own(str(tmp_path / "a.parquet"), "classify", Reading())
+    dataset = read_own(str(tmp_path / "a.parquet"), CLASSIFY, Reading())
     assert labels(dataset) == ["glad", "sad"] and dataset.spellings == {"0": "sad", "1": "glad"}
 
 
 def test_lm_reads_files_folders_texts_and_completions(read, tmp_path):
     assert read("one,\ntwo,\n", "lm", "a.txt").items[0].texts == ("one,\ntwo,\n",)
     (tmp_path / "b.md").write_text("three")
-    folder = read_own(str(tmp_path), "lm", Reading())
+    folder = read_own(str(tmp_path), LM, Reading())
     assert [(i.id, i.texts[0][:3]) for i in folder.items] == [("0", "one"), ("1", "thr")]
     assert read([{"text": "a", "url": "b"}], "lm").items[0].texts == ("a",)
     assert read([{"completion": " b", "prompt": "a"}], "lm").items[0].texts == ("a", " b")
@@ -225,10 +233,10 @@ def test_lm_reads_files_folders_texts_and_completions(read, tmp_path):
 def test_a_later_file_is_read_by_the_columns_of_training(tmp_path, caplog):
     path = tmp_path / "houses.csv"
     path.write_text("text,Price,rating,label\nbig house,900,4,1\nsmall hut,100,2,0\n")
-    like = read_own(str(path), "regress", Reading(label_column=("price",))).read_as
-    assert [i.label for i in read_own(str(path), "regress", Reading(), like).items] == [900, 100]
+    like = read_own(str(path), REGRESS, Reading(label_column=("price",))).read_as
+    assert [i.label for i in read_own(str(path), REGRESS, Reading(), like).items] == [900, 100]
     path.write_text("text,rating\nbig house,4\nsmall hut,2\n")
-    read_own(str(path), "regress", Reading(), like)
+    read_own(str(path), REGRESS, Reading(), like)
     assert "trained on the labels in Price" in caplog.text
 
 
@@ -237,7 +245,7 @@ def test_an_id_is_no_number_to_learn(tmp_path, name, step):
     rows = "".join(f"{100 + n * step:04},some words {n},{'ab'[n % 2]}\n" for n in range(8))
     (tmp_path / "tickets.csv").write_text(f"{name},Message,Queue\n{rows}")
     with pytest.raises(UserError, match="--label-column"):
-        read_own(str(tmp_path / "tickets.csv"), "regress", Reading())
+        read_own(str(tmp_path / "tickets.csv"), REGRESS, Reading())
 
 
 def test_a_wrong_column_among_many_is_answered_with_the_first_twenty(read):
@@ -296,20 +304,193 @@ def test_one_odd_cell_does_not_lose_a_column_of_ticks(read, last):
 
 
 @pytest.mark.parametrize(
-    ("kind", "values", "said"),
+    "printed",
     [
-        ("classify", ["pos", "neg", "#N/A"], "read as classes: '#N/A'"),
-        ("classify", [1, 0, 1, "about 0"], "read as classes: 'about 0'"),
-        ("classify", [1, 0, 1, 2], "line 4, has the sum"),
-        ("regress", [4.5, 1, 5.5], "line 3, has the sum"),
-        ("classify", ["pos", "none", "1"], None),
-        ("classify", [0, 1, 1], None),
+        "[{}, {}, {}]",
+        "({}, {}, {})",
+        "[{} {} {}]",
+        "{} {} {}",
+        "{},{},{}",
+        "['{}', '{}', '{}']",
+        "[{}. {}. {}.]",
+        "[{}.0e+00 {}.0e+00\n {}.0e+00]",
+        "[[{} {} {}]]",
+        "[[{}]\n [{}]\n [{}]]",
+        "array([{}, {}, {}], dtype=int8)",
+        "array([{}., {}., {}.], shape=(3,), dtype=float32)",
+        "array('b', [{}, {}, {}])",
+        "[np.int64({}), np.int64({}), np.int64({})]",
+        "(np.float32({}.0), np.float32({}.0), np.float32({}.0))",
+        "tensor([{}, {}, {}])",
+        "tensor([[{}., {}., {}.]], device='cuda:0', grad_fn=<AddBackward0>)",
+        "[tensor({}.), tensor({}, dtype=torch.int32), tensor({})]",
+        "<IntegerArray>\n[{}, {}, {}]\nLength: 3, dtype: Int64",
+        "0    {}\n1    {}\n2    {}\nName: 7, dtype: int64",
+        "0    {}.0\n1    {}.0\n2    {}.0\ndtype: float64",
+        "{{0: {}, 1: {}, 2: {}}}",
     ],
 )
-def test_a_missing_value_or_a_total_is_kept_with_a_warning(read, caplog, kind, values, said):
+def test_a_printed_row_of_zeros_and_ones_gives_numbered_labels(read, printed):
+    dataset = read(labelled(printed.format(1, 0, 0), printed.format(0, 1, 1)), "multilabel")
+    assert labels(dataset) == [("0",), ("1", "2")]
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        "('a', 'b')",
+        "{'a', 'b'}",
+        "array(['a', 'b'], dtype='<U1')",
+        "[np.str_('a'), np.str_('b')]",
+        "{'a': np.True_, 'b': 1, 'c': 0}",
+        {"a": True, "b": 1, "c": 0},
+        "a     True\nb     True\nc    False\ndtype: bool",
+    ],
+)
+def test_a_printed_container_of_names_gives_those_names(read, printed):
+    dataset = read(labelled(printed, "()", "set()", "(other)"), "multilabel")
+    assert labels(dataset) == [("a", "b"), (), (), ("(other)",)]
+
+
+@pytest.mark.parametrize("cell", ["[1 0 ... 0 1]", "[1, 0, 2]", "[1, 0", "#N/A"])
+def test_a_broken_vector_makes_no_labels(read, cell):
+    with pytest.raises(UserError, match="1 row, of 3"):
+        read(labelled("[1, 0, 0]", "[0, 1, 1]", cell), "multilabel")
+
+
+def test_a_point_before_three_digits_needs_the_decimal_flag(read):
+    content = "text;score\na;1.200\nb;3.500\nc;950\n"
+    with pytest.raises(UserError, match=r"line 2, has '1.200'.*--decimal comma"):
+        read(content, "regress")
+    assert labels(read(content, "regress", decimal="comma")) == [1200, 3500, 950]
+    assert labels(read(content + "d;0.125\n", "regress")) == [1.2, 3.5, 950, 0.125]
+    assert labels(read(labelled(1.234, 950), "regress")) == [1.234, 950]
+
+
+@pytest.mark.parametrize(
+    ("kind", "usual", "odd"),
+    [
+        *(("classify", ["pos", "neg"], odd) for odd in ("-1", "-", "#N/A", "?", "NA", "unknown")),
+        *(("classify", [0, 1], odd) for odd in ("-1", "-100", "999", "nan", "about 0")),
+        ("multilabel", ["a;b", "b"], "#REF!"),
+        ("regress", [0.5, 4], "-1"),
+        ("regress", [-2.5, 4], "-999"),
+    ],
+)
+def test_a_stand_in_for_a_missing_label_is_kept_or_left_out_only_by_a_flag(read, kind, usual, odd):
+    rows = labelled(odd, *usual * 19, odd)
+    with pytest.raises(UserError, match=r"(?s)2 rows, of 40.*--keep-labels.*--bad-rows skip"):
+        read(rows, kind)
+    assert len(read(rows, kind, bad_rows="skip").items) == 38
+    assert len(read(rows, kind, keep_labels=(odd,)).items) == 40
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [
+        ("classify", [-1] * 5 + [0] * 25 + [1] * 10),
+        ("classify", [-1] + [1] * 39),
+        ("classify", [-2, -1] + [0, 1, 2] * 12),
+        ("classify", ["-"] + ["+"] * 39),
+        ("classify", ["none", "sexism", "racism", "other"] * 10),
+        ("classify", ["1", "2", "3", "4+"] * 10),
+        ("regress", [-1] + [-0.5, 0.75] * 19),
+    ],
+)
+def test_a_real_label_that_looks_missing_needs_no_flag(read, kind, values):
     assert len(read(labelled(*values), kind).items) == len(values)
-    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert [said in warning for warning in warnings] == ([True] if said else [])
+
+
+def test_a_label_that_was_real_in_training_is_real_in_a_later_file(read):
+    later = labelled(-1, *[0, 1] * 19)
+    assert len(read(later, like=read(labelled(-1, 0, 1)).read_as).items) == 39
+    with pytest.raises(UserError, match="--keep-labels -1"):
+        read(later, like=read(labelled(0, 1)).read_as)
+
+
+SCORES = "text,score\n" + "".join(f"a review {n},{n}\n" for n in range(1, 9))
+
+
+@pytest.mark.parametrize("kind", ["regress", "classify"])
+@pytest.mark.parametrize(
+    "end", ["Total,36\n", "Average:,4.5\n", "Yhteensä,36\n", "Sum,36\nMean,4.5\n"]
+)
+def test_a_row_of_totals_is_kept_or_left_out_only_by_a_flag(read, kind, end):
+    with pytest.raises(UserError, match=r"(?s)line 10, .*total.*--keep-labels.*--bad-rows skip"):
+        read(SCORES + end, kind)
+    assert len(read(SCORES + end, kind, bad_rows="skip").items) == 8
+    assert len(read(SCORES + end, kind, keep_labels=("36", "4.5")).items) > 8
+
+
+def test_a_subtotal_is_found_but_total_may_be_a_text(read):
+    assert len(read(SCORES + "total,2\nlast one,3\n", "regress").items) == 10
+    with pytest.raises(UserError, match="line 10, has the label '36'"):
+        read(SCORES + "Subtotal,36\nlast one,3\n", "regress")
+
+
+def test_a_run_from_before_these_checks_reads_its_file_as_it_did(read):
+    old = dataclasses.asdict(from_record(Reading, {}, "run.json"))
+    content = "text;score\na;1.200\nb;950\nTotal;951.200\n"
+    assert labels(read(content, "regress", **old)) == [1.2, 950, 951.2]
+    assert read(labelled("pos", "neg", "#N/A"), **old).labels == ("#N/A", "neg", "pos")
+
+
+def test_bad_rows_are_counted_and_skip_lists_them_all(read, caplog):
+    content = "text,label\na,x\n,x\nb,\nc,x;y\nd,y\ne,y,z\nf,x\n"
+    with pytest.raises(UserError) as error:
+        read(content)
+    assert re.findall(r"line (\d)", str(error.value)) == ["3", "4", "5"]
+    assert re.search(r"(?s)4 rows, of 7.*and 1 more.*--bad-rows skip", str(error.value))
+    dataset = read(content, bad_rows="skip")
+    assert [(item.id, *item.texts) for item in dataset.items] == [
+        ("0", "a"),
+        ("4", "d"),
+        ("6", "f"),
+    ]
+    assert re.findall(r"line (\d)", caplog.text) == ["3", "4", "5", "7"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "content"),
+    [
+        ("regress", "text,score\na,1\nb,n/a\n"),
+        ("multilabel", "text,x,y\na,1,0\nb,1,\n"),
+        ("choice", "question,A,B,answer\na,x,y,B\nb,x,y,F\n"),
+        ("span", "question,context,answer\na,x y,y\nb,x y,z\n"),
+        ("tag", "text,tags\na,O\nb c,O\n"),
+        ("lm", "prompt,completion\na,x\nb,\n"),
+    ],
+)
+def test_every_kind_of_task_skips_bad_rows_only_when_asked(read, kind, content):
+    with pytest.raises(UserError, match=r"(?s)line 3, .*--bad-rows skip"):
+        read(content, kind)
+    assert [item.texts[0] for item in read(content, kind, bad_rows="skip").items] == ["a"]
+
+
+def test_fasttext_lines_give_their_labels_wherever_they_stand(read):
+    content = "__label__pos good, really\n\nbad film __label__neg\n"
+    dataset = read(content, name="a.train")
+    assert [(*i.texts, i.label) for i in dataset.items] == [
+        ("good, really", "pos"),
+        ("bad film", "neg"),
+    ]
+    several = content + "__label__pos __label__neg so so\n"
+    assert labels(read(several, "multilabel", "a.txt"))[1:] == [("neg",), ("neg", "pos")]
+    with pytest.raises(UserError, match="line 4, seems to have several"):
+        read(several, name="a.txt")
+
+
+def test_a_folder_for_each_class_gives_a_text_for_each_file(tmp_path, caplog):
+    for name in ("pos/1.txt", "pos/.DS_Store", "neg/old/2", "unsup/3.txt", "urls.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"in\n{name}\n")
+    dataset = read_own(str(tmp_path), CLASSIFY, Reading())
+    found = [(item.id, *item.texts, item.label) for item in dataset.items]
+    assert found == [("neg/old/2", "in\nneg/old/2", "neg"), ("pos/1.txt", "in\npos/1.txt", "pos")]
+    assert "urls.txt" in caplog.text and "--keep-labels unsup" in caplog.text
+    (tmp_path / "pos/empty.txt").touch()
+    with pytest.raises(UserError, match=r"(?s)empty.txt.*--bad-rows skip"):
+        read_own(str(tmp_path), CLASSIFY, Reading())
 
 
 def test_a_column_of_classes_is_not_taken_for_the_text(read):

@@ -1,0 +1,308 @@
+"""Opens a user's file, folder or table as a stream of rows, each with its unlabelled item.
+
+A bad row keeps its place in the stream, with its problem in place of an item.
+"""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bertjax.config import Reading
+from bertjax.errors import UserError, some_of
+from bertjax.io import cells, files, tables, text
+from bertjax.io.catalogue_rows import open_catalogued
+from bertjax.io.catalogues import find_address, with_split
+from bertjax.io.column_names import is_known
+from bertjax.io.sources import list_splits
+from bertjax.io.tables import Table, TableRow
+from bertjax.labelled.columns import UNKNOWN, Columns, find_columns
+from bertjax.labelled.conll import read_conll
+from bertjax.labelled.in_memory import Rows, as_table
+from bertjax.labelled.items import Item
+from bertjax.labelled.schemas import CLASSIFY, SCHEMAS, Schema
+from bertjax.labelled.squad import read_squad
+from bertjax.metrics import is_entity_scheme
+
+logger = logging.getLogger(__name__)
+
+
+class InputRow(NamedTuple):
+    """A row's cells by column, and either its item or its problem."""
+
+    values: dict[str, Any]
+    item: Item | None
+    problem: str | None = None
+    """Where the row is, what is wrong with it, and the remedy."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The rows to predict. Each iteration reads from the start."""
+
+    path: str
+    columns: tuple[str, ...]
+    rows: Callable[[], Iterator[InputRow]]
+    types: Mapping[str, Any] = field(default_factory=dict)
+    """The columns' Arrow types, as in Table."""
+
+    def __iter__(self) -> Iterator[InputRow]:
+        return self.rows()
+
+
+def open_inputs(
+    path: str,
+    schema: Schema,
+    reading: Reading,
+    texts: int,
+    like: Reading = UNKNOWN,
+    labels: Sequence[str] = (),
+) -> Inputs:
+    """The rows of a file for a model that reads `texts` texts, or 0 if that is not known.
+
+    `like` is how the model's training file was read, and `labels` are the model's.
+    """
+    schema = SCHEMAS[schema] if isinstance(schema, str) else schema
+    if address := find_address(path):
+        listing = list_splits(address)
+        table = open_catalogued(with_split(address, listing, "test"), listing)
+        return _table_inputs(table, schema, reading, texts, like)
+    form = format_of(path, schema, reading)
+    if form == "squad" and schema.has_answers:
+        items = read_squad(path, reading.encoding).items
+        return _item_inputs(path, ("id", "question", "context"), items)
+    if schema.has_words and is_conll(path, form, reading, like, labels):
+        return _item_inputs(path, ("id", "text"), read_conll(path, reading.encoding).items)
+    if form != "text" or _is_table(path, reading, like):
+        return _table_inputs(open_table(path, form, reading, like), schema, reading, texts, like)
+    if texts > 1 or 1 not in schema.text_counts or schema.has_choices:
+        raise UserError(
+            f"{path} is plain text, with one text a line, and the model reads more. Give a CSV, "
+            "TSV or JSONL file with a column for each."
+        )
+    lines = _plain_text(path, reading)
+    return Inputs(path, lines.columns, lambda: table_rows(lines, schema, Columns(lines.columns)))
+
+
+def table_inputs(
+    rows: Rows, schema: Schema, reading: Reading, texts: int, like: Reading = UNKNOWN
+) -> Inputs:
+    """`open_inputs` for a DataFrame, an Arrow table or a list of dicts."""
+    table = as_table(rows, "the table")
+    if not table.columns:
+        return Inputs(table.path, (), lambda: iter(()))
+    return _table_inputs(table, schema, reading, texts, like)
+
+
+def table_texts(rows: Rows, text_column: Sequence[str] = ()) -> list[str]:
+    """One text for each row of a DataFrame, an Arrow table or a list of dicts."""
+    schema = replace(CLASSIFY, keeps_outer_spaces=True)
+    found = list(table_inputs(rows, schema, Reading(text_column=tuple(text_column)), 1))
+    if problems := [row.problem for row in found if row.problem]:
+        raise UserError(f"{bad_rows_listing('The table', problems, len(found), 3)}\nDrop them.")
+    return [row.item.texts[0] for row in found if row.item]
+
+
+def bad_rows_listing(name: str, problems: Sequence[str], total: int, most: int) -> str:
+    """How many rows cannot be used, and a line for each of the first few problems."""
+    rows = "row" if len(problems) == 1 else "rows"
+    heading = f"{name} has {len(problems):,} {rows}, of {total:,}, that cannot be used:"
+    more = [f"and {len(problems) - most:,} more."] if len(problems) > most else []
+    return "\n  ".join([heading, *problems[:most], *more])
+
+
+def _table_inputs(
+    table: Table, schema: Schema, reading: Reading, texts: int, like: Reading
+) -> Inputs:
+    columns = find_columns(table, schema, reading, like, texts, labelled=False)
+    logger.info("%s: %s.", table.path, columns.describe(table))
+
+    def rows() -> Iterator[InputRow]:
+        yield from table_rows(table, schema, columns)
+        if table.notes:
+            logger.info("%s: %s.", table.path, "; ".join(table.notes.values()))
+
+    return Inputs(table.path, table.columns, rows, table.types)
+
+
+def _item_inputs(path: str, columns: tuple[str, ...], items: Sequence[Item]) -> Inputs:
+    def rows() -> Iterator[InputRow]:
+        for item in items:
+            values = dict(zip(columns, (item.id, *item.texts), strict=True))
+            yield InputRow(values, replace(item, label=None))
+
+    return Inputs(path, columns, rows)
+
+
+def table_rows(table: Table, schema: Schema, columns: Columns) -> Iterator[InputRow]:
+    """Each row of a table, with an item made of the given columns."""
+    for index, row in enumerate(table.rows()):
+        place, item, problem = table.place(row), None, row.problem
+        if not problem:
+            try:
+                item = _item(row.values, schema, columns, index, place)
+            except cells.BadCell as error:
+                problem = str(error)
+        yield InputRow(row.values, item, problem and f"{place}, {problem}")
+
+
+def _item(values: dict[str, Any], schema: Schema, columns: Columns, index: int, place: str) -> Item:
+    first = columns.texts[0]
+    words = cells.as_words(values.get(first), first) if schema.has_words else None
+    given = [" ".join(words)] if words else map(values.get, columns.texts)
+    texts = map(cells.as_text, given, columns.texts)
+    own_id = values.get(columns.id) if columns.id else None
+    return Item(
+        tuple(texts if schema.keeps_outer_spaces else map(str.strip, texts)),
+        id=str(index if cells.is_empty(own_id) else own_id).strip(),
+        place=place,
+        choices=cells.as_choices(values, columns.choices) if columns.choices else (),
+        words=words,
+    )
+
+
+# The formats that only labelled data comes in.
+
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
+
+
+def format_of(path: str, schema: Schema, reading: Reading) -> str:
+    """One of the table reader's formats, "fasttext" or "class folders"."""
+    if schema.read_folder == "as classes" and os.path.isdir(os.path.expanduser(path)):
+        return "class folders"
+    form = tables.format_of(path, reading)
+    if form in ("text", "delimited") and not reading.delimiter and schema.read_labels:
+        # With a tab or a comma after one label, the file is a table like any other.
+        marked = [re.search(r"^__label__[^\s,;]+ | __label__\S+$", x) for x in _head(path, reading)]
+        if sum(map(bool, marked)) > len(marked) / 2:
+            return "fasttext"
+    return form
+
+
+def open_table(path: str, form: str, reading: Reading, like: Reading) -> Table:
+    """The rows of a file or folder whose format is `form`."""
+    if form == "fasttext":
+        return _open_fasttext(path, reading)
+    if form == "class folders":
+        return _open_class_folders(path, reading)
+    return tables.open_table(path, reading, like)
+
+
+def _open_fasttext(path: str, reading: Reading) -> Table:
+    """Each line is a text, with a word such as __label__spam for each of its labels."""
+    lines = _plain_text(path, reading)
+
+    def rows() -> Iterator[TableRow]:
+        for row in lines.rows():
+            if line := row.values["text"].strip():
+                labels = _FASTTEXT_LABEL.findall(line)
+                label = labels if len(labels) > 1 else next(iter(labels), None)
+                yield row._replace(values={"text": _FASTTEXT_LABEL.sub("", line), "label": label})
+
+    return Table(path, ("text", "label"), rows, notes={"format": "fastText's format"})
+
+
+def _open_class_folders(path: str, reading: Reading) -> Table:
+    """Each subfolder is a class, and each file below it is one text, as in aclImdb/train."""
+    root = files.local_path(path)
+    entries = sorted(entry for entry in root.iterdir() if not entry.name.startswith((".", "__")))
+    folders = [entry for entry in entries if entry.is_dir()]
+    notes = {}
+    if loose := [entry.name for entry in entries if entry not in folders]:
+        notes["loose"] = f"not read, since they are in no class's folder: {some_of(loose, 5)}"
+    if root / "unsup" in folders and "unsup" not in reading.keep_labels:
+        folders.remove(root / "unsup")
+        logger.warning(
+            "%s is not read, since aclImdb keeps unlabelled texts under that name. If it is a "
+            "class, give --keep-labels unsup.",
+            root / "unsup",
+        )
+    below = (file.relative_to(root) for folder in folders for file in folder.rglob("*"))
+    shown = (name for name in below if not any(part.startswith(".") for part in name.parts))
+    names = sorted(name for name in shown if (root / name).is_file())
+    if not names:
+        raise UserError(
+            f"{path} has no train file, and no subfolder of texts for each class. Give one file."
+        )
+
+    def row(number: int, name: Path) -> TableRow:
+        values = {"id": name.as_posix(), "text": "", "label": name.parts[0]}
+        try:
+            if name.suffix.lower() in _TABLE_SUFFIXES:
+                raise UserError(f"{name} is a table. Give it alone, or move it away.")
+            values["text"] = text.read_text(str(root / name), reading.encoding)
+            if not values["text"].strip():
+                raise UserError(f"{name} is empty.")
+        except UserError as error:
+            return TableRow(number, values, f"cannot be read: {error}")
+        return TableRow(number, values)
+
+    def rows() -> Iterator[TableRow]:
+        return (row(number, name) for number, name in enumerate(names, 1))
+
+    return Table(path, ("id", "text", "label"), rows, "file", notes=notes)
+
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
+
+
+def is_conll(
+    path: str, form: str, reading: Reading, like: Reading, tags: Collection[str] | None = None
+) -> bool:
+    """Whether a file has a word on each line. If it may be plain text, give the model's `tags`."""
+    if form not in ("text", "delimited") or reading.text_column or reading.header:
+        return form == "conll"
+    if text.source_of(path).suffix == ".csv" or not (lines := _head(path, reading)):
+        return False
+    # With tabs, a cell of several words is a sentence.
+    sentences = sum(" " in line.partition("\t")[0].strip() for line in lines if "\t" in line)
+    if _is_header(lines[0], like) or sentences > len(lines) / 2:
+        return False
+    return tags is None or _has_tags(lines, tags)
+
+
+def _has_tags(lines: list[str], tags: Collection[str]) -> bool:
+    """Whether some column after the first is nearly all tags. A model may have learned any."""
+
+    def is_tag(cell: str) -> bool:
+        # A file may mark entities in another scheme than the model's.
+        return cell in tags or cell == "O" or ("-" in cell and is_entity_scheme([cell]))
+
+    rows = [line.split() for line in lines if not line.startswith(("# ", "-DOCSTART-"))]
+    for column in range(1, len(rows[0]) if rows else 0):
+        found = [row[column] for row in rows if len(row) > column and is_tag(row[column])]
+        # A full stop is a part of speech, but it also ends a plain sentence.
+        if len(found) > 0.75 * len(rows) and any(map(str.isalnum, "".join(found))):
+            return True
+    return False
+
+
+def _is_table(path: str, reading: Reading, like: Reading) -> bool:
+    """Whether a file that may be plain text has a header, or a tab within most lines."""
+    lines = _head(path, reading)
+    tabbed = sum("\t" in line for line in lines)
+    return bool(lines) and (tabbed > len(lines) / 2 or _is_header(lines[0], like))
+
+
+def _head(path: str, reading: Reading) -> list[str]:
+    lines = map(str.strip, text.head_text(path, reading.encoding).split("\n"))
+    return [line for line in lines if line]
+
+
+def _is_header(line: str, like: Reading) -> bool:
+    expected = like.text_column + like.label_column + like.choice_column
+    return sum(is_known(cell, expected) for cell in re.split("[\t,;|]", line)) > 1
+
+
+def _plain_text(path: str, reading: Reading) -> Table:
+    encoding = text.find_encoding(path, reading.encoding)
+
+    def rows() -> Iterator[TableRow]:
+        for number, line in text.decoded_lines(path, encoding):
+            content, problem = text.mended(line, encoding)
+            yield TableRow(number, {"text": content}, problem)
+
+    return Table(path, ("text",), rows)
