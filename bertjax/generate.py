@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 
 import jax
 
-from bertjax.config import GenerateConfig, Sampling
+from bertjax.config import GenerateConfig, InputReading, Sampling
 from bertjax.config.fields import checked, fields_of, flatten
+from bertjax.config.inference import TextReading
 from bertjax.errors import UserError
 from bertjax.inference.generation import Generation
 from bertjax.inference.model import load
-from bertjax.io.text import read_inputs
+from bertjax.io.inputs import read_texts
 from bertjax.sharding import hosts
 from bertjax.sharding.hosts import join
 
@@ -19,7 +20,7 @@ __all__ = ["run"]
 
 
 def run(config: GenerateConfig) -> Iterator[Generation]:
-    """Each sample of each prompt, in order."""
+    """Returns a stream of each prompt's continuations, in the order of the prompts."""
     config = checked(config)
     if (config.prompt is None) == (config.input is None):
         raise UserError("Give either --prompt TEXT or --input FILE.")
@@ -27,10 +28,11 @@ def run(config: GenerateConfig) -> Iterator[Generation]:
     hosts.check_alike(flatten(config))
     prompts: Iterable[str] = [config.prompt or ""]
     if config.input is not None:
-        prompts = read_inputs(config.input, config.encoding)
+        reading = InputReading(**fields_of(TextReading, config))
+        prompts = read_texts(config.input, reading, prefer="prompt")
         if jax.process_count() > 1:
             content = hashlib.sha256()
-            for prompt in read_inputs(config.input, config.encoding):
+            for prompt in read_texts(config.input, reading, prefer="prompt"):
                 content.update(json.dumps(prompt).encode())
             hosts.check_alike({"the input's hash": content.hexdigest()})
     model = load(config.model, **config.placement)

@@ -8,63 +8,63 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from bertjax.cli.flags import Results, parse
+from bertjax.cli.flags import Results
 from bertjax.config import (
     ExportConfig,
     Features,
     GenerateConfig,
+    InputReading,
     Sampling,
     TokenizerConfig,
     UseConfig,
 )
 from bertjax.config.fields import fields_of
+from bertjax.config.inference import TextReading
 from bertjax.errors import UserError
 from bertjax.io import files
 from bertjax.terminal import counted
+
+if TYPE_CHECKING:
+    from bertjax.inference.model import Model
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextFlags:
+class TextFlags(TextReading):
     text: str | None = None
-    """One input."""
+    """The text to read, in place of --input."""
     input: str | None = None
-    """A text file with one input a line, or JSONL with a text field."""
-    encoding: str | None = None
-    """The file's encoding. None is UTF-8, or what a byte-order mark says."""
+    """A file with a text on each line or in each row: plain text, JSONL, CSV, Parquet or .xlsx."""
 
 
 def _texts(flags: TextFlags) -> Iterator[str]:
-    from bertjax.io.text import read_inputs
+    from bertjax.io.inputs import read_texts
 
     if (flags.text is None) == (flags.input is None):
         raise UserError("Give either --text TEXT or --input FILE.")
-    return (
-        iter([flags.text or ""])
-        if flags.input is None
-        else read_inputs(flags.input, flags.encoding)
-    )
+    if flags.input is None:
+        return iter([flags.text or ""])
+    return read_texts(flags.input, InputReading(**fields_of(TextReading, flags)))
 
 
-def _load(flags: UseConfig) -> Any:
+def _load(flags: UseConfig) -> "Model":
     from bertjax.inference.model import load
 
     return load(flags.model, **flags.placement)
 
 
 def printable(text: str) -> str:
-    """On a terminal, control characters are spelt out instead of obeyed."""
+    """Returns the text with its control characters escaped, if stdout is a terminal."""
     if not sys.stdout.isatty():
         return text
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
-def generate(flags: list[str], as_json: bool) -> Results:
+def generate(config: GenerateConfig, as_json: bool) -> Results:
     """Continue text with a GPT."""
-    config = parse("generate", GenerateConfig(), flags)
     if any("\\n" in stop for stop in config.stop):
         log.warning("--stop has a backslash and an n. For a newline, write $'\\n' in the shell.")
 
@@ -90,7 +90,7 @@ def _generations(generations: Iterable[Any]) -> Results:
         yield vars(each), printable(f"--- {number} ---\n{each.prompt}{each.text}")
 
 
-def _print_stream(prompt: str, model: Any, settings: dict[str, Any]) -> None:
+def _print_stream(prompt: str, model: "Model", settings: dict[str, Any]) -> None:
     for piece in model.stream(prompt, **settings):
         # The prompt waits for the first piece, so that an error leaves nothing on stdout.
         print(printable(prompt + piece), end="", flush=True)
@@ -99,6 +99,7 @@ def _print_stream(prompt: str, model: Any, settings: dict[str, Any]) -> None:
 
 
 def _converse(config: GenerateConfig, streams: bool) -> Results:
+    """Continues each line of stdin. At a terminal, an error or Ctrl-C ends only that turn."""
     model, interactive = _load(config), sys.stdin.isatty()
     if interactive:
         print("Type a prompt. Ctrl-C stops a text, and Ctrl-D leaves.", file=sys.stderr)
@@ -129,12 +130,11 @@ def _typed_lines(interactive: bool) -> Iterator[str]:
 @dataclass(frozen=True, kw_only=True)
 class FillMaskFlags(TextFlags, UseConfig):
     top_k: int = 5
-    """Candidates for each mask."""
+    """The number of candidates to show for each mask."""
 
 
-def fill_mask(flags: list[str], as_json: bool) -> Results:
+def fill_mask(options: FillMaskFlags, as_json: bool) -> Results:
     """Show a BERT's likeliest tokens for each [MASK]."""
-    options = parse("fill-mask", FillMaskFlags(), flags, fill_mask.__doc__)
     texts = _texts(options)
     for masks in _load(options).fill_mask(texts, top_k=options.top_k):
         lines = ("  ".join(f"{c.token} {c.probability:.1%}" for c in mask) for mask in masks)
@@ -150,9 +150,8 @@ class ScoreFlags(TextFlags, UseConfig):
     """Let a BERT score a text that is longer than its context. A GPT always does."""
 
 
-def score(flags: list[str], as_json: bool) -> Results:
+def score(options: ScoreFlags, as_json: bool) -> Results:
     """Give a text's log-probability in nats, or its pseudo-log-likelihood under a BERT."""
-    options = parse("score", ScoreFlags(), flags, score.__doc__)
     texts = _texts(options)
     scores = _load(options).score(texts, stride=options.stride, window=options.window)
     for number, each in enumerate(scores, 1):
@@ -165,13 +164,11 @@ class EmbedFlags(Features, TextFlags, UseConfig):
     out: str = ""
     """The .npy file to write."""
     overwrite: bool = False
-    """Replace that file if it exists."""
+    """Replace the output file if it exists."""
 
 
-def embed(flags: list[str], as_json: bool) -> Results:
+def embed(options: EmbedFlags, as_json: bool) -> Results:
     """Write hidden states as features, for each text, word or token."""
-    options = parse("embed", EmbedFlags(), flags, embed.__doc__)
-
     from bertjax.inference.features import feature_paths, write_features
     from bertjax.io.models import model_files
 
@@ -192,9 +189,8 @@ class TokenizeFlags(TextFlags):
     """A run folder, token store, tokenizer, Hugging Face folder or Hub id."""
 
 
-def tokenize(flags: list[str], as_json: bool) -> Results:
+def tokenize(options: TokenizeFlags, as_json: bool) -> Results:
     """Show a text's pieces, ids and offsets. No special tokens are added."""
-    options = parse("tokenize", TokenizeFlags(), flags, tokenize.__doc__)
     if not options.model:
         raise UserError("No model was named. Give --model, with a folder or a Hub id.")
 
@@ -208,10 +204,8 @@ def tokenize(flags: list[str], as_json: bool) -> Results:
         yield result, printable("  ".join(f"{piece} {index}" for piece, index in pairs))
 
 
-def export(flags: list[str], as_json: bool) -> Results:
+def export(config: ExportConfig, as_json: bool) -> Results:
     """Write a Hugging Face folder, and upload it if asked."""
-    config = parse("export", ExportConfig(), flags, export.__doc__)
-
     from bertjax import export as entry_point
 
     result = entry_point.run(config)

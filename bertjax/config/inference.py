@@ -16,9 +16,9 @@ class UseConfig:
     model: str = ""
     """A run folder (RUN or RUN@STEP), a Hugging Face folder or a Hub id."""
     mesh: str = ""
-    """Such as data=2,tensor=4. Unless named, data takes the devices that are left."""
+    """The device mesh, such as data=2,tensor=4. Unless named, data takes the remaining devices."""
     dtype: Precision = "auto"
-    """auto generates in bfloat16 where the device has it, and does all else in float32."""
+    """The precision. auto is bfloat16 for generating, where the device has it, and else float32."""
     compute: KernelsConfig = KernelsConfig()
 
     @property
@@ -28,28 +28,47 @@ class UseConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TextReading:
+    """How the texts of --input are read. What is not given is detected from the file."""
+
+    text_column: tuple[str, ...] = ()
+    """The column or JSON field that holds the texts, by name or by number from 1."""
+    encoding: str | None = None
+    """The file's encoding, such as cp1252."""
+    delimiter: str | None = None
+    """The character between a table's cells, or tab. none reads each whole line as a text."""
+    header: bool | None = None
+    """Whether a table's first row names its columns."""
+    quoting: bool | None = None
+    """Whether quotation marks enclose a table's cells, or are part of the text."""
+    sheet: str | None = None
+    """The sheet of a workbook to read, by name or by number from 1."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sampling:
     """How text is continued."""
 
     max_new_tokens: int | None = None
-    """None is 64, or as many as the model's context has room for."""
+    """The most tokens to generate. None is 64, or as many as the model's context has room for."""
     temperature: float = 1.0
-    """0 is greedy."""
+    """The softmax temperature. 0 is greedy decoding."""
     top_k: int | None = None
-    """Keep only this many of the likeliest tokens."""
+    """Sample from only this many of the likeliest tokens."""
     top_p: float = 1.0
-    """Keep only the fewest tokens whose probabilities add up to this."""
+    """Sample from only the fewest tokens whose probabilities add up to this (nucleus sampling)."""
     repetition_penalty: float = 1.0
     """Above 1, tokens in the prompt or the text so far become less likely."""
     samples: int = 1
-    """Continuations of each prompt."""
+    """The number of continuations of each prompt."""
     stop: tuple[str, ...] = ()
-    """End before the first of these strings."""
+    """End a continuation before the first of these strings."""
     seed: int = 0
+    """The seed of the random draws. The same seed gives the same text."""
     window: bool = False
     """Let text run past the model's context, which then slides over it."""
     cache: bool = True
-    """Keep keys and values between tokens. False is far slower, and only for checking."""
+    """Use the key-value cache. False is far slower, and only for checking."""
     batch_size: int | None = None
     """Continuations made at once. None is 16 on a CPU, and 64 for each accelerator."""
 
@@ -65,14 +84,13 @@ class Sampling:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateConfig(Sampling, UseConfig):
+class GenerateConfig(TextReading, Sampling, UseConfig):
     """Continue text with a GPT. With no prompt and no input, it asks for prompts."""
 
     prompt: str | None = None
+    """The text to continue, in place of --input."""
     input: str | None = None
-    """A text file with one prompt a line, or JSONL with a text or prompt field."""
-    encoding: str | None = None
-    """The file's encoding. None is UTF-8, or what a byte-order mark says."""
+    """A file with a prompt in each line or row: plain text, JSONL, CSV, Parquet or .xlsx."""
     hosts: ClusterConfig = ClusterConfig()
 
 
@@ -81,11 +99,11 @@ class Features:
     """Which hidden states become features."""
 
     layers: tuple[int, ...] = (-1,)
-    """0 is the embeddings, and -1 the last layer."""
+    """The layers to read. 0 is the embeddings, and -1 the last layer."""
     combine: Literal["concat", "sum", "mean"] = "concat"
     """How several layers become one vector."""
     level: Literal["text", "word", "token"] = "text"
-    """What gets a vector."""
+    """Whether each text, word or token gets a vector."""
     pooling: Literal["mean", "first", "last"] = "mean"
     """How a word's or a text's tokens become one vector. For a text, BERT's first is [CLS]."""
     window: bool = False
@@ -104,8 +122,8 @@ class ExportConfig:
     out: str = ""
     """The folder to write."""
     push: str | None = None
-    """Also upload it to this Hub repository, such as me/my-bert."""
+    """Also upload the export to this Hub repository, such as me/my-bert."""
     public: bool = False
     """Make a new repository public. It is private otherwise."""
     overwrite: bool = False
-    """Replace an export of another model in that folder."""
+    """Replace an export of another model in the output folder."""

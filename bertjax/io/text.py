@@ -1,8 +1,12 @@
-"""From stored bytes to text: compression, encodings and line ends."""
+"""From stored bytes to text: compression, encodings, lines and JSON lines.
+
+Every reader of a user's file decodes it here, so that all commands read the same characters.
+"""
 
 import bz2
 import codecs
 import contextlib
+import functools
 import gzip
 import io
 import logging
@@ -10,130 +14,150 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
+
+import chardet
 
 from bertjax.errors import UserError
 from bertjax.io import buckets, files, limits
 from bertjax.io.sources import Source
 
+logger = logging.getLogger(__name__)
+
 Progress = Callable[[int], None]
-"""Told how many of a source's stored bytes have been read."""
+"""A function that is called with the number of stored bytes read so far."""
 
 BLOCK = 2**16
-FLAG = "--corpus.encoding"
+HEAD = 2**17
+"""The number of bytes from which a file's encoding and format are found."""
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)
+"""What reading a damaged compressed stream raises."""
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (codecs.BOM_UTF8,),
-}
-_USUAL_ENCODINGS = (
-    "cp1252 cp1250 cp1251 cp1253 cp1254 cp1255 cp1256 cp874 koi8_r "
-    "gb18030 big5 cp932 euc_jp cp949 utf_16_le utf_16_be"
-)
-_SURROGATE = re.compile("[\ud800-\udfff]")
-# No valid text holds a lone surrogate, so one can mark the place of a bad byte.
 BAD_BYTE = "\udfff"
-codecs.register_error("bertjax-mark", lambda error: (BAD_BYTE, error.end))  # type: ignore[attr-defined]
+"""Stands for bytes that do not decode. No valid text holds a lone surrogate."""
+codecs.register_error("bertjax-bad-byte", lambda error: (BAD_BYTE, error.end))  # type: ignore[attr-defined]
 
 
-@contextlib.contextmanager
-def open_bytes(source: Source) -> Iterator[tuple[Any, BinaryIO]]:
-    """The decompressed stream, and the stored file under it. Content, not name, picks the codec."""
-    with source.open() as stored, contextlib.closing(decompress(stored)) as stream:
-        yield stream, stored
+def read_text(path: str, encoding: str | None = None) -> str:
+    """Returns a file's whole text, with LF line ends and no byte-order mark."""
+    return "".join(text_blocks(source_of(path), find_encoding(path, encoding)))
 
 
-def decompress(stored: BinaryIO) -> Any:
-    magic = stored.read(10)
-    stored.seek(0)
-    if magic.startswith(b"\x1f\x8b\x08"):
-        return gzip.open(stored)
-    if re.match(rb"BZh\d(1AY&SY|\x17rE8P\x90)", magic):
-        return bz2.open(stored)
-    if magic.startswith(b"\xfd7zXZ\x00"):
-        return lzma.open(stored)
-    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):
-        import pyarrow
-
-        return pyarrow.CompressedInputStream(stored, "zstd")
-    return stored
+def numbered_lines(path: str, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+    """Yields a file's lines without their ends, numbered from 1."""
+    return decoded_lines(path, find_encoding(path, encoding), strict=True)
 
 
-def damaged(source: Source, error: Exception, line: int | None = None) -> UserError:
-    where = "" if line is None else f", after line {line:,},"
-    return UserError(
-        f"{source.name}{where} is damaged or cut short ({error}). Copy or download it again."
+def decoded_lines(path: str, encoding: str, strict: bool = False) -> Iterator[tuple[int, str]]:
+    """Yields numbered lines in the encoding that `find_encoding` returned.
+
+    Unless `strict`, bytes that do not decode become BAD_BYTE, so that a bad row keeps its place.
+    """
+    return enumerate(split_lines(text_blocks(source_of(path), encoding, strict=strict), path), 1)
+
+
+def mended(text: str, encoding: str) -> tuple[str, str | None]:
+    """Returns the text with U+FFFD for each BAD_BYTE, and the problem to report if it had any."""
+    if BAD_BYTE not in text:
+        return text, None
+    return text.replace(BAD_BYTE, "\ufffd"), _undecodable(encoding, "--encoding")
+
+
+def head_text(path: str, encoding: str | None) -> str:
+    """Returns the start of a file's text, from which its format can be told."""
+    return decode_head(read_head(source_of(path)), find_encoding(path, encoding))
+
+
+def decode(content: bytes, encoding: str | None, name: str) -> str:
+    """Returns the text of bytes that are in memory, such as a member of an archive."""
+    encoding = detect_encoding(content[:HEAD], encoding, name)
+    text = unix_lines(content.decode(encoding, "bertjax-bad-byte").lstrip("\ufeff"))
+    _check_decoded(text, 1, name, encoding, "--encoding")
+    return text
+
+
+def source_of(path: str) -> Source:
+    """Returns the one file at `path`. A file in a bucket is copied to the local cache."""
+    local = buckets.local_copy(files.any_path(path))
+    if not local.exists():
+        raise UserError(f"There is no file {path}. Check the path.")
+    if not local.is_file():
+        raise UserError(f"{path} is a folder, a pipe or a device. Give one file.")
+    return Source(str(local), local.stat().st_size)
+
+
+def find_encoding(path: str, given: str | None) -> str:
+    """Returns a file's encoding, and logs it unless it is UTF-8. Refuses an empty file."""
+    return _logged_encoding(read_head(source_of(path)), given, path)
+
+
+@functools.lru_cache(maxsize=8)  # A reader opens its file several times, and one line is enough.
+def _logged_encoding(head: bytes, given: str | None, path: str) -> str:
+    encoding = detect_encoding(head, given, path)
+    if len(head) < HEAD and not decode_head(head, encoding).strip():
+        raise UserError(f"{path} is empty. Check that it was saved whole.")
+    if encoding != "utf-8":
+        logger.info("Reading %s as %s (see --encoding).", path, encoding)
+    return encoding
+
+
+def detect_encoding(head: bytes, given: str | None, name: str, flag: str = "--encoding") -> str:
+    """Returns the given encoding, or else the one that chardet finds in a file's first bytes.
+
+    The given one does not apply to a file that has a byte-order mark or is plainly UTF-8, since one
+    flag serves a whole folder. Token stores hash the result, so it is Python's canonical name.
+    """
+    guess = chardet.detect(
+        head, encoding_era=chardet.EncodingEra.MODERN_WEB, no_match_encoding=None
     )
-
-
-def read_head(source: Source, size: int) -> bytes:
-    """The first decompressed bytes. Damage is left for the reader, which knows the line."""
-    head = b""
-    with open_bytes(source) as (stream, _):
-        try:
-            while len(head) < size and (more := stream.read(min(size, 2**13))):
-                head += more
-        except DAMAGE as error:
-            if not head:
-                raise damaged(source, error, 0) from None
-    return head
-
-
-def read_whole(stream: Any, stored: BinaryIO, name: str) -> bytes:
-    """All that is left of the pair that `open_bytes` gives."""
-    content = io.BytesIO()
-    while content.write(stream.read(BLOCK)):
-        limits.check_expansion(content.tell(), stored.tell(), name)
-    return content.getvalue()
-
-
-def marked_encoding(head: bytes) -> str | None:
-    return next((name for name, marks in _MARKS.items() if head.startswith(marks)), None)
-
-
-def choose_encoding(head: bytes, given: str | None, flag: str = FLAG) -> str:
-    """What a byte-order mark says, or else the given encoding, or else UTF-8."""
-    if given is None:
-        return marked_encoding(head) or "utf-8"
-    try:
-        "".encode(given)
-    except LookupError:
-        raise UserError(
-            f"{flag} {given} is unknown. Give a name such as utf-8, cp1252 or gb18030."
-        ) from None
-    # Other encodings are almost never valid UTF-8, and folders often mix the two.
-    as_utf8 = decode_head(head, "utf-8")
-    if not as_utf8.isascii() and BAD_BYTE not in as_utf8:
+    found = guess["encoding"] and codecs.lookup(guess["encoding"]).name.removesuffix("-sig")
+    if given is not None:
+        given = _canonical(given, flag)
+        return found if head and found in ("utf-8", "utf-16", "utf-32") else given
+    if not head or found == "ascii":
         return "utf-8"
-    name = codecs.lookup(given).name
-    return marked_encoding(head) or (f"{name}-le" if name in ("utf-16", "utf-32") else name)
+    if not found:
+        raise UserError(
+            f"{name} does not look like text. Check that it is the right file, or give its "
+            f"encoding with {flag}."
+        )
+    if guess["confidence"] < chardet.MINIMUM_THRESHOLD:
+        raise UserError(
+            f"{name} is not UTF-8, and its text does not show its encoding. Save it as UTF-8, or "
+            f"give {flag}: cp1252 is Windows' encoding for Western languages."
+        )
+    return found
+
+
+def _canonical(encoding: str, flag: str) -> str:
+    try:
+        "".encode(encoding)
+    except (LookupError, ValueError):
+        raise UserError(
+            f"{flag} {encoding} is unknown. Give a name such as utf-8, cp1252 or gb18030."
+        ) from None
+    name = codecs.lookup(encoding).name
+    return f"{name}-le" if name in ("utf-16", "utf-32") else name  # The file has no mark.
 
 
 def decode_head(head: bytes, encoding: str) -> str:
-    text = codecs.getincrementaldecoder(encoding)("bertjax-mark").decode(head)
+    """Decodes a file's first bytes, which may end inside a character."""
+    text = codecs.getincrementaldecoder(encoding)("bertjax-bad-byte").decode(head)
     return unix_lines(text.lstrip("\ufeff"))
 
 
-def has_surrogate(text: str) -> bool:
-    """JSON can escape half of a pair, which is no text."""
-    return not text.isascii() and bool(_SURROGATE.search(text))
-
-
-def unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-
-
 def text_blocks(
-    source: Source, encoding: str, progress: Progress, flag: str = FLAG, strict: bool = True
+    source: Source,
+    encoding: str,
+    progress: Progress = lambda done: None,
+    flag: str = "--encoding",
+    strict: bool = True,
 ) -> Iterator[str]:
-    """A file's text in bounded blocks, with LF line ends and no byte-order mark.
+    """Yields a file's text in bounded blocks, with LF line ends and no byte-order mark.
 
-    Unless `strict`, bytes that do not decode become BAD_BYTE.
+    Bytes that do not decode are an error that names `flag` or, unless `strict`, become BAD_BYTE.
     """
-    decoder = codecs.getincrementaldecoder(encoding)("bertjax-mark")
+    decoder = codecs.getincrementaldecoder(encoding)("bertjax-bad-byte")
     lines = io.IncrementalNewlineDecoder(decoder, translate=True)
     line, last, unpacked = 1, "\n", 0
     with open_bytes(source) as (stream, stored):
@@ -146,8 +170,8 @@ def text_blocks(
             block = lines.decode(content, final=not content)
             if "\ufeff" in block:  # Files joined end to end keep their marks, at line starts.
                 block = re.sub("\n\ufeff+", "\n", last + block)[1:]
-            if strict and (at := block.find(BAD_BYTE)) >= 0:
-                raise not_encoded(source, encoding, content, line + block.count("\n", 0, at), flag)
+            if strict:
+                _check_decoded(block, line, source.name, encoding, flag)
             progress(stored.tell())
             yield block
             if not content:
@@ -155,7 +179,20 @@ def text_blocks(
             line, last = line + block.count("\n"), block[-1:] or last
 
 
+def _check_decoded(text: str, first_line: int, name: str, encoding: str, flag: str) -> None:
+    if (at := text.find(BAD_BYTE)) >= 0:
+        line = first_line + text.count("\n", 0, at)
+        raise UserError(f"{name}, line {line:,}, {_undecodable(encoding, flag)}")
+
+
+def _undecodable(encoding: str, flag: str) -> str:
+    return (
+        f"is not valid {encoding} text. Give the file's encoding with {flag}, or repair the line."
+    )
+
+
 def split_lines(blocks: Iterable[str], name: str) -> Iterator[str]:
+    """Yields the lines in blocks of text. Only LF ends a line, unlike in `str.splitlines`."""
     parts: list[str] = []
     number, held = 1, 0
     for block in blocks:
@@ -171,192 +208,102 @@ def split_lines(blocks: Iterable[str], name: str) -> Iterator[str]:
         yield "".join(parts)
 
 
-def not_encoded(
-    source: Source, encoding: str, content: bytes, line: int, flag: str = FLAG
-) -> UserError:
-    """A guess is only offered, since related code pages decode each other without an error."""
-    import charset_normalizer
-
-    guess = charset_normalizer.from_bytes(content, cp_isolation=_USUAL_ENCODINGS.split()).best()
-    hint = f"it may be {guess.encoding}" if guess else "such as cp1252"
-    return UserError(
-        f"{source.name}, line {line:,}, is not valid {encoding} text. Give its encoding with "
-        f"{flag} ({hint}), or repair the line."
-    )
+def unix_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
-# MERGED: The values in a file with JSON on each line.
+def has_surrogate(text: str) -> bool:
+    """Whether the text holds half of a surrogate pair, which JSON can spell but UTF-8 cannot."""
+    return not text.isascii() and bool(re.search("[\ud800-\udfff]", text))
 
 
-def json_lines(lines: Iterable[tuple[int, str]], name: str) -> Iterator[tuple[int, Any]]:
-    """Each with its line's number. Blank lines are skipped, and a broken one is an error."""
+class JsonLine(NamedTuple):
+    number: int
+    value: Any
+    """The parsed value, or the line itself if it is not JSON."""
+    problem: str | None = None
+    """What is wrong with the line and the remedy, worded to follow the line's place."""
+
+
+def parse_json_lines(lines: Iterable[tuple[int, str]]) -> Iterator[JsonLine]:
+    """Parses each numbered line that is not blank. A broken line comes with its problem."""
     for number, line in lines:
         if not line.strip():
             continue
         try:
-            value = limits.parse_json(line)
+            yield JsonLine(number, limits.parse_json(line))
         except ValueError as error:
-            cause = "it opens an array" if line.strip() == "[" else getattr(error, "msg", error)
-            raise UserError(
-                f"{name}, line {number:,}, is not JSON ({cause}). JSONL has one whole object on "
-                "each line: repair the line, or convert the file."
-            ) from None
+            cause = getattr(error, "msg", error)
+            problem = f"is not valid JSON ({cause}): {line[:30]!r}. Give one whole object a line."
+            yield JsonLine(number, line, problem)
+
+
+def json_lines(lines: Iterable[tuple[int, str]], name: str) -> Iterator[tuple[int, Any]]:
+    """Yields each JSON line's number and value, and raises at a broken line."""
+    for number, value, problem in parse_json_lines(lines):
+        if problem:
+            raise UserError(f"{name}, line {number:,}, {problem}")
         yield number, value
 
 
-# MERGED: A file as a stream of inputs, one for each line.
-
-FIELDS = ("text", "prompt")
-LINES_FLAG = "--encoding"
-
-
-def read_inputs(path: str, encoding: str | None = None) -> Iterator[str]:
-    """Plain text or JSONL. A blank line of text counts, so that result N belongs to line N."""
-    local = buckets.local_copy(files.any_path(path))
-    source = Source(str(local), 0)
-    if kind := source.foreign_kind or {".parquet": "a table"}.get(source.suffix):
-        raise UserError(f"{path} is {kind}. Give plain text with one input a line, or JSONL.")
-    if files.is_remote(local) or not local.is_file():
-        raise UserError(f"{path} is not a file. Give one file, with one input a line.")
-    if not (head := read_head(source, BLOCK)):
-        raise UserError(f"{path} is empty. Give a file with one input a line.")
-    lines = split_lines(_source_blocks(source, head, encoding), path)
-    if source.suffix not in (".jsonl", ".ndjson", ".json"):
-        return lines
-    records = json_lines(enumerate(lines, 1), path)
-    return (_text_of(record, f"{path}, line {n:,},") for n, record in records)
+@contextlib.contextmanager
+def open_bytes(source: Source) -> Iterator[tuple[Any, BinaryIO]]:
+    """Yields the decompressed stream, and the stored file under it."""
+    with source.open() as stored, contextlib.closing(decompress(stored)) as stream:
+        yield stream, stored
 
 
-def _source_blocks(source: Source, head: bytes, encoding: str | None) -> Iterator[str]:
-    chosen = choose_encoding(head, encoding, LINES_FLAG)
-    for block in text_blocks(source, chosen, lambda done: None, LINES_FLAG):
-        if "\0" in block:
-            raise UserError(
-                f"{source.name} holds NUL characters. Remove them or, if it is UTF-16, give "
-                f"{LINES_FLAG} utf-16-le."
-            )
-        yield block
+def decompress(stored: BinaryIO) -> Any:
+    """Returns the decompressed stream. The file's content, not its name, picks the codec.
+
+    xopen would trust a wrong `.gz`, miss pzstd's files, and take text that starts "BZh" for bzip2.
+    """
+    magic = stored.read(10)
+    stored.seek(0)
+    if magic.startswith(b"\x1f\x8b\x08"):
+        return gzip.open(stored)
+    if re.match(rb"BZh\d(1AY&SY|\x17rE8P\x90)", magic):
+        return bz2.open(stored)
+    if magic.startswith(b"\xfd7zXZ\x00"):
+        return lzma.open(stored)
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):
+        import pyarrow
+
+        return pyarrow.CompressedInputStream(stored, "zstd")
+    return stored
 
 
-def _text_of(record: Any, place: str) -> str:
-    if isinstance(record, dict):
-        record = next((record[name] for name in FIELDS if name in record), None)
-    if not isinstance(record, str):
-        raise UserError(f'{place} has no text. Give one object a line, with "text" or "prompt".')
-    return record
-
-
-# MERGED: A user's text file as numbered lines, however it is compressed or encoded.
-
-logger = logging.getLogger(__name__)
-
-_DOCUMENTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"ARROW1", b"SQLite format")
-# Runs of such bytes mean another script; š, ž, ð, ý and þ are common letters of other code pages.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d\x9a\x9e\xf0\xfd\xfe]")
-
-
-def source_of(path: str) -> Source:
-    local = buckets.local_copy(files.any_path(path))
-    if not local.exists():
-        raise UserError(f"There is no file {path}. Check the path.")
-    if not local.is_file():
-        raise UserError(f"{path} is a folder, a pipe or a device. Give one file.")
-    return Source(str(local), local.stat().st_size)
-
-
-def numbered_lines(path: str, encoding: str | None = None) -> Iterator[tuple[int, str]]:
-    """Without line ends or a byte-order mark, and numbered from 1."""
-    return decoded_lines(path, find_encoding(path, encoding), strict=True)
-
-
-def read_text(path: str, encoding: str | None = None) -> str:
-    return "".join(_blocks(path, find_encoding(path, encoding), strict=True))
-
-
-def decoded_lines(path: str, encoding: str, strict: bool = False) -> Iterator[tuple[int, str]]:
-    """Unless `strict`, bytes that do not decode are left marked, for `mended`."""
-    return enumerate(split_lines(_blocks(path, encoding, strict), path), 1)
-
-
-def mended(text: str, encoding: str) -> tuple[str, str | None]:
-    """The text with U+FFFD for any bytes that did not decode, and then the problem."""
-    if BAD_BYTE not in text:
-        return text, None
-    problem = (
-        f"is not valid {encoding} text. Give its encoding with {LINES_FLAG}, or repair the line."
-    )
-    return text.replace(BAD_BYTE, "\ufffd"), problem
-
-
-def head_text(path: str, encoding: str | None) -> str:
-    """The start of a file, well enough decoded to tell its format."""
-    head = read_head(source_of(path), BLOCK)
-    return decode_head(head, choose_encoding(head, encoding, LINES_FLAG))
-
-
-def find_encoding(path: str, given: str | None) -> str:
-    """Also refuses what is empty or not text."""
-    source = source_of(path)
-    head = read_head(source, BLOCK)
-    if head.startswith(_DOCUMENTS):
-        raise UserError(f"{path} is a workbook, archive or other binary file. Save it as CSV.")
-    encoding = choose_encoding(head, given, LINES_FLAG)
-    text = decode_head(head, encoding)
-    if len(head) < BLOCK and not text.strip():
-        raise UserError(f"{path} is empty. Check that it was saved whole.")
-    if text.count("\0") > len(text) / 8:
-        raise UserError(
-            f"{path} is not {encoding} text. If it is UTF-16, give {LINES_FLAG} utf-16-le."
-        )
-    if given is None and not marked_encoding(head):
-        return _unmarked_encoding(source)
-    if encoding != "utf-8":
-        logger.info("Reading %s as %s.", path, encoding)
-    return encoding
-
-
-def _unmarked_encoding(source: Source) -> str:
-    valid, invalid, size, first, number = 0, [], 0, 0, 0
-    for number, line in decoded_lines(source.name, "latin-1"):
-        if line.isascii():
-            continue
-        raw = line.encode("latin-1")
+def read_head(source: Source, size: int = HEAD) -> bytes:
+    """Returns the first decompressed bytes. Later damage is left to the reader, to name a line."""
+    head = b""
+    with open_bytes(source) as (stream, _):
         try:
-            raw.decode()
-            valid += 1
-        except UnicodeDecodeError:
-            invalid.append(raw)
-            first = first or number
-        if (size := size + len(raw)) > BLOCK:
-            break
-    sample = b"\n".join(invalid)
-    if valid >= len(invalid):
-        return "utf-8"
-    if not valid and _is_western(sample):
-        logger.warning(
-            "%s is not UTF-8 (see line %d), and is read as Windows-1252. If it is not, give %s.",
-            *(source.name, first, LINES_FLAG),
-        )
-        return "cp1252"
-    if len(invalid) > max(1, number / 10):
-        raise not_encoded(source, "utf-8", sample, first, LINES_FLAG)
-    return "utf-8"  # A few damaged lines, which are reported one by one.
+            while len(head) < size and (more := stream.read(min(size, 2**13))):
+                head += more
+        except DAMAGE as error:
+            if not head:
+                raise damaged(source, error, 0) from None
+    return head
 
 
-def _is_western(sample: bytes) -> bool:
-    """Whether no other usual code page makes better sense of it."""
-    import charset_normalizer
+def read_whole(stream: Any, stored: BinaryIO, name: str) -> bytes:
+    """Returns the rest of a stream from `open_bytes`, within the limit on expansion."""
+    content = io.BytesIO()
+    while content.write(stream.read(BLOCK)):
+        limits.check_expansion(content.tell(), stored.tell(), name)
+    return content.getvalue()
 
-    if _NOT_WESTERN.search(sample):
-        return False
-    rivals = ["cp1252", "cp1250", "cp1254", "cp1257"]
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=rivals, threshold=0.5)
-    western = next((m for m in matches if "cp1252" in m.could_be_from_charset), None)
-    return western is not None and all(
-        western.chaos <= match.chaos + 0.01 and western.coherence >= match.coherence - 0.02
-        for match in matches
+
+def has_byte_order_mark(head: bytes) -> bool:
+    marks = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
+    return head.startswith(marks)
+
+
+marked_encoding = has_byte_order_mark
+
+
+def damaged(source: Source, error: Exception, line: int | None = None) -> UserError:
+    where = "" if line is None else f", after line {line:,},"
+    return UserError(
+        f"{source.name}{where} is damaged or cut short ({error}). Copy or download it again."
     )
-
-
-def _blocks(path: str, encoding: str, strict: bool) -> Iterator[str]:
-    return text_blocks(source_of(path), encoding, lambda done: None, LINES_FLAG, strict)

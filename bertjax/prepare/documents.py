@@ -208,7 +208,7 @@ def _documents(
         return whole(tfds_records(source.shard, layout, progress))
     if layout.format == "parquet":
         return whole(parquet_records(source, layout, progress))
-    blocks = text_blocks(source, layout.encoding or "utf-8", progress)
+    blocks = text_blocks(source, layout.encoding or "utf-8", progress, "--corpus.encoding")
     match layout.format:
         case "jsonl":
             return whole(jsonl_records(source, blocks, layout))

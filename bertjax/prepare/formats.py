@@ -18,10 +18,9 @@ from bertjax.io.text import (
     BLOCK,
     DAMAGE,
     Progress,
-    choose_encoding,
     damaged,
     decode_head,
-    not_encoded,
+    detect_encoding,
     open_bytes,
     read_head,
 )
@@ -180,11 +179,9 @@ def find_layout(source: Source, config: CorpusConfig) -> Layout:
         return Layout("tokens")
     if kind == "auto" and source.suffix == ".bin" and re.search(rb"[\0-\x08\x80-\xff]", head):
         return Layout("tokens")
-    encoding = choose_encoding(head, config.encoding)
+    encoding = detect_encoding(head, config.encoding, source.name, "--corpus.encoding")
     sample = decode_head(head, encoding)
     if len(_CONTROL.findall(sample)) > len(sample) / 50 + 1:
-        if source.suffix in (".txt", ".jsonl", ".json"):
-            raise not_encoded(source, encoding, head, 1)
         # Bare token ids have nothing else to be known by.
         hint = " If it holds token ids, give --corpus.format tokens."
         raise _not_text(source, "" if source.foreign_kind else hint)

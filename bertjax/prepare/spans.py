@@ -11,7 +11,7 @@ import numpy as np
 from bertjax.errors import UserError
 from bertjax.io import buckets, files, limits
 from bertjax.io.sources import Source
-from bertjax.io.text import BLOCK, choose_encoding, read_head, text_blocks
+from bertjax.io.text import detect_encoding, read_head, text_blocks
 from bertjax.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -135,8 +135,8 @@ def lexicon_source(path: str) -> Source:
 def read_lexicon(path: str, encoding: str | None, tokenizer: Tokenizer) -> Lexicon:
     """An entry is a line, or what comes before its first tab, without a spreadsheet's quotes."""
     source = lexicon_source(path)
-    encoding = choose_encoding(read_head(source, BLOCK), encoding)
-    text = "".join(text_blocks(source, encoding, lambda done: None))
+    encoding = detect_encoding(read_head(source), encoding, path, "--corpus.encoding")
+    text = "".join(text_blocks(source, encoding, flag="--corpus.encoding"))
     lines = [line.strip().partition("\t")[0] for line in text.split("\n") if line.strip()]
     if lines and all(map(_WITH_NUMBER.fullmatch, lines[1:] or lines)):
         raise UserError(

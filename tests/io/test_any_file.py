@@ -17,8 +17,8 @@ from bertjax.checkpoints.hf_import import HfWeights
 from bertjax.config import CorpusConfig, EvaluateConfig, Reading
 from bertjax.evaluate.protocol import open_set
 from bertjax.evaluate.zero_shot import PROTOCOLS
+from bertjax.io.inputs import read_texts
 from bertjax.io.sources import find_sources
-from bertjax.io.text import read_inputs
 from bertjax.labelled.benchmarks import BENCHMARKS, read_split
 from bertjax.labelled.user_files import open_inputs, read_own
 from bertjax.prepare.documents import read_text
@@ -132,7 +132,7 @@ def test_a_corpus(tmp_path, name):
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.jsonl"])
 def test_prompts_and_rows_to_predict(tmp_path, name):
     (path := tmp_path / name).write_bytes(CORPORA[name])
-    check(lambda: list(read_inputs(str(path))), path)
+    check(lambda: list(read_texts(str(path), Reading())), path)
     check(lambda: list(open_inputs(str(path), "classify", Reading(), 1)), path)
 
 

@@ -6,8 +6,8 @@ import pytest
 from bertjax.config import Reading
 from bertjax.errors import UserError
 from bertjax.io import buckets, files
+from bertjax.io.inputs import read_texts
 from bertjax.io.sources import content_hash, find_sources
-from bertjax.io.text import read_inputs
 from bertjax.labelled.subjects import find_subject, is_one_set, open_split
 from bertjax.labelled.user_files import open_inputs
 from bertjax.predict import open_outputs
@@ -70,7 +70,11 @@ def test_labelled_files_and_inputs(bucket, tmp_path):
             assert [(item.texts, item.label) for item in dev.items] == [(("Good.",), label)]
             assert is_one_set(subject, path) == path.endswith(".tsv")
     inputs = open_inputs(f"{bucket}/in.txt", "classify", Reading(), 1)
-    assert [row.item.texts[0] for row in inputs] == list(read_inputs(inputs.path)) == ["A", "B"]
+    assert (
+        [row.item.texts[0] for row in inputs]
+        == list(read_texts(inputs.path, Reading()))
+        == ["A", "B"]
+    )
     (tmp_path / "out.csv").touch()
     with open_outputs(str(tmp_path / "out.csv"), inputs, {"label": str}, True) as outputs:
         outputs.write(next(iter(inputs)), {"label": "x"})
@@ -78,4 +82,4 @@ def test_labelled_files_and_inputs(bucket, tmp_path):
     with pytest.raises(UserError, match="does not exist"):
         open_split(subject, f"{bucket}/none.csv", "dev", Reading())
     with pytest.raises(UserError, match="not a file"):
-        read_inputs(f"{bucket}/none.txt")
+        read_texts(f"{bucket}/none.txt", Reading())
