@@ -1,4 +1,4 @@
-"""The one console for progress, so that log lines and progress bars do not tear each other."""
+"""The log and progress bars on stderr. They share one console, so they do not tear each other."""
 
 import contextlib
 import logging
@@ -11,17 +11,20 @@ from rich import progress
 from rich.cells import cell_len
 from rich.console import Console
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+SECONDS_BETWEEN_LINES = 10.0
 
 
 def discard(stream: IO[str]) -> None:
-    """For a stream whose reader has gone. Every later write would fail, even the flush at exit."""
+    """Sends a stream whose reader has gone to /dev/null. Even the flush at exit would fail."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Work goes on with nobody to watch it. Rich would exit, before a run could save."""
+        """Goes on without output. Rich would exit, before a run could save."""
         discard(self.file)
 
 
@@ -43,6 +46,53 @@ def show_log() -> None:
         logger.propagate = False
 
 
+class ProgressBar:
+    """A progress bar on a terminal, and an occasional log line anywhere else.
+
+    A `lasting` bar stays on the screen once it is closed, and logs its first update at once.
+    """
+
+    def __init__(self, status: str, total: int, done: int = 0, lasting: bool = False) -> None:
+        self._logged = -float("inf") if lasting else time.monotonic()
+        self._bar = progress.Progress(
+            progress.MofNCompleteColumn() if lasting else progress.TaskProgressColumn(),
+            progress.BarColumn(bar_width=None),
+            progress.TextColumn("{task.description}", markup=False),
+            *([] if lasting else [progress.TimeRemainingColumn()]),
+            console=console,
+            refresh_per_second=2,
+            transient=not lasting,
+            redirect_stdout=lasting,
+        )
+        self._task = self._bar.add_task(status, completed=done, total=total)
+        if console.is_terminal:
+            self._bar.start()
+
+    def update(self, done: int, status: str, line: str) -> None:
+        """Shows `status` beside the bar or, without a terminal, logs `line` now and then."""
+        if console.is_terminal:
+            self._bar.update(self._task, completed=done, description=status)
+        elif time.monotonic() - self._logged >= SECONDS_BETWEEN_LINES:
+            self._logged = time.monotonic()
+            logger.info(line)
+
+    def close(self) -> None:
+        if console.is_terminal:
+            self._bar.stop()
+
+
+@contextlib.contextmanager
+def show_progress(
+    label: str, total: int, unit: str | None = None
+) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with how much is done: bytes, unless a unit is named."""
+    whole = f"{total:,} {unit}" if unit else f"{total / 1e6:.1f} MB"
+    with contextlib.closing(ProgressBar(status := f"{label}: {whole}", total)) as bar:
+        yield lambda done: bar.update(
+            done, status, f"{label}: {done / (total or 1):.0%} of {whole}."
+        )
+
+
 def counted(items: Iterable[T], unit: str) -> Iterator[T]:
     """Shows a running count on a terminal, for work whose size is not known beforehand."""
     if not console.is_terminal:
@@ -55,7 +105,7 @@ def counted(items: Iterable[T], unit: str) -> Iterator[T]:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Lines with the first column to the left, and the others to the right."""
+    """Returns a table's lines, with the first column aligned left and the others right."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
 
     def line(row: Sequence[str]) -> str:
@@ -64,34 +114,3 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
         return "  ".join(["", row[0] + gaps[0], *rest]).rstrip()
 
     return [line(row) for row in rows]
-
-
-# MERGED: Progress on stderr: a bar on a terminal, and occasional log lines elsewhere.
-
-logger = logging.getLogger(__name__)
-
-SECONDS_BETWEEN_LINES = 10.0
-
-
-@contextlib.contextmanager
-def show_progress(
-    label: str, total: int, unit: str | None = None
-) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with how much is done: bytes, unless a unit is named."""
-    if not console.is_terminal:
-        whole = f"{total:,} {unit}" if unit else f"{total / 1e6:.1f} MB"
-        last = time.monotonic()
-
-        def log(done: int) -> None:
-            nonlocal last
-            if time.monotonic() - last >= SECONDS_BETWEEN_LINES:
-                last = time.monotonic()
-                logger.info("%s: %.0f%% of %s.", label, 100 * done / (total or 1), whole)
-
-        yield log
-        return
-    speed = [] if unit else [progress.TransferSpeedColumn()]
-    columns = (*progress.Progress.get_default_columns(), *speed)
-    with progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda done: bar.update(task, completed=done)

@@ -1,4 +1,4 @@
-"""The settings of pretraining."""
+"""The settings of pretraining, and of the tokenizers and corpora that it needs."""
 
 import math
 from dataclasses import dataclass
@@ -8,11 +8,18 @@ from bertjax.config.fields import as_tuples, within
 from bertjax.config.training import TrainingConfig
 from bertjax.errors import UserError
 
-# MERGED: The settings of tokenizers and corpora.
-
 TokenizerKind = Literal["wordpiece", "byte-bpe", "word-bpe", "sentencepiece"]
 CorpusFormat = Literal[
-    "auto", "prose", "paragraphs", "sentences", "lines", "jsonl", "parquet", "wiki", "tokens"
+    "auto",
+    "prose",
+    "paragraphs",
+    "sentences",
+    "lines",
+    "jsonl",
+    "table",
+    "parquet",
+    "wiki",
+    "tokens",
 ]
 
 
@@ -23,13 +30,13 @@ class TokenizerConfig:
     source: str | None = None
     """A tokenizer folder or file, a run folder or a Hub id. None trains a new vocabulary."""
     kind: TokenizerKind = "wordpiece"
-    """For a new vocabulary. word-bpe is GPT's BPE with </w>; byte-bpe is GPT-2's."""
+    """The algorithm of a new vocabulary. word-bpe is GPT's BPE with </w>; byte-bpe is GPT-2's."""
     vocab_size: int = 30522
-    """For a new vocabulary, special tokens included."""
+    """The size of a new vocabulary, special tokens included."""
     lowercase: bool | None = None
-    """None keeps case in a new vocabulary, and follows a loaded one."""
+    """Lower-case the text. None keeps case in a new vocabulary, and follows a loaded one."""
     strip_accents: bool | None = None
-    """None keeps accents in a new vocabulary, and follows a loaded one."""
+    """Remove accents. None keeps them in a new vocabulary, and follows a loaded one."""
     nfc: bool | None = None
     """Compose Unicode (NFC) first. None is off in a new vocabulary, and follows a loaded one."""
     sample_megabytes: float = 16.0
@@ -44,22 +51,31 @@ class CorpusConfig:
     """How text files are read."""
 
     format: CorpusFormat = "auto"
-    """prose: a document a file. paragraphs: blank lines separate documents. sentences: the same,
-    with one sentence a line. lines: a document a line. tokens: nanoGPT or llm.c shards."""
+    """What makes a document. prose: a file. paragraphs: the lines up to a blank one. sentences: the
+    same, with a sentence on each line. lines: a line. jsonl, table, parquet: a row. wiki: an
+    article. tokens: the ids between separators, in nanoGPT's or llm.c's files."""
     text_field: str | None = None
-    """The JSONL field or Parquet column with the text. None finds it."""
+    """The column or JSON field that holds the text. None detects it."""
     encoding: str | None = None
-    """The text files' encoding. None is UTF-8, or what a byte-order mark says."""
+    """The encoding of the files that are not UTF-8, such as cp1252. None detects it."""
+    delimiter: str | None = None
+    """The character between a table's cells, or tab. None detects it."""
+    header: bool | None = None
+    """Whether a table's first row names its columns. None detects it."""
+    quoting: bool | None = None
+    """Whether quotation marks enclose a table's cells, or are part of the text. None detects it."""
+    sheet: str | None = None
+    """The sheet of a workbook to read, by name or by number from 1."""
     workers: int | None = None
-    """Processes that tokenize. None uses every core."""
+    """The number of processes that tokenize. None uses every core."""
     phrase_lexicon: str | None = None
     """For masking in stages: a file with a phrase on each line."""
     entity_lexicon: str | None = None
-    """The same, with names."""
+    """For masking in stages: a file with an entity's name on each line."""
     phrase_field: str | None = None
-    """The JSONL field or Parquet column that lists phrases, each with a start and an end."""
+    """The column or JSON field that lists each text's phrases, each with a start and an end."""
     entity_field: str | None = None
-    """The same for entities, such as the entities that predict writes."""
+    """The column or JSON field that lists each text's entities, as predict writes them."""
 
     def __post_init__(self) -> None:
         within(self, "corpus.", "workers", 1)
@@ -76,7 +92,7 @@ class VocabularyConfig:
     tokenizer: TokenizerConfig = TokenizerConfig()
     corpus: CorpusConfig = CorpusConfig()
     overwrite: bool = False
-    """Replace other work in that folder, once the new work is whole."""
+    """Replace what the output folder holds, once the new result is complete."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +102,7 @@ class PrepareConfig(VocabularyConfig):
     parts: int = 1
     """Share the files among this many machines, each with the same command."""
     part: int | None = None
-    """Which of them this is, from 0. None asks Slurm or Kubernetes."""
+    """This machine's index among the parts, from 0. None asks Slurm or Kubernetes."""
 
     def __post_init__(self) -> None:
         within(self, "", "parts", 1)
@@ -98,8 +114,9 @@ class ObjectiveConfig:
     """What the model learns to predict. The defaults are BERT's."""
 
     kind: Literal["mlm", "causal"] = "mlm"
+    """mlm predicts masked tokens, as BERT does. causal predicts the next token, as GPT does."""
     length: int = 128
-    """Tokens in an example, at most."""
+    """The most tokens in an example."""
     final_length: int | None = None
     """The length for the last steps of the run, if it differs."""
     final_share: float = 0.1
@@ -107,13 +124,13 @@ class ObjectiveConfig:
     nsp: bool = True
     """With mlm: also predict whether the second segment follows the first."""
     mask_rate: float = 0.15
-    """The share of pieces that become targets."""
+    """The share of tokens that become prediction targets."""
     random_share: float = 0.1
-    """The share of targets shown as a random piece."""
+    """The share of targets replaced by a random token."""
     keep_share: float = 0.1
     """The share of targets shown unchanged. All other targets are shown as [MASK]."""
     whole_word: bool = False
-    """Choose all the pieces of a word together."""
+    """Mask all the tokens of a word together (whole-word masking)."""
     stages: tuple[Literal["basic", "phrase", "entity"], ...] = ()
     """ERNIE's masking: what is masked whole in each stage of the run, as in basic phrase entity."""
     stage_shares: tuple[float, ...] = ()
@@ -151,6 +168,8 @@ class PretrainConfig(TrainingConfig):
     """Text to evaluate on, in place of held-out documents."""
     holdout: float = 0.02
     """The share of tokens held out for evaluation, in whole documents, unless eval_data is set."""
+    allow_unknown: bool = False
+    """Train even if over a fifth of the tokens are unknown to the vocabulary."""
     init: str | None = None
     """Start from these weights: a run folder (RUN or RUN@STEP), Hugging Face folder or Hub id."""
     tokenizer: TokenizerConfig = TokenizerConfig()
@@ -171,9 +190,6 @@ class PretrainConfig(TrainingConfig):
             )
         if not all(0 < weight < math.inf for weight in self.data_weights):
             raise UserError("Every one of data_weights must be above 0.")
-
-
-# MERGED: The settings of a plan.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -216,7 +216,7 @@ def test_parquet(tmp_path):
     ],
 )
 def test_other_files_are_never_read_as_prose(read, name, content):
-    with pytest.raises(UserError, match="not a corpus|text"):
+    with pytest.raises(UserError, match=r"not a corpus|text"):
         read(content, name)
 
 
