@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 
 import jax
 
-from bertjax.config import GenerateConfig, InputReading, Sampling
+from bertjax.config import GenerateConfig, Sampling
 from bertjax.config.fields import checked, fields_of, flatten
 from bertjax.config.inference import TextReading
+from bertjax.config.reading import InputReading
 from bertjax.errors import UserError
 from bertjax.inference.generation import Generation
 from bertjax.inference.model import load

@@ -15,13 +15,13 @@ from bertjax.config import (
     ExportConfig,
     Features,
     GenerateConfig,
-    InputReading,
     Sampling,
     TokenizerConfig,
     UseConfig,
 )
 from bertjax.config.fields import fields_of
 from bertjax.config.inference import TextReading
+from bertjax.config.reading import InputReading
 from bertjax.errors import UserError
 from bertjax.io import files
 from bertjax.terminal import counted

@@ -5,7 +5,7 @@ import re
 import statistics
 from typing import Literal
 
-from bertjax.config import InputReading
+from bertjax.config.reading import InputReading
 from bertjax.errors import UserError
 from bertjax.io import text
 from bertjax.io.sources import Source

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from bertjax.config import InputReading
+from bertjax.config.reading import InputReading
 from bertjax.errors import UserError, suggestion
 from bertjax.io import text
 from bertjax.io.column_names import IDS, LABELS, TEXTS, key

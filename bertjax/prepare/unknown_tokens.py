@@ -10,15 +10,18 @@ WARN_ABOVE = 0.01
 STOP_ABOVE = 0.2
 
 
-def check_unknown(unknown: int, total: int, name: str, remedy: str, stop: bool) -> None:
-    """Logs the share of `total` tokens that are unknown. With `stop`, a large share is an error."""
+def report_unknown_tokens(unknown: int, tokens: int, name: str, remedy: str, stop: bool) -> None:
+    """Logs that `unknown` of the `tokens` in `name` are [UNK]. With `stop`, too many raise."""
     if not unknown:
         return
-    share = unknown / total
-    found = f"{unknown:,} of the {total:,} tokens of {name} ({share:.1%}) are unknown to the model"
+    share = unknown / tokens
+    found = f"{share:.{1 if share > 0.001 else 3}%} of the tokens in {name} are [UNK]"
     if stop and share > STOP_ABOVE:
-        raise UserError(f"{found}. {remedy} To train all the same, give --allow-unknown.")
+        raise UserError(
+            f"{found}, so the model cannot read much of it. {remedy} To train all the same, give "
+            "--allow-unknown."
+        )
     if share > WARN_ABOVE:
-        logger.warning("%s. %s", found, remedy)
+        logger.warning("%s, unknown to the vocabulary. %s", found, remedy)
     else:
-        logger.info("%s.", found)
+        logger.info("%s, unknown to the vocabulary.", found)

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bertjax import UserError, load_config
-from bertjax.checkpoints.hf_import import HfWeights
+from bertjax.checkpoints.hf_weights import HfWeights
 from bertjax.config import CorpusConfig, EvaluateConfig, Reading
 from bertjax.evaluate.protocol import open_set
 from bertjax.evaluate.zero_shot import PROTOCOLS
