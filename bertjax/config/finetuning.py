@@ -238,6 +238,8 @@ class FinetuneConfig(Windowing, Reading):
     """For a GPT: the weight of the auxiliary language-model loss."""
     both_orders: bool | None = None
     """For a GPT: read a pair in both orders and add the states, as suits similarity."""
+    allow_unknown: bool = False
+    """Train even if the model's vocabulary lacks much of the text, which it reads as [UNK]."""
     mesh: str = ""
     """The device mesh, such as data=2,fsdp=2,tensor=2. By default, data takes the spare devices."""
     deterministic: bool = False

@@ -21,12 +21,15 @@ from bertjax.inference.predicting import (
 )
 from bertjax.io import files
 from bertjax.labelled import subjects
+from bertjax.labelled.in_memory import Rows
 from bertjax.labelled.items import Dataset, match_labels
 from bertjax.labelled.splitting import fingerprint, sample
 from bertjax.labelled.subjects import Subject
+from bertjax.labelled.unknown_tokens import check_unknown_tokens
+from bertjax.labelled.user_files import read_rows
 from bertjax.sharding import hosts
 from bertjax.sharding.hosts import join
-from bertjax.tasks.kinds import check_setting_applies, kind_named, make_task
+from bertjax.tasks.kinds import SCHEMAS, check_setting_applies, kind_named, make_task
 from bertjax.tasks.labelled import Setting, TaskClass
 from bertjax.terminal import counted, show_log
 
@@ -35,11 +38,18 @@ log = logging.getLogger("bertjax.evaluate")
 __all__ = ["Report", "run"]
 
 
-def run(config: EvaluateConfig, task: TaskClass | None = None) -> list[Report]:
-    """Scores a model, and returns a report for each part of the split: MNLI has two, and XNLI one
-    for each language. `task` is the class that the model was fine-tuned with, if it is your own."""
+def run(
+    config: EvaluateConfig, task: TaskClass | None = None, *, data: Rows | None = None
+) -> list[Report]:
+    """Scores a model, and returns a report for each part of the split, such as MNLI's two.
+
+    `task` is the class that the model was fine-tuned with, if it is your own. `data` is a table in
+    place of a file: a DataFrame, an Arrow table or a list of dicts.
+    """
     show_log()
     config = checked(config)
+    if data is not None:
+        _check_table_settings(config)
     if protocol := zero_shot.find_protocol(config.task):
         join(config.hosts)
         return [cast(Report, zero_shot.run(protocol, config))]
@@ -48,18 +58,33 @@ def run(config: EvaluateConfig, task: TaskClass | None = None) -> list[Report]:
     except UserError as error:
         raise zero_shot.with_protocols(error, config.task or "") from None
     zero_shot.refuse_settings(config)
-    if not config.data:
+    if not config.data and data is None:
         raise UserError("There is nothing to score. Give --data PATH.")
     join(config.hosts)
     model = load(config.model, **config.placement, task=task)
     spec = _spec_for(model, subject, config)
-    subject = subject or subjects.find_subject(spec.benchmark or spec.kind)
-    sets = _open(config, subject, spec)
+    if data is None:
+        subject = subject or subjects.find_subject(spec.benchmark or spec.kind)
+        sets = _open(config, subject, spec)
+    else:
+        subject = subjects.find_subject(spec.kind)
+        sets = [read_rows(data, "the data table", SCHEMAS[spec.kind], config, spec.read_as)]
     hosts.check_alike(flatten(config) | {"the data's hash": list(map(fingerprint, sets))})
     for dataset in sets:
         _check(config, subject, spec, dataset)
     spec = _with_threshold(spec, config, sets)
     return [cast(Report, each) for each in _reports(config, model, task, subject, spec, sets)]
+
+
+def _check_table_settings(config: EvaluateConfig) -> None:
+    """Refuses the settings that only choose among files, beside a table in memory."""
+    if given := [name for name in ("data", "split", "language") if getattr(config, name)]:
+        raise UserError(f"A table was given, so config.{given[0]} would be ignored. Leave it out.")
+    if config.task and config.task.lower() not in SCHEMAS:
+        raise UserError(
+            f"A table cannot be read as {config.task}. Leave out config.task, or give one of "
+            f"{', '.join(SCHEMAS)}."
+        )
 
 
 def _spec_for(model: Model, subject: Subject | None, config: EvaluateConfig) -> TaskSpec:
@@ -154,6 +179,7 @@ def _reports(
     for whole in sets:
         dataset = sample(whole, config.limit or len(whole.items))
         if subjects.is_labelled(dataset):
+            check_unknown_tokens(model.tokenizer, dataset)
             matched = match_labels(dataset, spec.labels)
             scored = counted(predictor.read(task, matched.items), f"of {len(matched.items):,}")
             report, predictions = evaluate(task, matched, scored)

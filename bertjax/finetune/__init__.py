@@ -40,6 +40,8 @@ from bertjax.inference.predicting import Report
 from bertjax.io import files
 from bertjax.io.models import RUN_KIND, RUN_OUTPUTS, RUN_RECORD, locate, model_files
 from bertjax.kernels.hardware import keep_freed_memory
+from bertjax.labelled.in_memory import Rows
+from bertjax.labelled.unknown_tokens import check_unknown_tokens
 from bertjax.sharding import hosts
 from bertjax.sharding.hosts import join
 from bertjax.sharding.mesh import make_mesh
@@ -50,7 +52,7 @@ from bertjax.terminal import show_log
 from bertjax.tokenizer.frame import MARKERS, needs_markers
 from bertjax.tokenizer.loading import find_tokenizer, load_tokenizer
 from bertjax.tokenizer.tokenizer import with_control_tokens
-from bertjax.training.loop import Phase, train
+from bertjax.training import loop
 from bertjax.training.state import abstract_state, describe, latest_state, new_state
 
 __all__ = ["FinetuneResult", "run"]
@@ -82,10 +84,17 @@ class FinetuneResult(Report, total=False):
     """Each setting of a sweep, with its `runs` and the `mean` and `spread` of their metrics."""
 
 
-def run(config: FinetuneConfig, task: TaskClass | None = None) -> FinetuneResult:
+def run(
+    config: FinetuneConfig,
+    task: TaskClass | None = None,
+    *,
+    train: Rows | None = None,
+    dev: Rows | None = None,
+) -> FinetuneResult:
     """Fine-tunes a model, or resumes the run in config.out, and returns its best dev scores.
 
     `task` is a class of your own. It replaces the kind that config.task names, and reads its files.
+    `train` and `dev` are tables in place of files: DataFrames, Arrow tables or lists of dicts.
     """
     show_log()
     config = checked(config)
@@ -95,7 +104,7 @@ def run(config: FinetuneConfig, task: TaskClass | None = None) -> FinetuneResult
         raise UserError("No model was named. Give --model, with a folder or a Hub id.")
     join(config.hosts)
     config = resumed_config(config)
-    splits = read_splits(config)
+    splits = read_splits(config, train, dev)
     hosts.check_alike(flatten(config) | splits.record | {"bertjax": __version__})
     one = functools.partial(_run, splits, task)
     result = (
@@ -145,8 +154,8 @@ def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[
             start, state = 0, new_state(model, tuning, like, config.seed, initial)
         if config.evaluation.metric or own:
             scorer.check_metric(state.params)
-        phases = [Phase(range(settings.steps), batches, scorer)]
-        last = train(settings, tuning, mesh, phases, state, folder, start, scorer.selection)
+        phases = [loop.Phase(range(settings.steps), batches, scorer)]
+        last = loop.train(settings, tuning, mesh, phases, state, folder, start, scorer.selection)
 
         paused = config.stop_at is not None and config.stop_at <= last["step"] < settings.steps
         result = {"out": str(folder), "task": config.task} | scorer.final(
@@ -168,7 +177,8 @@ def _begin(
     pretrained = open_pretrained(location)
     tokenizer = find_tokenizer(str(location.path), TokenizerConfig())
     check_vocabulary(pretrained.model.vocab_size or 0, tokenizer)
-    known, known_as = tokenizer.vocab_size, tokenizer.fingerprint
+    check_unknown_tokens(tokenizer, splits.train, stop=not config.allow_unknown)
+    known, fingerprint = tokenizer.vocab_size, tokenizer.fingerprint
     markers: tuple[int, ...] = ()
     if kind_named(splits.subject.kind).has_head and needs_markers(pretrained.model, tokenizer):
         tokenizer, markers = with_control_tokens(tokenizer, MARKERS)
@@ -188,7 +198,7 @@ def _begin(
         new_ids = range(known, tokenizer.vocab_size)
         initial = starting_point(pretrained, model, new_ids, bool(continued), config.seed)
         if config.head.partner and not continued:
-            partner = open_partner(config.head.partner, pretrained.model, known_as)
+            partner = open_partner(config.head.partner, pretrained.model, fingerprint)
             initial = with_partner(
                 initial, starting_point(partner, model, new_ids, False, config.seed)
             )

@@ -18,6 +18,7 @@ from bertjax.inference.network import Network
 from bertjax.inference.scoring import score_reader
 from bertjax.labelled.benchmark import Benchmark
 from bertjax.labelled.items import Dataset, Item, label_key, model_name
+from bertjax.labelled.unknown_tokens import report_unknown_tokens
 from bertjax.tasks.kind import InputForm
 from bertjax.tasks.kinds import check_setting_applies, kind_named
 from bertjax.tasks.labelled import Encoded, LabelledTask, Prediction, Scored, Setting
@@ -67,12 +68,16 @@ class Predictor:
             yield scored
 
     def predict(self, task: LabelledTask, items: Iterable[Item]) -> Iterator[Prediction]:
-        """Yields each item's prediction, and then logs how many inputs were too long."""
+        """Yields each item's prediction. It then logs the long inputs and the unknown tokens."""
         counts: collections.Counter[str] = collections.Counter()
+        unknown = task.setting.tokenizer.specials.unk
         for scored in self.read(task, items):
             count(counts, scored.encoded)
+            for tokens in (sequence.tokens for sequence in scored.encoded.sequences):
+                counts.update(tokens=len(tokens), unknown=int(np.sum(tokens == unknown)))
             yield cast(Prediction, task.predict(*scored))
         report_long_texts(counts, "inputs", task.setting.spec.length)
+        report_unknown_tokens(counts["unknown"], counts["tokens"], "the inputs")
 
 
 def encoded(task: LabelledTask, items: Iterable[Item]) -> Iterator[tuple[Item, Encoded]]:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from scipy.special import softmax
 
+from bertjax.labelled import schemas
 from bertjax.labelled.benchmark import Recipe
 from bertjax.labelled.items import Item
 from bertjax.metrics import class_scores
@@ -92,7 +93,7 @@ def _at_chance(report: Values, *_: object) -> str | None:
 
 
 CHOICE = TaskKind(
-    name="choice",
+    schema=schemas.CHOICE,
     summary="multiple choice",
     task=Choice,
     hf_task="MultipleChoice",

@@ -13,6 +13,7 @@ from scipy.special import expit, softmax
 from bertjax.config import TaskSpec
 from bertjax.errors import UserError
 from bertjax.kernels.cross_entropy import cross_entropy
+from bertjax.labelled import schemas
 from bertjax.labelled.items import Dataset, Item
 from bertjax.metrics import class_scores, mean_reciprocal_rank, multilabel_scores, number_scores
 from bertjax.tasks.kind import TaskKind, Values
@@ -224,7 +225,7 @@ def _at_mean(report: Values, items: Sequence[Item], predictions: Sequence[Values
 
 
 CLASSIFY = TaskKind(
-    name="classify",
+    schema=schemas.CLASSIFY,
     summary="one class for a text or a pair",
     task=Classify,
     hf_task="SequenceClassification",
@@ -235,7 +236,7 @@ CLASSIFY = TaskKind(
     learned_nothing=at_majority_class,
 )
 MULTILABEL = TaskKind(
-    name="multilabel",
+    schema=schemas.MULTILABEL,
     summary="any number of labels for a text or a pair",
     task=Multilabel,
     hf_task="SequenceClassification",
@@ -247,7 +248,7 @@ MULTILABEL = TaskKind(
     learned_nothing=_same_labels,
 )
 REGRESS = TaskKind(
-    name="regress",
+    schema=schemas.REGRESS,
     summary="a number for a text or a pair",
     task=Regress,
     hf_task="SequenceClassification",

@@ -8,6 +8,7 @@ from bertjax.config import TaskSpec
 from bertjax.families.family import HfTask
 from bertjax.labelled.benchmark import Recipe
 from bertjax.labelled.items import Dataset, Item
+from bertjax.labelled.schemas import Schema
 from bertjax.tasks.labelled import TaskClass
 
 Values = Mapping[str, Any]
@@ -29,7 +30,8 @@ class InputForm(NamedTuple):
 class TaskKind:
     """One value of --task. To add one, define it beside its class and list it in tasks/kinds.py."""
 
-    name: str
+    schema: Schema
+    """The kind's name, the columns that it reads, and how a dev set is held out."""
     summary: str
     """What the model predicts, for the model card."""
     task: TaskClass
@@ -62,3 +64,7 @@ class TaskKind:
         lambda report, items, predictions: None
     )
     """Says how a model is no better than a constant answer on a dev set, or returns None."""
+
+    @property
+    def name(self) -> str:
+        return self.schema.kind

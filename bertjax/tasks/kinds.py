@@ -17,6 +17,8 @@ KINDS = {
         lm.LM,
     )
 }
+SCHEMAS = {name: kind.schema for name, kind in KINDS.items()}
+"""For the readers of labelled files, which cannot import the kinds."""
 
 
 def kind_named(name: str) -> TaskKind:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from bertjax.batching.examples import windows
+from bertjax.labelled import schemas
 from bertjax.labelled.benchmark import Recipe
 from bertjax.labelled.items import Item
 from bertjax.tasks.kind import InputForm, TaskKind, Values
@@ -86,7 +87,7 @@ class LanguageModel:
 _WINDOWS = "for each of {tokens:,} tokens, in windows of {length} that start {stride} apart"
 
 LM = TaskKind(
-    name="lm",
+    schema=schemas.LM,
     summary="causal language modelling",
     task=LanguageModel,
     hf_task="CausalLM",

@@ -13,6 +13,7 @@ from scipy.special import logsumexp
 
 from bertjax.batching.examples import Window, windows
 from bertjax.config import TaskSpec
+from bertjax.labelled import schemas
 from bertjax.labelled.benchmark import Recipe
 from bertjax.labelled.items import Dataset, Item
 from bertjax.metrics import answer_scores, best_threshold
@@ -183,7 +184,7 @@ def _never_right(
 
 
 SPAN = TaskKind(
-    name="span",
+    schema=schemas.SPAN,
     summary="the answer to a question, as a span of its context",
     task=Span,
     hf_task="QuestionAnswering",

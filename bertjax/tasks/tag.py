@@ -11,6 +11,7 @@ from scipy.special import softmax
 
 from bertjax.batching.examples import windows
 from bertjax.kernels.cross_entropy import cross_entropy
+from bertjax.labelled import schemas
 from bertjax.labelled.benchmark import Recipe
 from bertjax.labelled.items import Item
 from bertjax.metrics import entity_spans, is_entity_scheme, tag_scores
@@ -148,7 +149,7 @@ def _finds_nothing(report: Values, _: object, predictions: Sequence[Values]) -> 
 
 
 TAG = TaskKind(
-    name="tag",
+    schema=schemas.TAG,
     summary="a tag for each word",
     task=Tag,
     hf_task="TokenClassification",

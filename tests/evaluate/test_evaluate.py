@@ -5,6 +5,7 @@ import gc
 import shutil
 
 import jax
+import pyarrow
 import pytest
 import torch
 import transformers
@@ -14,7 +15,7 @@ import bertjax
 from bertjax.cli.main import main
 from bertjax.config import EvaluateConfig, PredictConfig
 from bertjax.errors import UserError
-from tests.support import results
+from tests.support import changed, results
 from tests.tiny_models import rows_for, write_rows
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -126,6 +127,24 @@ def test_the_commands_print_results_and_write_a_submission(classifier, tmp_path,
     results(capsys, "evaluate", *flags, "--split", "test", "--submission", tmp_path / "server")
     lines = (tmp_path / "server" / "SST-2.tsv").read_text().splitlines()
     assert lines[1:] == [f"{n}\t{LABELS.index(label)}" for n, label in enumerate(theirs)]
+
+
+def test_a_table_in_memory_is_scored_and_an_unseen_label_is_a_mistake(classifier, caplog):
+    folder, probabilities = classifier
+    rows = [*labelled(probabilities, 59, wrong=0), {"text": "a red cat", "label": "neutral"}]
+    config = EvaluateConfig(model=folder, mesh="data=1")
+    [report] = bertjax.evaluate.run(config, data=pyarrow.Table.from_pylist(rows))
+    assert (report["n"], report["accuracy"]) == (60, pytest.approx(59 / 60))
+    assert "count as mistakes: neutral" in caplog.text
+    with pytest.raises(UserError, match="cannot be read as lambada"):
+        bertjax.evaluate.run(changed(config, task="lambada"), data=rows)
+    with pytest.raises(UserError, match=r"config\.data would be ignored"):
+        bertjax.evaluate.run(changed(config, data="dev.csv"), data=rows)
+
+
+def test_unknown_tokens_are_logged(classifier, caplog):
+    bertjax.load(classifier[0], mesh="data=1").predict("a red zebra")
+    assert "20.0% of the tokens in the inputs are [UNK]" in caplog.text
 
 
 def test_an_input_of_the_wrong_form_is_named(classifier):

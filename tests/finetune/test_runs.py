@@ -202,10 +202,28 @@ def test_a_bilstm_on_a_mix_of_frozen_layers_learns_and_resumes(tiny_model, tmp_p
     assert np.ptp(params_of(config.out)["heads"]["features"]["mix"]) > 0
 
 
-def test_from_scratch_takes_no_weights_and_says_if_nothing_is_learned(tiny_model, tmp_path, caplog):
+@pytest.fixture
+def unreadable_rows():
+    """Half of each text is words that the tiny vocabulary lacks."""
+    return [
+        row | {"text": row["text"] + " 猫" * len(row["text"].split())}
+        for row in rows_for("classify", 60)
+    ]
+
+
+def test_text_that_is_mostly_unknown_stops_training(tiny_model, tmp_path, unreadable_rows):
+    config = tuning_config(tiny_model("bert"), "classify", tmp_path, train=None, dev=None)
+    with pytest.raises(UserError, match=r"50\.0% of the tokens.*--allow-unknown"):
+        bertjax.finetune.run(config, train=unreadable_rows)
+
+
+def test_from_scratch_takes_no_weights_and_a_run_that_learns_nothing_says_so(
+    tiny_model, tmp_path, unreadable_rows, caplog
+):
     changes = {"steps": 1, "from_scratch": True, "head": {"layers": [-1, -2]}}
+    changes |= {"train": None, "allow_unknown": True, "optimizer": {"learning_rate": 0.0}}
     config = tuning_config(tiny_model("bert"), "classify", tmp_path, **changes)
-    result = bertjax.finetune.run(changed(config, optimizer={"learning_rate": 0.0}))
+    result = bertjax.finetune.run(config, train=unreadable_rows)
     assert "always predicting" in result["learned_nothing"] and "learned nothing" in caplog.text
     assert unchanged_parts(config.model, config.out) == set()
     assert params_of(config.out)["heads"]["classifier"]["dense"]["kernel"].shape == (64, 3)
