@@ -1,6 +1,7 @@
 """Eight simulated devices, no cloud probing, and access to outside data and weights."""
 
 import functools
+import gc
 import logging
 import os
 import tempfile
@@ -23,6 +24,9 @@ QUICK = {}
 if version("jaxlib").startswith("0.10."):
     QUICK = {"xla_cpu_use_fusion_emitters": False}
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+# Tracing makes many short-lived objects, and with PyTorch loaded each collection is slow.
+gc.set_threshold(50_000, 20, 20)
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 # Two workers share the cores, where PyTorch's spinning threads would starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
@@ -164,6 +168,8 @@ def quick_compiles():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "get_compile_options", quick_options)
         patch.setenv("XLA_FLAGS", " ".join([os.environ.get("XLA_FLAGS", ""), *flags]))
+        # A table clears these after each job, to save memory that tiny models do not take.
+        patch.setattr(jax, "clear_caches", lambda: None)
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
         jax.config.update("jax_disable_most_optimizations", True)
         yield

@@ -10,6 +10,7 @@ import pytest
 
 import bertjax
 from bertjax.checkpoints import pretrained
+from bertjax.cli.commands import COMMANDS
 from bertjax.cli.main import main
 from bertjax.config import ComputeConfig, ReproduceConfig
 from bertjax.errors import UserError
@@ -217,7 +218,8 @@ def test_an_infinite_score_is_stored_and_printed_as_json(table, tmp_path, capsys
     assert json.loads(path.read_text())["result"]["perplexity"] is None
 
     result = {"perplexity": math.inf, "parts": [math.nan, "Infinity"]}
-    monkeypatch.setitem(bertjax.cli.main.COMMANDS, "evaluate", lambda *_: [(result, "")])
+    command = COMMANDS["evaluate"]._replace(run=lambda *_: [(result, "")])
+    monkeypatch.setitem(COMMANDS, "evaluate", command)
     assert main(["evaluate", "--json"]) == 0
     assert capsys.readouterr().out == '{"perplexity": null, "parts": [null, "Infinity"]}\n'
 
