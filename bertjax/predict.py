@@ -18,10 +18,10 @@ from bertjax.inference.predicting import Predictor, as_line, count, report_long_
 from bertjax.io import files, table_writers, text
 from bertjax.io.catalogues import find_address
 from bertjax.io.models import model_files
-from bertjax.io.text import source_of
 from bertjax.labelled.inputs import InputRow, Inputs, open_inputs
 from bertjax.labelled.schemas import SCHEMAS
-from bertjax.labelled.unknown_tokens import report_unknown_tokens
+from bertjax.labelled.unknown_tokens import OTHER_MODEL
+from bertjax.prepare.unknown_tokens import report_unknown_tokens
 from bertjax.tasks.labelled import LabelledTask, TaskClass
 from bertjax.terminal import counted, show_log
 
@@ -87,7 +87,9 @@ def predictions(
             for row, result in counted(results, "rows"):
                 write(row, result)
     report_long_texts(counts, "inputs", spec.length)
-    report_unknown_tokens(counts["unknown"], counts["tokens"], config.input)
+    report_unknown_tokens(
+        counts["unknown"], counts["tokens"], config.input, OTHER_MODEL, stop=False
+    )
     rows = counts["n"] + counts["bad"]
     if counts["bad"]:
         log.warning(f"{counts['bad']:,} of the {rows:,} rows have an error in place of a result.")
@@ -154,8 +156,7 @@ def open_outputs(
     target, form, zipped = _target(path, inputs, overwrite)
     # A spreadsheet that saved the input with a byte-order mark needs one to read UTF-8.
     is_file = not find_address(inputs.path) and not files.any_path(inputs.path).is_dir()
-    head = b"" if not is_file else text.read_head(source_of(inputs.path), 4)
-    marked = bool(text.marked_encoding(head))
+    marked = is_file and text.has_byte_order_mark(text.read_head(text.source_of(inputs.path), 4))
     # A slot is a result's name and, if it is one of a dict's, its label.
     slots = [
         (name, label)

@@ -1,5 +1,6 @@
 """Finds the columns of a table that hold the texts, the choices and the labels."""
 
+import contextlib
 import itertools
 import re
 import statistics
@@ -11,6 +12,7 @@ from bertjax.config import Reading
 from bertjax.errors import UserError, suggestion
 from bertjax.io import cells
 from bertjax.io.column_names import CHOICE, CHOICE_LISTS, IDS, STARTS, key
+from bertjax.io.inputs import table_text_column
 from bertjax.io.tables import Table
 from bertjax.labelled.schemas import Schema
 
@@ -74,6 +76,10 @@ def find_columns(
         # A list of choices is taken as before. A file may have more columns of them, or fewer.
         listed = like.choice_column if len(like.choice_column) == 1 else ()
         choices = _as_before(free(), listed) or _choices(table, free(), like.choice_column)
+    if not texts and not labelled and count == 1 and not (choices or schema.has_words):
+        # One text for each row comes from the column that embed, score and prepare would read.
+        with contextlib.suppress(UserError):
+            texts = (table_text_column(table),)
     if not texts:
         entries = [e for e in schema.text_columns if ("+" in e) + 1 in counts]
         texts = _named(table, free(), entries, "--text-column")

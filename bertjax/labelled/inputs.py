@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 from bertjax.config import Reading
 from bertjax.errors import UserError, some_of
-from bertjax.io import cells, files, tables, text
+from bertjax.io import cells, file_formats, files, tables, text
 from bertjax.io.catalogue_rows import open_catalogued
 from bertjax.io.catalogues import find_address, with_split
 from bertjax.io.column_names import is_known
+from bertjax.io.inputs import plain_table
 from bertjax.io.sources import list_splits
 from bertjax.io.tables import Table, TableRow
 from bertjax.labelled.columns import UNKNOWN, Columns, find_columns
@@ -76,14 +77,14 @@ def open_inputs(
         return _item_inputs(path, ("id", "question", "context"), items)
     if schema.has_words and is_conll(path, form, reading, like, labels):
         return _item_inputs(path, ("id", "text"), read_conll(path, reading.encoding).items)
-    if form != "text" or _is_table(path, reading, like):
+    if form != "text":
         return _table_inputs(open_table(path, form, reading, like), schema, reading, texts, like)
     if texts > 1 or 1 not in schema.text_counts or schema.has_choices:
         raise UserError(
             f"{path} is plain text, with one text a line, and the model reads more. Give a CSV, "
             "TSV or JSONL file with a column for each."
         )
-    lines = _plain_text(path, reading)
+    lines = plain_table(path, reading.encoding)
     return Inputs(path, lines.columns, lambda: table_rows(lines, schema, Columns(lines.columns)))
 
 
@@ -167,14 +168,20 @@ def _item(values: dict[str, Any], schema: Schema, columns: Columns, index: int, 
 # The formats that only labelled data comes in.
 
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".json", ".jsonl", ".parquet", ".xlsx")
 
 
 def format_of(path: str, schema: Schema, reading: Reading) -> str:
-    """One of the table reader's formats, "fasttext" or "class folders"."""
+    """One of the formats in io/file_formats.py, "fasttext" or "class folders"."""
     if schema.read_folder == "as classes" and os.path.isdir(os.path.expanduser(path)):
         return "class folders"
-    form = tables.format_of(path, reading)
-    if form in ("text", "delimited") and not reading.delimiter and schema.read_labels:
+    form = file_formats.format_of(path, reading)
+    if schema.read_labels is None:
+        # A language model learns a text file whole, even one that looks like a table.
+        flagged = reading.delimiter or reading.text_column or reading.header
+        by_look = not flagged and text.source_of(path).suffix not in _TABLE_SUFFIXES
+        return "text" if form == "delimited" and by_look else form
+    if form in ("text", "delimited") and not reading.delimiter:
         # With a tab or a comma after one label, the file is a table like any other.
         marked = [re.search(r"^__label__[^\s,;]+ | __label__\S+$", x) for x in _head(path, reading)]
         if sum(map(bool, marked)) > len(marked) / 2:
@@ -193,7 +200,7 @@ def open_table(path: str, form: str, reading: Reading, like: Reading) -> Table:
 
 def _open_fasttext(path: str, reading: Reading) -> Table:
     """Each line is a text, with a word such as __label__spam for each of its labels."""
-    lines = _plain_text(path, reading)
+    lines = plain_table(path, reading.encoding)
 
     def rows() -> Iterator[TableRow]:
         for row in lines.rows():
@@ -246,9 +253,6 @@ def _open_class_folders(path: str, reading: Reading) -> Table:
     return Table(path, ("id", "text", "label"), rows, "file", notes=notes)
 
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
-
-
 def is_conll(
     path: str, form: str, reading: Reading, like: Reading, tags: Collection[str] | None = None
 ) -> bool:
@@ -259,7 +263,13 @@ def is_conll(
         return False
     # With tabs, a cell of several words is a sentence.
     sentences = sum(" " in line.partition("\t")[0].strip() for line in lines if "\t" in line)
-    if _is_header(lines[0], like) or sentences > len(lines) / 2:
+    expected = like.text_column + like.label_column
+    if sum(is_known(cell, expected) for cell in re.split("[\t,;|]", lines[0])) > 1:
+        # Under a header, only single words with blank lines between sentences are CoNLL.
+        words = all("\t" in line and " " not in line for line in lines[1:-1])
+        if not (words and re.search(r"\S\s*\n\s*\n\S", text.head_text(path, reading.encoding))):
+            return False
+    if sentences > len(lines) / 2:
         return False
     return tags is None or _has_tags(lines, tags)
 
@@ -280,29 +290,6 @@ def _has_tags(lines: list[str], tags: Collection[str]) -> bool:
     return False
 
 
-def _is_table(path: str, reading: Reading, like: Reading) -> bool:
-    """Whether a file that may be plain text has a header, or a tab within most lines."""
-    lines = _head(path, reading)
-    tabbed = sum("\t" in line for line in lines)
-    return bool(lines) and (tabbed > len(lines) / 2 or _is_header(lines[0], like))
-
-
 def _head(path: str, reading: Reading) -> list[str]:
     lines = map(str.strip, text.head_text(path, reading.encoding).split("\n"))
     return [line for line in lines if line]
-
-
-def _is_header(line: str, like: Reading) -> bool:
-    expected = like.text_column + like.label_column + like.choice_column
-    return sum(is_known(cell, expected) for cell in re.split("[\t,;|]", line)) > 1
-
-
-def _plain_text(path: str, reading: Reading) -> Table:
-    encoding = text.find_encoding(path, reading.encoding)
-
-    def rows() -> Iterator[TableRow]:
-        for number, line in text.decoded_lines(path, encoding):
-            content, problem = text.mended(line, encoding)
-            yield TableRow(number, {"text": content}, problem)
-
-    return Table(path, ("text",), rows)

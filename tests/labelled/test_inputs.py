@@ -11,10 +11,12 @@ from bertjax.labelled.schemas import SCHEMAS
 
 @pytest.fixture
 def opened(tmp_path):
-    def opened(name, content, kind="classify", texts=1, hint=(), labels=()):
+    def opened(name, content, kind="classify", texts=1, hint=(), labels=(), **flags):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         like = Reading(text_column=hint)
-        return open_inputs(str(tmp_path / name), SCHEMAS[kind], Reading(), texts, like, labels)
+        return open_inputs(
+            str(tmp_path / name), SCHEMAS[kind], Reading(**flags), texts, like, labels
+        )
 
     return opened
 
@@ -32,7 +34,7 @@ def test_a_blank_line_keeps_its_place(opened, name, header):
 
 def test_bad_csv_rows_keep_what_they_had(opened):
     content = 'id,text\n1,é\n2,a,b\n3,\n4,"open\n5,'.encode() + b"caf\xff\n6,last\n"
-    inputs = opened("a.csv", content)
+    inputs = opened("a.csv", content, encoding="utf-8")
     assert texts(inputs) == [("é",), None, None, None, None, ("last",)]
     assert [row.values["text"] for row in inputs] == ["é", "a,b", "", '"open', "caf\ufffd", "last"]
     assert "a.csv, line 6, is not valid utf-8" in list(inputs)[4].problem
@@ -98,7 +100,14 @@ def test_a_table_in_a_text_file_is_read_as_in_training(opened, content):
     assert texts(opened("a.txt", content)) == [("a good film",), ("a bad film",)]
 
 
-@pytest.mark.parametrize("content", ["\tOne, two\n\tthree, four\n", "Text, please\na\tb\nc\n"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\tOne, two\n\tthree, four\n",
+        "Text, please\na\tb\nc\n",
+        "Question, answer\nWhy, then?\nSo, there\n",
+    ],
+)
 def test_indents_commas_and_a_stray_tab_make_no_table(opened, content):
     assert texts(opened("a.txt", content)) == [(line.strip(),) for line in content.splitlines()]
 

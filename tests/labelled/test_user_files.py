@@ -222,6 +222,7 @@ def test_class_numbers_take_the_names_in_parquet_metadata(tmp_path):
 
 
 def test_lm_reads_files_folders_texts_and_completions(read, tmp_path):
+    assert read("a\tb\nc\td\n", "lm", "a.txt").items[0].texts == ("a\tb\nc\td\n",)
     assert read("one,\ntwo,\n", "lm", "a.txt").items[0].texts == ("one,\ntwo,\n",)
     (tmp_path / "b.md").write_text("three")
     folder = read_own(str(tmp_path), LM, Reading())
