@@ -15,6 +15,10 @@ Record = dict[str, Any]
 ADDED: dict[str, dict[str, Any]] = {
     "InputReading": {"bad_rows": "stop", "sheet": None},
     "Reading": {"keep_labels": ["all"]},
+    "CorpusConfig": {"delimiter": None, "header": None, "quoting": None, "sheet": None},
+    "SourceFormat": {"table": None},
+    "PretrainConfig": {"allow_unknown": False},
+    "FinetuneConfig": {"allow_unknown": False},
     "KernelsConfig": {"kernels": "auto"},
     "ModelConfig": {"family": None},
     "UseConfig": {"compute": {}},

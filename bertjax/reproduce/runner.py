@@ -58,8 +58,8 @@ class Runner:
         self._config, self._known, self._out = config, known, out
         self._root = files.local_path(config.data)
         self._examine = functools.cache(data_sets.examine)
-        self._of_files = functools.cache(pretrained.of_files)
-        self._of_model = functools.cache(pretrained.of_model)
+        self._of_files = functools.cache(pretrained.fingerprint_files)
+        self._of_model = functools.cache(pretrained.fingerprint_model)
         self._failures: dict[str, Exception | None] = {}
 
     def records(self, job: Job) -> list[tuple[str, Record]] | None:
@@ -111,7 +111,8 @@ class Runner:
             del settings["hosts"]["stall_minutes"]
             settings |= {"dtype": compute["dtype"]} if "dtype" in compute else {}
             return from_dict(EvaluateConfig, settings)
-        settings = merge(settings, {"compute": compute})
+        # A paper's protocol stands, whatever share of its text the vocabulary lacks.
+        settings = merge(settings, {"compute": compute, "allow_unknown": True})
         if job.command == "finetune":
             return from_dict(FinetuneConfig, settings)
         return pretraining_config(settings)
@@ -151,7 +152,7 @@ class Runner:
             )
             if job.command == "prepare":
                 data += [
-                    {"set": n, "fingerprint": pretrained.of_corpus(p)}
+                    {"set": n, "fingerprint": pretrained.fingerprint_corpus(p)}
                     for n, p in zip(names, found, strict=True)
                 ]
                 continue

@@ -142,7 +142,7 @@ def test_a_run_is_known_by_the_weights_of_its_step(tmp_path):
         (folder := tmp_path / f"checkpoints/{step}/info").mkdir(parents=True, exist_ok=True)
         info = {"checksums": {"params": {"kernel": checksum}}}
         files.write_record(folder / "metadata", "checkpoint", 1, info)
-        return [pretrained.of_model(f"{tmp_path}{end}") for end in ("@1", "")]
+        return [pretrained.fingerprint_model(f"{tmp_path}{end}") for end in ("@1", "")]
 
     files.write_record(tmp_path / "config.json", "run", 1, {})
     (first, _), (same, latest), (replaced, _) = save(1, 10), save(2, 20), save(1, 30)
@@ -153,7 +153,7 @@ def test_a_model_in_a_bucket_is_known_by_its_content(bucket):
     found = []
     for content in (b"aaaa", b"aaaa", b"bbbb"):
         files.any_path(f"{bucket}/model/model.safetensors").write_bytes(content)
-        found.append(pretrained.of_model(f"{bucket}/model"))
+        found.append(pretrained.fingerprint_model(f"{bucket}/model"))
     assert found[0] == found[1] != found[2]
 
 
