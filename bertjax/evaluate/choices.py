@@ -11,7 +11,7 @@ import numpy as np
 
 from bertjax.errors import UserError
 from bertjax.evaluate.likelihood import Ending, ending, ending_scores, is_cut
-from bertjax.evaluate.protocol import Report, Trial, numbered_lines, read_bytes, rows
+from bertjax.evaluate.protocol import Report, Trial, placed_lines, placed_rows, read_bytes
 from bertjax.labelled.benchmark import Split
 from bertjax.labelled.items import Item
 
@@ -24,10 +24,10 @@ _DETERMINERS = ("a", "an", "the", *_POSSESSIVE)
 
 
 def read_cbt(path: Path, split: Split, encoding: str | None) -> list[Item]:
-    """Numbered sentences, the last with a blank, its answer and the candidates after tabs."""
+    """Reads questions of numbered sentences. The last has a blank, its answer and candidates."""
     items: list[Item] = []
     sentences: list[str] = []
-    for place, line in (pair for pair in numbered_lines(path, encoding) if pair[1].strip()):
+    for place, line in (pair for pair in placed_lines(path, encoding) if pair[1].strip()):
         number, _, rest = line.partition(" ")
         if number != str(len(sentences) + 1):
             raise UserError(f"{place} should start with {len(sentences) + 1}. Give CBT's own file.")
@@ -62,7 +62,7 @@ def score_cbt(trial: Trial, items: Sequence[Item]) -> Report:
 
 
 def read_winograd(path: Path, split: Split, encoding: str | None) -> list[Item]:
-    """An item's texts are those before and after the pronoun, and its choices fit between them."""
+    """An item's two texts stand before and after the pronoun, which each choice replaces."""
     try:
         schemas = ElementTree.fromstring(read_bytes(path)).findall("schema")
     except (ElementTree.ParseError, ValueError, LookupError) as error:
@@ -94,7 +94,7 @@ def _in_place_of(pronoun: str, answer: str) -> str:
 
 
 def score_winograd(trial: Trial, items: Sequence[Item]) -> Report:
-    """One pass over each sentence gives the score of all of it, and of what follows the choice."""
+    """One forward pass gives both scores: of the whole sentence, and of what follows the choice."""
     parts = [
         [ending(trial, f"{item.texts[0]} {c}".lstrip(), item.texts[1]) for c in item.choices]
         for item in items
@@ -117,9 +117,11 @@ def score_winograd(trial: Trial, items: Sequence[Item]) -> Report:
 
 
 def read_hellaswag(path: Path, split: Split, encoding: str | None) -> list[Item]:
-    """The text is put together as lm-evaluation-harness does it."""
+    """Builds each context as lm-evaluation-harness does."""
     items = []
-    for place, row in rows(path, encoding, activity_label=str, ctx_a=str, ctx_b=str, endings=list):
+    for place, row in placed_rows(
+        path, encoding, activity_label=str, ctx_a=str, ctx_b=str, endings=list
+    ):
         choices = tuple(_without_markup(str(text)) for text in row["endings"])
         if str(row.get("label")) not in map(str, range(len(choices))):
             raise UserError(

@@ -1,4 +1,8 @@
-"""What the model writes after prompts, which are cut to leave it room."""
+"""The zero-shot tasks in which the model generates text.
+
+They are CoQA, Natural Questions, a story like the paper's about unicorns, summaries of CNN and
+Daily Mail after "TL;DR:", and WMT-14 translation after example pairs "source = target".
+"""
 
 import hashlib
 import html
@@ -15,10 +19,9 @@ from bertjax.batching.order import fold
 from bertjax.config import Reading
 from bertjax.errors import UserError
 from bertjax.evaluate.likelihood import Ending, ending_scores
-from bertjax.evaluate.protocol import Report, Trial, having, numbered_lines, rows
+from bertjax.evaluate.protocol import Report, Trial, placed_lines, placed_rows, with_fields
 from bertjax.inference.generation import Generation
-from bertjax.io import text
-from bertjax.io.tables import format_of
+from bertjax.io.file_formats import format_of
 from bertjax.io.text import read_text
 from bertjax.labelled import benchmark
 from bertjax.labelled.benchmark import Part, Split
@@ -27,33 +30,33 @@ from bertjax.metrics import answer_scores, bleu_scores, coqa_scores, rouge_score
 from bertjax.terminal import counted
 from bertjax.tokenizer.sentences import ends_with_stop, sentence_starts
 
-GREEDY_LINE = {"temperature": 0.0, "stop": ("\n",)}
+_GREEDY_LINE = {"temperature": 0.0, "stop": ("\n",)}
 
 
 class Prompt(NamedTuple):
     text: str
-    """If it is too long, its start is cut."""
+    """A text that is too long loses its start."""
     hint: str | None = None
-    """With this, the text's end is cut instead, and this follows."""
+    """Text to put after `text`. If it is given, a text that is too long loses its end instead."""
     group: str = ""
-    """Prompts of a group start alike, so they are batched together and that part is read once."""
+    """Prompts of one group share a prefix, so they are batched together and it is read once."""
 
 
-class Written(NamedTuple):
+class _Generated(NamedTuple):
     prompts: list[list[int]]
     generations: list[Generation]
     report: Report
 
 
-def write(trial: Trial, prompts: Sequence[Prompt], most: int, **sampling: Any) -> Written:
-    """`most` is the protocol's number of new tokens, though never over half the context."""
+def _generate(trial: Trial, prompts: Sequence[Prompt], most: int, **sampling: Any) -> _Generated:
+    """Continues each prompt by up to `most` tokens, and never by over half the context."""
     config = trial.config
     most = config.max_new_tokens or min(most, trial.length // 2)
     if (room := trial.length - most) < 1:
         raise UserError(f"--max-new-tokens must leave room for a prompt in {trial.length} tokens.")
     fitted = [_fitted(trial, prompt, room) for prompt in prompts]
     ids = [tokens for tokens, _ in fitted]
-    # Prompts of like length waste the least on padding.
+    # Prompts of similar length waste the least on padding.
     order = sorted(range(len(ids)), key=lambda at: (prompts[at].group, -len(ids[at])))
     sampling |= {"max_new_tokens": most, "seed": config.seed, "batch_size": config.batch_size}
 
@@ -68,23 +71,21 @@ def write(trial: Trial, prompts: Sequence[Prompt], most: int, **sampling: Any) -
         "max_new_tokens": most,
         "unfinished": sum(each.finish == "length" for each in made.values()),
     }
-    return Written(ids, [made[at] for at in range(len(ids))], report)
+    return _Generated(ids, [made[at] for at in range(len(ids))], report)
 
 
 def _fitted(trial: Trial, prompt: Prompt, room: int) -> tuple[list[int], bool]:
-    """Its tokens, and whether any were cut."""
+    """Returns the prompt's tokens cut to `room`, and whether any were lost."""
     ids, hint = trial.encode(prompt.text), trial.encode(prompt.hint or "")
     kept = ids if prompt.hint is None else ids[: max(0, room - len(hint))] + hint
     return kept[-room:], len(ids) + len(hint) > room
 
 
 def sentences(text: str) -> list[str]:
-    """A line's end also ends a sentence."""
+    """Splits a text into sentences. A line's end also ends one."""
     starts = [*sentence_starts(text, wrapped=False), len(text)]
     return [text[start:end].strip() for start, end in itertools.pairwise(starts)]
 
-
-# MERGED: Answering questions: about a passage in CoQA, and from memory in Natural Questions.
 
 CONFIDENT_SHARE = 0.01
 EXAMPLE_ANSWERS = (
@@ -99,7 +100,7 @@ EXAMPLE_ANSWERS = (
 def read_coqa(path: Path, split: Split, encoding: str | None) -> list[Item]:
     """An item is a turn. Its texts are the story and the dialogue up to its answer."""
     items = []
-    for place, row in rows(path, encoding, story=str, questions=list, answers=list):
+    for place, row in placed_rows(path, encoding, story=str, questions=list, answers=list):
         more = row.get("additional_answers") or {}
         lists = [row["questions"], row["answers"], *(more.values() if type(more) is dict else [0])]
         if any(not isinstance(turns, list) or len(turns) != len(lists[0]) for turns in lists):
@@ -114,19 +115,23 @@ def read_coqa(path: Path, split: Split, encoding: str | None) -> list[Item]:
 
 
 def _said(turn: Any, place: str) -> str:
-    return having(turn, f"Each turn of {place}", input_text=str)["input_text"].strip()
+    return with_fields(turn, f"Each turn of {place}", input_text=str)["input_text"].strip()
 
 
 def score_coqa(trial: Trial, items: Sequence[Item]) -> Report:
     prompts = [Prompt("\n".join(item.texts), group=item.texts[0]) for item in items]
-    written = write(trial, prompts, 32, **GREEDY_LINE)
-    texts = [each.text.strip() for each in written.generations]
-    return {**coqa_scores([item.label for item in items], texts), **written.report, "texts": texts}
+    generated = _generate(trial, prompts, 32, **_GREEDY_LINE)
+    texts = [each.text.strip() for each in generated.generations]
+    return {
+        **coqa_scores([item.label for item in items], texts),
+        **generated.report,
+        "texts": texts,
+    }
 
 
 def read_natural(path: Path, split: Split, encoding: str | None) -> list[Item]:
     items = []
-    for place, row in rows(path, encoding, question=str, answer=list):
+    for place, row in placed_rows(path, encoding, question=str, answer=list):
         if not row["answer"]:
             raise UserError(f"{place} has no answer. Mend or remove it.")
         items.append(Item((row["question"].strip(),), tuple(map(str, row["answer"]))))
@@ -134,14 +139,14 @@ def read_natural(path: Path, split: Split, encoding: str | None) -> list[Item]:
 
 
 def score_natural(trial: Trial, items: Sequence[Item]) -> Report:
-    """The model's confidence is the probability of all that it wrote, with the line's end."""
+    """Scores exact matches. An answer's confidence is its probability, with the line's end."""
     asked = [item.texts[0].removesuffix("?") for item in items]
     examples = [pair for pair in EXAMPLE_ANSWERS if pair[0] not in map(str.lower, asked)]
     start = "".join(f"Q: {question}?\nA: {answer}\n" for question, answer in examples)
-    written = write(trial, [Prompt(f"{start}Q: {q}?\nA:") for q in asked], 16, **GREEDY_LINE)
-    pairs = zip(written.prompts, written.generations, strict=True)
+    generated = _generate(trial, [Prompt(f"{start}Q: {q}?\nA:") for q in asked], 16, **_GREEDY_LINE)
+    pairs = zip(generated.prompts, generated.generations, strict=True)
     scores = ending_scores(trial, [Ending(ids + new.ids, len(ids)) for ids, new in pairs])
-    texts = [each.text.strip() for each in written.generations]
+    texts = [each.text.strip() for each in generated.generations]
     ranked = sorted(range(len(items)), key=lambda at: -scores[at].sum())
     confident = ranked[: math.ceil(CONFIDENT_SHARE * len(items))]
 
@@ -154,53 +159,49 @@ def score_natural(trial: Trial, items: Sequence[Item]) -> Report:
         "confident_exact_match": exact_match(confident),
         "confident": len(confident),
         "examples": len(examples),
-        **written.report,
+        **generated.report,
         "texts": texts,
     }
 
 
-# MERGED: Ten samples of a story, from a prompt like the paper's about unicorns.
-
-SAMPLES = 10
-PROMPT = (
+STORY_SAMPLES = 10
+_STORY_PROMPT = (
     "Surveyors mapping a flooded salt mine in northern Chile have come upon a colony of otters "
     "that keeps a library. Stranger still, the animals insisted on seeing the team's membership "
     "cards before they would let anyone in."
 )
-OWN_ITEMS = (Item((PROMPT,)),) * SAMPLES
+STORY_ITEMS = (Item((_STORY_PROMPT,)),) * STORY_SAMPLES
 
 
 def read_story(path: Path, split: Split, encoding: str | None) -> list[Item]:
     """The whole file is the prompt."""
-    return [Item((text.read_text(str(path), encoding).strip(),))] * SAMPLES
+    return [Item((read_text(str(path), encoding).strip(),))] * STORY_SAMPLES
 
 
 def score_story(trial: Trial, items: Sequence[Item]) -> Report:
-    written = write(trial, [Prompt(item.texts[0]) for item in items], 256, top_k=40)
-    texts = [each.text for each in written.generations]
+    generated = _generate(trial, [Prompt(item.texts[0]) for item in items], 256, top_k=40)
+    texts = [each.text for each in generated.generations]
     return {
-        **written.report,
+        **generated.report,
         "seed": trial.config.seed,
         "prompt": items[0].texts[0],
         "texts": texts,
     }
 
 
-# MERGED: CNN and Daily Mail: summaries after "TL;DR:", and the paper's three baselines.
-
-HINTS = {"tldr": "\nTL;DR:", "no-hint": ""}
-VARIANTS = (*HINTS, "random-3", "lead-3")
-SENTENCES = 3
+_SUMMARY_HINTS = {"tldr": "\nTL;DR:", "no-hint": ""}
+SUMMARY_VARIANTS = (*_SUMMARY_HINTS, "random-3", "lead-3")
+_SUMMARY_SENTENCES = 3
 
 
 def read_summaries(path: Path, split: Split, encoding: str | None) -> list[Item]:
-    """A table, or the list of a split's addresses, whose hashes name the .story files."""
+    """Reads a table, or a split's list of URLs, whose hashes name the .story files."""
     if format_of(str(path), Reading(encoding=encoding)) != "text":
-        table = rows(path, encoding, article=str, highlights=str)
+        table = placed_rows(path, encoding, article=str, highlights=str)
         return [Item((row["article"].strip(),), row["highlights"].strip()) for _, row in table]
     near = (path.parent, path.absolute().parent.parent)
     homes = [home / site / "stories" for home in near for site in ("cnn", "dailymail")]
-    lines = (pair for pair in numbered_lines(path, encoding) if pair[1].strip())
+    lines = (pair for pair in placed_lines(path, encoding) if pair[1].strip())
     return [_story(homes, place, address.strip(), encoding) for place, address in lines]
 
 
@@ -219,30 +220,30 @@ def _story(homes: list[Path], place: str, address: str, encoding: str | None) ->
 
 
 def _joined(text: str) -> str:
-    """Captions and highlights have no full stop. See et al. (2017) add one, and so does this."""
+    """Joins lines, adding a full stop to captions and highlights, as See et al. (2017) do."""
     lines = filter(None, map(str.strip, text.splitlines()))
     return " ".join(line if ends_with_stop(line) else f"{line} ." for line in lines)
 
 
 def score_summaries(trial: Trial, items: Sequence[Item]) -> Report:
     texts, report = [item.texts[0] for item in items], {}
-    if trial.variant in HINTS:
-        written = write(trial, [Prompt(text, HINTS[trial.variant]) for text in texts], 100, top_k=2)
-        texts, report = [each.text for each in written.generations], written.report
+    if trial.variant in _SUMMARY_HINTS:
+        generated = _generate(
+            trial, [Prompt(text, _SUMMARY_HINTS[trial.variant]) for text in texts], 100, top_k=2
+        )
+        texts, report = [each.text for each in generated.generations], generated.report
     split = list(map(sentences, texts))
     if trial.variant == "random-3":
         split = [_drawn(each, trial.config.seed, number) for number, each in enumerate(split)]
-    texts = ["\n".join(each[:SENTENCES]) for each in split]
+    texts = ["\n".join(each[:_SUMMARY_SENTENCES]) for each in split]
     seed = {} if trial.variant == "lead-3" else {"seed": trial.config.seed}
     return {**rouge_scores([item.label for item in items], texts), **report, **seed, "texts": texts}
 
 
 def _drawn(every: list[str], seed: int, number: int) -> list[str]:
-    chosen = np.argsort(fold(seed, number, np.arange(len(every))))[:SENTENCES]
+    chosen = np.argsort(fold(seed, number, np.arange(len(every))))[:_SUMMARY_SENTENCES]
     return [every[at] for at in sorted(chosen)]
 
-
-# MERGED: WMT-14 between English and French, after example pairs written "source = target".
 
 EXAMPLE_TRANSLATIONS = (
     {
@@ -270,7 +271,7 @@ EXAMPLE_TRANSLATIONS = (
         "fr": "Elle travaille dans cette école depuis dix ans.",
     },
 )
-_NAME = re.compile(r"(.*?)(-src|-ref)?\.(?:en|fr)(\.sgm)?(?:\.\w+)?")
+_WMT_NAME = re.compile(r"(.*?)(-src|-ref)?\.(?:en|fr)(\.sgm)?(?:\.\w+)?")
 _DOCUMENT = re.compile(r'<doc\b[^>]*\bdocid="([^"]*)"', re.IGNORECASE)
 _SEGMENT = re.compile(r'<seg id="?(\d+)"?\s*>(.*)</seg>', re.IGNORECASE)
 
@@ -278,8 +279,8 @@ _SEGMENT = re.compile(r'<seg id="?(\d+)"?\s*>(.*)</seg>', re.IGNORECASE)
 def read_translation(
     source: str, target: str, path: Path, split: Split, encoding: str | None
 ) -> list[Item]:
-    """`path` is the file of either language, and the other lies beside it."""
-    if not (name := _NAME.fullmatch(path.name)):
+    """Reads sentence pairs. `path` is the file of either language, with the other beside it."""
+    if not (name := _WMT_NAME.fullmatch(path.name)):
         raise UserError(f"{path} should be named like newstest2014.en, or NAME-src.en.sgm.")
 
     def side(language: str, *roles: str) -> tuple[Path, dict[object, str]]:
@@ -287,7 +288,7 @@ def read_translation(
         part = Part(tuple(names))
         if not (found := benchmark.find_part(path.parent, part)):
             raise UserError(f"{path} needs {part.files[0]} beside it. Put both in one folder.")
-        file = benchmark.choose(found[""], part, split)
+        file = benchmark.choose_file(found[""], part, split)
         return file, _segments(file, bool(name[3]), encoding)
 
     (first, sources), (second, targets) = side(source, "-src", "-ref"), side(target, "-ref", "-src")
@@ -301,7 +302,7 @@ def read_translation(
 
 def _segments(path: Path, is_sgml: bool, encoding: str | None) -> dict[object, str]:
     """Each sentence, by its line or by its document and number."""
-    lines = [line.strip() for _, line in numbered_lines(path, encoding)]
+    lines = [line.strip() for _, line in placed_lines(path, encoding)]
     if not is_sgml:
         return {number: line for number, line in enumerate(lines) if line}
     segments: dict[object, str] = {}
@@ -319,7 +320,7 @@ def score_translation(source: str, target: str, trial: Trial, items: Sequence[It
     examples = [pair for pair in EXAMPLE_TRANSLATIONS if scored.isdisjoint(pair.values())]
     start = "".join(f"{pair[source]} = {pair[target]}\n" for pair in examples)
     prompts = [Prompt(f"{start}{item.texts[0]} =") for item in items]
-    written = write(trial, prompts, 128, **GREEDY_LINE)
-    texts = ["".join(sentences(each.text)[:1]) for each in written.generations]
+    generated = _generate(trial, prompts, 128, **_GREEDY_LINE)
+    texts = ["".join(sentences(each.text)[:1]) for each in generated.generations]
     scores = bleu_scores([item.label for item in items], texts)
-    return {**scores, "examples": len(examples), **written.report, "texts": texts}
+    return {**scores, "examples": len(examples), **generated.report, "texts": texts}

@@ -9,9 +9,9 @@ from bertjax.config import Reading
 from bertjax.errors import UserError
 from bertjax.evaluate.likelihood import Ending, ending, ending_scores, is_cut
 from bertjax.evaluate.perplexity import perplexity
-from bertjax.evaluate.protocol import Report, Trial, numbered_lines, rows
+from bertjax.evaluate.protocol import Report, Trial, placed_lines, placed_rows
 from bertjax.inference import scoring
-from bertjax.io.tables import format_of
+from bertjax.io.file_formats import format_of
 from bertjax.labelled.benchmark import Split
 from bertjax.labelled.items import Item
 from bertjax.tokenizer.tokenizer import Tokenizer
@@ -19,9 +19,9 @@ from bertjax.tokenizer.tokenizer import Tokenizer
 
 def read(path: Path, split: Split, encoding: str | None) -> list[Item]:
     if format_of(str(path), Reading(encoding=encoding)) == "text":
-        passages = [pair for pair in numbered_lines(path, encoding) if pair[1].strip()]
+        passages = [pair for pair in placed_lines(path, encoding) if pair[1].strip()]
     else:
-        passages = [(place, row["text"]) for place, row in rows(path, encoding, text=str)]
+        passages = [(place, row["text"]) for place, row in placed_rows(path, encoding, text=str)]
     return [Item((text.strip(),), place=place) for place, text in passages]
 
 
@@ -47,7 +47,11 @@ def score(trial: Trial, items: Sequence[Item]) -> Report:
 
 
 def metrics(words: Sequence[np.ndarray]) -> Report:
-    """Each word has a row for each token, as `scoring.greedy_reader` gives them."""
+    """Accuracies and perplexities of the last words.
+
+    A word has a row for each token: its log-probability, whether it is the likeliest token, and
+    whether it is the likeliest of those that are not barred.
+    """
     nats, tokens = -sum(float(word[:, 0].sum()) for word in words), sum(map(len, words))
     return {
         "accuracy": float(np.mean([word[:, 1].all() for word in words])),

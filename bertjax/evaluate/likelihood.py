@@ -1,4 +1,4 @@
-"""How likely the model finds the ends of texts."""
+"""The log-probabilities that a model gives to the ends of texts, after their contexts."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,13 +14,15 @@ from bertjax.terminal import counted
 
 
 class Ending(NamedTuple):
+    """A text of which only the end is scored."""
+
     ids: list[int]
     first: int
-    """The tokens from this one on are scored. The very first cannot be."""
+    """The index of the first token that is scored. Token 0 has no context, so it is at least 1."""
 
 
 def ending(trial: Trial, context: str, end: str) -> Ending:
-    """The two are tokenized as one, and a token that lies across the join belongs to the end."""
+    """Tokenizes a context and its end together. A token that spans both belongs to the end."""
     ids = trial.encode(context + end)
     if first := common_start([ids, trial.encode(context)]):
         return Ending(ids, first)
@@ -30,19 +32,20 @@ def ending(trial: Trial, context: str, end: str) -> Ending:
 def ending_scores(
     trial: Trial, endings: Sequence[Ending], reader: Reader | None = None
 ) -> list[np.ndarray]:
-    """For each ending, the reader's result at each token: unless given, its log-probability."""
+    """Returns each ending's log-probabilities by token, or else the outputs of `reader`."""
     texts = ((each.ids, _windows(each, trial.length)) for each in endings)
     return list(counted(window_scores(trial, texts, reader), f"of {len(endings):,} texts"))
 
 
 def is_cut(trial: Trial, each: Ending) -> bool:
+    """Whether the text is too long for the model to read at once."""
     return len(each.ids) - 1 > trial.length
 
 
 def window_scores(
     trial: Trial, texts: Iterable[tuple[list[int], list[Window]]], reader: Reader | None = None
 ) -> Iterator[np.ndarray]:
-    """A window's position p reads token p, and scores token p + 1."""
+    """Yields each text's scores from its windows. Position p reads token p and scores p + 1."""
     config = trial.config
     reader = reader or scoring.score_reader(trial.model._network, config.batch_size, config.pack)
 

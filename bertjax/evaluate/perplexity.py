@@ -1,4 +1,4 @@
-"""Perplexity and bits of running text, over every denominator."""
+"""The perplexity of running text per token and per word, and its bits per byte and character."""
 
 import codecs
 import itertools
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from bertjax.batching.examples import Window, windows
 from bertjax.errors import UserError
 from bertjax.evaluate.likelihood import window_scores
-from bertjax.evaluate.protocol import Report, Trial, numbered_lines, read_bytes
+from bertjax.evaluate.protocol import Report, Trial, placed_lines, read_bytes
 from bertjax.labelled.benchmark import Split
 from bertjax.labelled.items import Item
 from bertjax.terminal import counted
@@ -26,11 +26,11 @@ _TITLE = re.compile(r"\s*= (?!=).*(?<!=) =\s*")
 
 
 def read_lines(path: Path, split: Split, encoding: str | None) -> list[Item]:
-    return [Item((line + "\n",)) for _, line in numbered_lines(path, encoding)]
+    return [Item((line + "\n",)) for _, line in placed_lines(path, encoding)]
 
 
 def read_blocks(path: Path, split: Split, encoding: str | None) -> list[Item]:
-    """The split's part of the whole file, unless the file has just that part's size."""
+    """Reads a split of enwik8 or text8 in blocks. A file of one split's size is read whole."""
     content = read_bytes(path)
     size = PART if len(content) == PART else len(content) // 20
     end = len(content) - size * (split == "dev" and size < len(content))
@@ -61,13 +61,13 @@ def _articles(lines: list[str]) -> list[str]:
 
 
 def _words_and_lines(lines: list[str], texts: list[str]) -> int:
-    """The sets' own counts have a token for each line's end."""
+    """Counts words as the data sets' authors do, with one for each line's end."""
     text = "".join(lines)
     return len(text.split()) + text.count("\n")
 
 
 def _fields(lines: list[str], texts: list[str]) -> int:
-    """White space at an article's start or end counts as a word too."""
+    """Counts words as lm-evaluation-harness does: space at an article's ends counts too."""
     return sum(len(re.split(r"\s+", text)) for text in texts)
 
 
@@ -81,12 +81,14 @@ def _last_one_full(count: int, length: int, stride: int) -> list[Window]:
 
 
 def _targets_inside(count: int, length: int, stride: int) -> list[Window]:
-    """A window scores only tokens that it holds, so never its first."""
+    """Windows that score only their own tokens, and so never their first."""
     spans = _sliding(count + 1, length, stride)
     return [Window(a, b - 1, max(a, first - 1), last - 1) for a, b, first, last in spans]
 
 
 class Variant(NamedTuple):
+    """A published way to join lines into texts, count their words and lay windows over them."""
+
     texts: Callable[[list[str]], list[str]]
     words: Callable[[list[str], list[str]], int]
     windows: Callable[[int, int, int], list[Window]]
@@ -94,7 +96,7 @@ class Variant(NamedTuple):
     detokenize: bool = True
     end_of_text: bool = True
     denominator: str | None = None
-    """If it is not the data set's."""
+    """What `perplexity` is per, if that is not the data set's usual unit."""
 
 
 VARIANTS = {

@@ -1,8 +1,6 @@
-"""What there is to say about a zero-shot protocol. The table of them is in table.py."""
+"""Describes a zero-shot protocol, and opens its data. zero_shot.py lists them all."""
 
 import logging
-import re
-import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,105 +9,47 @@ from typing import Any, NamedTuple
 
 from bertjax.config import EvaluateConfig, Reading
 from bertjax.errors import UserError
+from bertjax.evaluate.detokenizers import DETOKENIZERS
 from bertjax.inference.model import Model, load
-from bertjax.io import files, limits, text
+from bertjax.io import archives, files, text
 from bertjax.io.tables import open_table
 from bertjax.labelled import benchmark
 from bertjax.labelled.benchmark import Part, Split
 from bertjax.labelled.items import Item
-from bertjax.tokenizer.sentences import BRACKETS
 
 log = logging.getLogger(__name__)
-
-# MERGED: Rules that undo a data set's spacing, so that a model reads text like that it was
-# MERGED: trained on.  The paper does not give its own rules, and these are not strictly
-# MERGED: invertible.
-
-# The order and the oddities are those of Megatron-LM and lm-evaluation-harness, since published
-# figures depend on them. Brackets and quotes are tightened between the two tables.
-_WIKITEXT_FIRST = {
-    "s '": "s'",
-    **{f" @{mark}@ ": mark for mark in "-,."},
-    **{f" {mark} ": f"{mark} " for mark in ":;.!?,"},
-}
-_WIKITEXT_LAST = {
-    **{" ".join("=" * level): "=" * level for level in (4, 3, 2)},
-    " ° ": "°",
-    " \n": "\n",
-    "\n ": "\n",
-    " N ": " 1 ",
-    " 's": "'s",
-}
-_TREEBANK = {
-    r"(?m)^ +| +$": "",
-    r'" ([^"\n]*) "': r'"\1"',
-    r"`` ?| ?''": '"',
-    r"` ?": "'",
-    r"(?i) (n't|'(?:s|d|m|ll|re|ve)?)(?!\w)": r"\1",
-    r" ([.,;:!?%)\]}])(?!\w)": r"\1",
-    r"([(\[{$£#]) ": r"\1",
-}
-
-
-def wikitext(text: str) -> str:
-    text = _replaced(text, _WIKITEXT_FIRST)
-    for left, right in (map(re.escape, pair) for pair in ("()", "[]", "{}", '""', "''")):
-        text = re.sub(f"({left})([^{right}]*)({right})", lambda m: m[1] + m[2].strip() + m[3], text)
-    return _replaced(text, _WIKITEXT_LAST)
-
-
-def treebank(text: str) -> str:
-    text = _replaced(text, BRACKETS)
-    for pattern, replacement in _TREEBANK.items():
-        text = re.sub(pattern, replacement, text)
-    return text
-
-
-def ptb(text: str) -> str:
-    """Mikolov's text has N for every number."""
-    return treebank(re.sub(r"(?<!\S)N(?!\S)", "1", text))
-
-
-def _replaced(text: str, table: dict[str, str]) -> str:
-    for old, new in table.items():
-        text = text.replace(old, new)
-    return text
-
-
-DETOKENIZERS: dict[str, Callable[[str], str]] = {
-    "none": str,
-    "wikitext": wikitext,
-    "treebank": treebank,
-    "ptb": ptb,
-}
 
 
 Report = dict[str, Any]
 
+_TYPE_NAMES: dict[type, str] = {str: "text", list: "a list"}
+
 
 @dataclass(frozen=True)
 class Protocol:
+    """How one zero-shot task reads its data and scores a model."""
+
     read: Callable[[Path, Split, str | None], list[Item]]
     """Takes a file, the split and an encoding."""
     score: Callable[["Trial", Sequence[Item]], Report]
     splits: Mapping[Split, Part]
-    """The paper's comes first."""
+    """The files of each split. The split that the paper scores comes first."""
     unit: str
-    """What an item is."""
+    """What the items are called in messages, such as "questions"."""
     takes: tuple[str, ...] = ()
-    """The settings that it has besides those of every protocol."""
+    """The settings that apply, besides those that apply to every protocol."""
     variants: tuple[str, ...] = ()
-    """The usual one comes first."""
+    """The values of --variant. The first is the default."""
     detokenizer: str = "none"
     running_text: bool = False
-    """Whether the items are one text, so that a part of them is its start."""
+    """Whether the items form one text, so that --limit takes the first rather than a sample."""
     own_items: tuple[Item, ...] = ()
-    """What stands in if no data is given."""
+    """The items that are used if --data is not given."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A protocol with a user's settings. The model is loaded only if it is needed."""
+    """One evaluation: a protocol, the user's settings, and the model, loaded on first use."""
 
     protocol: Protocol
     config: EvaluateConfig
@@ -120,17 +60,18 @@ class Trial:
         model = load(config.model, **config.placement)
         if model.config.direction != "left":
             raise UserError(
-                f"{config.task} needs a left-to-right model, and {config.model} is none."
+                f"{config.task} needs a left-to-right model, but {config.model} is "
+                f"{'bidirectional' if model.config.direction == 'both' else 'right-to-left'}."
             )
         return model
 
     @cached_property
     def length(self) -> int:
-        """Tokens that the model reads at once."""
+        """The number of tokens that the model reads at once."""
         most = self.model.config.max_positions
         if (self.config.length or most) > most:
             raise UserError(
-                f"--length is {self.config.length}, and the model reads {most} at most."
+                f"--length is {self.config.length}, but the model reads {most} at most."
             )
         return self.config.length or most
 
@@ -139,7 +80,7 @@ class Trial:
         return self.config.variant or next(iter(self.protocol.variants), "")
 
     def detokenizer(self, usual: bool = True) -> tuple[str, Callable[[str], str]]:
-        """Its name and itself. `usual` holds unless the user says otherwise."""
+        """Returns the detokenizer's name and function. `usual` is the default of --detokenize."""
         wanted = usual if self.config.detokenize is None else self.config.detokenize
         name = self.protocol.detokenizer if wanted else "none"
         return name, DETOKENIZERS[name]
@@ -149,17 +90,12 @@ class Trial:
 
     @property
     def opening(self) -> list[int]:
-        """End-of-text, if the model has one, to stand before a text's first token."""
+        """The tokens to put before a text: end-of-text, if the tokenizer has one."""
         end = self.model.tokenizer.separator
         return [] if end is None else [end]
 
 
-# MERGED: From --data to a protocol's items, and what its readers share.
-
-_KINDS: dict[type, str] = {str: "text", list: "a list"}
-
-
-class Opened(NamedTuple):
+class OpenedSet(NamedTuple):
     name: str
     split: Split
     items: list[Item]
@@ -167,7 +103,8 @@ class Opened(NamedTuple):
     """How many items the official set has."""
 
 
-def open_set(protocol: Protocol, config: EvaluateConfig) -> Opened:
+def open_set(protocol: Protocol, config: EvaluateConfig) -> OpenedSet:
+    """Finds and reads the split that `config` asks for. A size that is not official warns."""
     split = config.split or next(iter(protocol.splits))
     if split not in protocol.splits:
         raise UserError(
@@ -177,7 +114,7 @@ def open_set(protocol: Protocol, config: EvaluateConfig) -> Opened:
     if not config.data:
         if not protocol.own_items:
             raise UserError("There is nothing to score. Give --data PATH.")
-        return Opened("built-in", split, list(protocol.own_items), len(protocol.own_items))
+        return OpenedSet("built-in", split, list(protocol.own_items), len(protocol.own_items))
     if not (path := files.local_path(config.data)).exists():
         raise UserError(f"There is no file or folder {config.data}. Check the path.")
     if path.is_dir():
@@ -194,13 +131,13 @@ def open_set(protocol: Protocol, config: EvaluateConfig) -> Opened:
             f"{path} has {len(items):,} {protocol.unit}, but the official {config.task} {split} "
             f"set has {official:,}. Scores will not compare with published ones."
         )
-    return Opened(path.name, split, items, official)
+    return OpenedSet(path.name, split, items, official)
 
 
 def _file_in(folder: Path, protocol: Protocol, split: Split) -> Path:
     part = protocol.splits[split]
     if found := benchmark.find_part(folder, part):
-        return benchmark.choose(found[""], part, split)
+        return benchmark.choose_file(found[""], part, split)
     others = [name for name, other in protocol.splits.items() if benchmark.find_part(folder, other)]
     raise UserError(
         f"{folder} has no {split} set: no {' or '.join(part.files)}. "
@@ -218,42 +155,45 @@ def _splits_named(file: Path, protocol: Protocol) -> list[Split]:
     ]
 
 
-def numbered_lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
-    """Each line after its place."""
+def placed_lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
+    """Yields each line as (place, line), where the place is for messages."""
     for number, line in text.numbered_lines(str(path), encoding):
         yield f"{path}, line {number:,}", line
 
 
-def rows(path: Path, encoding: str | None, **kinds: type) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row of a table after its place. It must have the named fields."""
-    table = open_table(str(path), Reading(encoding=encoding), Reading(text_column=tuple(kinds)))
-    for record in table.rows():
-        if record.problem:
-            raise UserError(f"{table.place(record)} {record.problem}")
-        yield table.place(record), having(record.values, table.place(record), **kinds)
+def placed_rows(
+    path: Path, encoding: str | None, **types: type
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields each row of a table as (place, row). A row must have fields of the given types."""
+    table = open_table(str(path), Reading(encoding=encoding), Reading(text_column=tuple(types)))
+    for row in table.rows():
+        if row.problem:
+            raise UserError(f"{table.place(row)}, {row.problem}")
+        yield table.place(row), with_fields(row.values, table.place(row), **types)
 
 
-def having(row: Any, place: str, **kinds: type) -> dict[str, Any]:
-    for name, kind in kinds.items():
+def with_fields(row: Any, place: str, **types: type) -> dict[str, Any]:
+    """Returns the row, once it is seen to have fields of the given types."""
+    for name, wanted in types.items():
         value = row.get(name) if isinstance(row, Mapping) else None
-        if not isinstance(value, kind):
+        if not isinstance(value, wanted):
             raise UserError(
-                f"{place} has no field {name!r} that holds {_KINDS[kind]}. Give the original file."
+                f"{place} has no field {name!r} that holds {_TYPE_NAMES[wanted]}. Give the "
+                "original file."
             )
     return row
 
 
 def read_bytes(path: Path) -> bytes:
-    """Decompressed. A zip archive must hold one file."""
+    """Returns a file's decompressed content, or that of the one file in a zip archive."""
     source = text.source_of(str(path))
+    if source.suffix == ".zip":
+        members = list(archives.read_members(path, lambda member: True))
+        if len(members) != 1:
+            raise UserError(f"{path} holds {len(members)} files. Unpack it, and give one.")
+        return members[0][1]
     try:
         with text.open_bytes(source) as (stream, stored):
-            if source.suffix != ".zip":
-                return text.read_whole(stream, stored, source.name)
-            with zipfile.ZipFile(stored) as archive:
-                if len(names := archive.namelist()) != 1:
-                    raise UserError(f"{path} holds {len(names)} files. Unpack it, and give one.")
-                limits.check_expansion(archive.getinfo(names[0]).file_size, source.size, path)
-                return archive.read(names[0])
-    except (*text.DAMAGE, zipfile.BadZipFile) as error:
+            return text.read_whole(stream, stored, source.name)
+    except text.DAMAGE as error:
         raise text.damaged(source, error) from None

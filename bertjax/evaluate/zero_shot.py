@@ -1,4 +1,4 @@
-"""Every zero-shot protocol, with its files and their official sizes."""
+"""The table of zero-shot protocols, and the running of one from its settings to its report."""
 
 import dataclasses
 import difflib
@@ -19,6 +19,8 @@ from bertjax.sharding import hosts
 
 log = logging.getLogger(__name__)
 
+# The settings that apply to every task, to those that score texts, and to those that generate.
+_FOR_ALL = "model mesh dtype task data split limit length batch_size variant hosts"
 _SCORES = ("encoding", "pack")
 _WRITES = ("encoding", "max_new_tokens")
 
@@ -158,7 +160,7 @@ PROTOCOLS = {
         {"test": _news(11_490, "test", "test"), "dev": _news(13_368, "validation", "val")},
         "articles",
         (*_WRITES, "seed"),
-        generation.VARIANTS,
+        generation.SUMMARY_VARIANTS,
     ),
     "wmt14-en-fr": _wmt14("en", "fr"),
     "wmt14-fr-en": _wmt14("fr", "en"),
@@ -172,25 +174,21 @@ PROTOCOLS = {
     "story": Protocol(
         generation.read_story,
         generation.score_story,
-        {"test": _part(generation.SAMPLES, "prompt.txt")},
+        {"test": _part(generation.STORY_SAMPLES, "prompt.txt")},
         "samples",
         (*_WRITES, "seed"),
-        own_items=generation.OWN_ITEMS,
+        own_items=generation.STORY_ITEMS,
     ),
 }
 
 
 def find_protocol(name: str | None) -> str | None:
-    """Its key. Case and punctuation do not count: WikiText-2 is wikitext2."""
+    """The key in PROTOCOLS of a name in any case and punctuation: WikiText-2 is wikitext2."""
     return next((key for key in PROTOCOLS if plain_name(key) == plain_name(name or "")), None)
 
 
-# MERGED: One zero-shot evaluation, from its settings to its report.
-
-_FOR_ALL = "model mesh dtype task data split limit length batch_size variant hosts"
-
-
 def run(name: str, config: EvaluateConfig) -> Report:
+    """Scores the model on the zero-shot task `name`."""
     protocol, config = PROTOCOLS[name], dataclasses.replace(config, task=name)
     _check(protocol, config)
     opened = open_set(protocol, config)
@@ -232,14 +230,14 @@ def _check(protocol: Protocol, config: EvaluateConfig) -> None:
 
 
 def refuse_settings(config: EvaluateConfig) -> None:
-    """For a task that is not zero-shot."""
+    """Raises if a zero-shot flag is given, for use with other tasks."""
     for name, value in fields_of(ZeroShot, config).items():
         if value != getattr(ZeroShot(), name):
             raise UserError(f"{_flag(name)} is for zero-shot tasks. Leave it out.")
 
 
 def with_protocols(error: UserError, name: str) -> UserError:
-    """The error for an unknown task, with these tasks among its choices."""
+    """Adds the zero-shot tasks to the choices in the error for an unknown task."""
     first, _, choices = str(error).partition("\n")
     nearest = difflib.get_close_matches(name.lower(), [*PROTOCOLS, *BENCHMARKS], n=1)
     if nearest and nearest[0] in PROTOCOLS:

@@ -1,4 +1,4 @@
-"""Rows from a split of a TFDS or Hub data set."""
+"""Reads a split of a TFDS or Hugging Face Hub data set as a table."""
 
 import contextlib
 import itertools
@@ -13,15 +13,57 @@ import numpy as np
 from bertjax.errors import UserError, first_line
 from bertjax.io import buckets, files, hub, parquet, sources, tfds
 from bertjax.io.catalogues import Address, Listing, Shard, choose
-from bertjax.io.cells import Table, TableRow
+from bertjax.io.tables import Table, TableRow, open_parquet
 
-# MERGED: The examples in one file of a TFDS data set, as Python values.
+logger = logging.getLogger(__name__)
 
 _BATCH = 64
 
 
+def open_catalogued(address: Address, listing: Listing) -> Table:
+    """The rows of the split or slice that `address` names, across all its files."""
+    shards = choose(address, listing, lambda s: parquet.count_rows(str(hub.fetch(s))))
+    if address.catalogue == "hf":
+        tables = [open_parquet(str(hub.fetch(shard))) for shard in shards]
+        _check_alike(shards, tables)
+        columns, types, names = tables[0].columns, tables[0].types, tables[0].class_names
+    else:
+        columns, types, names = tuple(columns_of(shards[0])), {}, {}
+
+    def values(index: int) -> Iterator[dict[str, Any]]:
+        if address.catalogue == "tfds":
+            return read_rows(shards[index], columns)
+        rows = (row.values for row in tables[index].rows())
+        return itertools.islice(rows, *shards[index].part or (0, None))
+
+    def rows() -> Iterator[TableRow]:
+        chained = itertools.chain.from_iterable(map(values, range(len(shards))))
+        return itertools.starmap(TableRow, enumerate(chained, 1))
+
+    names = {**listing.class_names, **names}
+    return Table(str(address), columns, rows, "row", types=types, class_names=names)
+
+
+def labelled_rows(table: Table, column: str) -> Table | None:
+    """The table without the rows whose label is -1 (no label), or None if no row is left.
+
+    Among plain numbers -1 may be a class or a score, so there it counts only if every row has it.
+    """
+    unlabelled = [row.values.get(column) == -1 for row in table.rows()]
+    if all(unlabelled):
+        return None
+    if not any(unlabelled) or column not in table.class_names:
+        return table
+    logger.warning(
+        "Left out %d rows of %s whose label is -1, which means no label.",
+        sum(unlabelled),
+        table.path,
+    )
+    return replace(table, rows=lambda: (r for r in table.rows() if not unlabelled[r.number - 1]))
+
+
 def columns_of(shard: Shard) -> dict[str, bool]:
-    """Each column that can be read, and whether it holds one text."""
+    """Each readable column of a TFDS file, and whether its cells are single strings."""
     kinds = tfds.import_tfds().features
     info = tfds.read_info(shard.home, shard.stamp)
     return {
@@ -33,7 +75,7 @@ def columns_of(shard: Shard) -> dict[str, bool]:
 
 
 def read_rows(shard: Shard, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """Bytes are decoded where they are UTF-8."""
+    """Yields a TFDS file's examples as Python values. Bytes that are UTF-8 become text."""
     import pyarrow
     from google.protobuf.message import DecodeError
 
@@ -64,7 +106,7 @@ def read_rows(shard: Shard, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
 def _array_records(path: str, start: int, stop: int) -> Iterator[bytes]:
     from array_record.python.array_record_module import ArrayRecordReader
 
-    # Its reader takes only the name of a local file.
+    # ArrayRecordReader takes only the name of a local file.
     local = str(buckets.local_copy(files.any_path(path)))
     with contextlib.closing(ArrayRecordReader(local, "max_parallelism:0")) as reader:
         for first in range(start, stop, _BATCH):
@@ -80,7 +122,7 @@ def _parquet_records(path: str, start: int, stop: int) -> Iterator[bytes]:
 
 
 def _tfrecords(path: str, start: int, stop: int) -> Iterator[bytes]:
-    """A record is its length and then its bytes, each followed by a checksum."""
+    """A TFRecord is its length and then its bytes, each followed by a checksum."""
     import google_crc32c
 
     def read_checked(size: int) -> bytes:
@@ -110,48 +152,6 @@ def _plain(value: Any) -> Any:
         with contextlib.suppress(UnicodeDecodeError):
             return value.decode()
     return value
-
-
-logger = logging.getLogger(__name__)
-
-
-def open_catalogued(address: Address, listing: Listing) -> Table:
-    shards = choose(address, listing, lambda s: parquet.count_rows(str(hub.fetch(s))))
-    if address.catalogue == "hf":
-        tables = [parquet.open_parquet(str(hub.fetch(shard))) for shard in shards]
-        _check_alike(shards, tables)
-        columns, types, names = tables[0].columns, tables[0].types, tables[0].class_names
-    else:
-        columns, types, names = tuple(columns_of(shards[0])), {}, {}
-
-    def rows(index: int) -> Iterator[dict[str, Any]]:
-        if address.catalogue == "tfds":
-            return read_rows(shards[index], columns)
-        values = (record.values for record in tables[index].rows())
-        return itertools.islice(values, *shards[index].part or (0, None))
-
-    def records() -> Iterator[TableRow]:
-        values = itertools.chain.from_iterable(map(rows, range(len(shards))))
-        return itertools.starmap(TableRow, enumerate(values, 1))
-
-    names = {**listing.class_names, **names}
-    return Table(str(address), columns, records, "row", types=types, class_names=names)
-
-
-def labelled_rows(table: Table, column: str) -> Table | None:
-    """Without the rows whose label is -1, or None if that is all of them.
-
-    Among plain numbers -1 may be a class or a score, so there it counts only if every row has it.
-    """
-    bare = [record.values.get(column) == -1 for record in table.rows()]
-    if all(bare):
-        return None
-    if not any(bare) or column not in table.class_names:
-        return table
-    logger.warning(
-        "Left out %d rows of %s whose label is -1, which is none.", sum(bare), table.path
-    )
-    return replace(table, rows=lambda: (r for r in table.rows() if not bare[r.number - 1]))
 
 
 def _check_alike(shards: Sequence[Shard], tables: Sequence[Table]) -> None:

@@ -1,66 +1,15 @@
-"""One form for a table, whatever file it came from."""
+"""Interprets a table's cells as texts, labels, numbers and lists."""
 
 import ast
 import contextlib
 import re
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from bertjax.io import limits
-from bertjax.io.column_names import CHOICE, CHOICE_LISTS, IDS, LABELS, STARTS, TEXTS, is_known, key  # noqa: F401
 from bertjax.io.text import has_surrogate
-
-
-class TableRow(NamedTuple):
-    number: int
-    """The line that it starts on, or its place among the rows, from 1."""
-    values: dict[str, Any]
-    problem: str | None = None
-    """What is wrong with it and the remedy, worded to follow its place."""
-
-
-@dataclass(frozen=True)
-class Table:
-    path: str
-    columns: tuple[str, ...]
-    rows: Callable[[], Iterator[TableRow]]
-    """Each call reads from the start."""
-    unit: str = "line"
-    named: bool = True
-    """Whether the file names its columns."""
-    types: Mapping[str, Any] = field(default_factory=dict)
-    """Arrow types, or their names, for the columns that are not to be written as text."""
-    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """The names that the file itself gives to a column's class numbers."""
-    notes: dict[str, str] = field(default_factory=dict)
-    """What was unusual, by subject. Reading the records to the end may add to it."""
-
-    def place(self, row: TableRow) -> str:
-        return f"{self.path}, {self.unit} {row.number:,}"
-
-    @property
-    def records(self) -> Callable[[], Iterator[TableRow]]:
-        return self.rows
-
-
-Record = TableRow
-
-
-def unique_names(names: Sequence[str]) -> tuple[str, ...]:
-    """A name for every column, so that none hides another."""
-    unique: list[str] = []
-    for number, given in enumerate(names, 1):
-        name = given.strip() or f"column_{number}"
-        while name in unique:
-            name += "_"
-        unique.append(name)
-    return tuple(unique)
-
-
-# MERGED: From a table's cells to texts, names and lists.
 
 TICKS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
 
@@ -68,7 +17,7 @@ _ELEMENT = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,'"\[\]][^,'"\
 
 
 class BadCell(Exception):
-    """What is wrong with a row and the remedy, worded to follow its place."""
+    """A cell cannot be used. The message gives the cause and remedy, to follow the row's place."""
 
 
 def is_empty(value: Any) -> bool:
@@ -78,6 +27,7 @@ def is_empty(value: Any) -> bool:
 
 
 def is_tick(value: Any) -> bool:
+    """Whether a cell says yes or no, as one of TICKS."""
     return as_name(value).lower() in TICKS
 
 
@@ -86,7 +36,7 @@ def is_number(value: Any) -> bool:
 
 
 def as_name(value: Any) -> str:
-    """A label as text, so that 1, 1.0 and " 1" are the same."""
+    """A label's name as text, in which 1, 1.0 and " 1" are the same."""
     if isinstance(value, bool):
         return str(value).lower()
     name = " ".join(unicodedata.normalize("NFC", str(value)).split())
@@ -94,7 +44,7 @@ def as_name(value: Any) -> str:
 
 
 def as_list(value: Any) -> list[Any] | None:
-    """A list, or one that JSON, Python or NumPy printed into a cell. None if it is neither."""
+    """A cell's list, perhaps parsed from what JSON, Python or NumPy printed. None if no list."""
     if isinstance(value, list):
         return value
     if not isinstance(value, str) or not re.fullmatch(r"\s*\[.*\]\s*", value, re.DOTALL):
@@ -117,7 +67,7 @@ def as_list(value: Any) -> list[Any] | None:
 
 
 def as_object(text: str) -> Any:
-    """What JSON or Python printed into a cell, or else the text itself."""
+    """Parses a value that JSON or Python printed into a cell, or else returns the text."""
     for parse in (limits.parse_json, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
             return parse(text)
@@ -138,7 +88,7 @@ def as_text(value: Any, column: str) -> str:
 
 
 def as_words(value: Any, column: str) -> tuple[str, ...] | None:
-    """None if the cell holds a text. "[sic]" is one: a list of words has quotation marks."""
+    """A cell's list of words, or None for a text. "[sic]" is a text, as it has no quotes."""
     is_text = isinstance(value, str) and not re.match(r"""\s*\[\s*['"\]]""", value)
     if is_text or (words := as_list(value)) is None:
         return None
@@ -148,6 +98,7 @@ def as_words(value: Any, column: str) -> tuple[str, ...] | None:
 
 
 def as_choices(values: Mapping[str, Any], columns: Sequence[str]) -> tuple[str, ...]:
+    """A row's choices, from several columns or from one that holds a list."""
     choices: Any = [values.get(column) for column in columns]
     if len(columns) == 1:
         cell = choices[0]

@@ -8,8 +8,6 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from bertjax.config import Kind
-
 _TEXTS = (
     "text",
     "sentence review reviewtext content body message comment commenttext tweet utterance document "
@@ -30,7 +28,7 @@ _CLASSES = (
 )
 _CONTEXTS = ("context", "passage", "paragraph", "article", "story", "text", "document")
 
-TEXTS: dict[Kind, tuple[str, ...]] = {
+TEXTS: dict[str, tuple[str, ...]] = {
     "classify": (*_PAIRS, *_TEXTS),
     "multilabel": (*_PAIRS, *_TEXTS),
     "regress": (*_PAIRS, *_TEXTS),
@@ -48,7 +46,7 @@ TEXTS: dict[Kind, tuple[str, ...]] = {
         *_TEXTS,
     ),
 }
-LABELS: dict[Kind, tuple[str, ...]] = {
+LABELS: dict[str, tuple[str, ...]] = {
     "classify": (*_CLASSES, "rating stars score"),
     "multilabel": _CLASSES,
     "regress": ("label labels", "score target y similarity relatednessscore rating stars value"),
@@ -81,3 +79,19 @@ def is_known(cell: str, expected: Sequence[str] = ()) -> bool:
     if name in map(key, expected):
         return True
     return name in _KNOWN and not re.search(r"[.!?,;|\t]", cell.strip())
+
+
+def is_text_name(name: str) -> bool:
+    """Whether a column of this name usually holds a text, or one of a pair."""
+    return key(name) in re.split("[ +]", " ".join((*_PAIRS, *_TEXTS)))
+
+
+def unique_names(names: Sequence[str]) -> tuple[str, ...]:
+    """Gives a blank name its column's number, and a repeated name an underscore."""
+    unique: list[str] = []
+    for number, given in enumerate(names, 1):
+        name = given.strip() or f"column_{number}"
+        while name in unique:
+            name += "_"
+        unique.append(name)
+    return tuple(unique)

@@ -1,4 +1,4 @@
-"""A Parquet file's rows, a batch at a time."""
+"""Reads a Parquet file a batch of rows at a time."""
 
 import contextlib
 import os
@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 from bertjax.io import limits, text
-from bertjax.io.cells import Table, TableRow, unique_names
 from bertjax.io.sources import Source
 from bertjax.io.text import source_of
 
 
 class ParquetFile:
-    """It may lie inside another compression. Damage raises the libraries' own errors."""
+    """An open Parquet file, perhaps inside gzip or the like. Damage raises PyArrow's own errors."""
 
     def __init__(self, stored: BinaryIO, name: str) -> None:
         import pyarrow.parquet
@@ -37,9 +36,16 @@ class ParquetFile:
         rows = min(256, 1 + 2**20 * self.rows // self._size)
         return self._file.iter_batches(rows, columns=columns, use_threads=False)
 
+    def values(self) -> Iterator[tuple[Any, ...]]:
+        """Yields each row's cells. Times in nanoseconds stay Arrow's, since Python has none."""
+        for batch in self.batches():
+            columns = (list(c) if "[ns" in str(c.type) else c.to_pylist() for c in batch.columns)
+            yield from zip(*columns, strict=True)
+
 
 @contextlib.contextmanager
 def opened(source: Source) -> Iterator[ParquetFile]:
+    """Opens a source as Parquet, and turns any damage met while reading into a UserError."""
     import pyarrow
 
     try:
@@ -49,39 +55,13 @@ def opened(source: Source) -> Iterator[ParquetFile]:
         raise text.damaged(source, error) from None
 
 
-# MERGED: Rows from Parquet, a batch at a time.
-
-
-def open_parquet(path: str) -> Table:
-    source = source_of(path)
-    with opened(source) as file:
-        schema = file.schema
-    columns = unique_names(schema.names)
-
-    def records() -> Iterator[TableRow]:
-        number = 0
-        with opened(source) as file:
-            for batch in file.batches():
-                for cells in zip(*map(_cells, batch.columns), strict=True):
-                    number += 1
-                    yield TableRow(number, dict(zip(columns, cells, strict=True)))
-
-    types = dict(zip(columns, schema.types, strict=True))
-    return Table(path, columns, records, "row", types=types, class_names=_class_names(schema))
-
-
 def count_rows(path: str) -> int:
     with opened(source_of(path)) as file:
         return file.rows
 
 
-def _cells(column: Any) -> list[Any]:
-    # Python's times have no nanoseconds, so those stay Arrow's own values.
-    return list(column) if "[ns" in str(column.type) else column.to_pylist()
-
-
-def _class_names(schema: Any) -> dict[str, list[str]]:
-    """Hugging Face's datasets stores class numbers, and their names in the metadata."""
+def class_names(schema: Any) -> dict[str, list[str]]:
+    """The names of each column's class numbers, which Hugging Face's datasets keeps as metadata."""
     try:
         features = limits.parse_json(schema.metadata[b"huggingface"])["info"]["features"]
         inner = {

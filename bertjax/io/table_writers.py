@@ -1,4 +1,4 @@
-"""Rows into CSV, TSV, JSONL and Parquet, in flat memory."""
+"""Writes rows as CSV, TSV, JSONL or Parquet, in constant memory."""
 
 import base64
 import codecs
@@ -28,7 +28,11 @@ _to_json = json.JSONEncoder(ensure_ascii=False).encode
 def open_writer(
     file: BinaryIO, form: str, zipped: bool, types: Mapping[str, Any], marked: bool
 ) -> Iterator[Write]:
-    """`types` has every column, with its Arrow type or that type's name, or None for text."""
+    """Yields a function that writes one row.
+
+    `types` has every column, with its Arrow type or that type's name, or None for text. `marked`
+    starts a CSV or TSV file with a byte-order mark.
+    """
     with contextlib.ExitStack() as stack:
         stream: Any = stack.enter_context(gzip.GzipFile("", "wb", 6, file, 0)) if zipped else file
         if form == "parquet":
@@ -43,7 +47,7 @@ def open_writer(
 
 
 def plain(value: Any) -> Any:
-    """The same in the types that JSON has."""
+    """Converts a Python, NumPy or Arrow value to the types that JSON has."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
@@ -56,9 +60,9 @@ def plain(value: Any) -> Any:
         return base64.b64encode(value).decode()
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    if hasattr(value, "tolist"):  # NumPy's.
+    if hasattr(value, "tolist"):  # A NumPy array or scalar.
         return plain(value.tolist())
-    if hasattr(value, "as_py"):  # Arrow's, which has nanoseconds somewhere in it.
+    if hasattr(value, "as_py"):  # An Arrow value, kept as such because it holds nanoseconds.
         if not value.is_valid:
             return None
         if hasattr(value, "items") or hasattr(value, "values"):

@@ -1,4 +1,4 @@
-"""What there is to say about a named benchmark. The table of them is in table.py."""
+"""Describes a named benchmark, and finds its files in a folder. benchmarks.py lists them all."""
 
 import itertools
 import logging
@@ -9,17 +9,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from bertjax.config import Kind
 from bertjax.errors import UserError
+from bertjax.io.delimited import Dialect
 from bertjax.io.sources import COMPRESSED
 from bertjax.labelled.items import Item
 
 Split = Literal["train", "dev", "test"]
 
+logger = logging.getLogger(__name__)
+
+_COMPRESSED = f"(?:{'|'.join(map(re.escape, COMPRESSED))})?"
+_COLLECTIONS = {"glue", "gluedata"}
+
 
 @dataclass(frozen=True)
 class Recipe:
-    """How BERT is fine-tuned on it."""
+    """The hyperparameters with which BERT is fine-tuned on a benchmark."""
 
     epochs: float
     batch_size: int
@@ -31,7 +36,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Columns:
-    """Where a row keeps what. "a|b" is whichever the file has, and "a+b" is both, joined."""
+    """A benchmark's table. In a name, "a|b" is whichever the file has, and "a+b" joins both."""
 
     texts: tuple[str, ...] = ()
     label: str = "label"
@@ -40,8 +45,8 @@ class Columns:
     """The label of the first choice."""
     headless: tuple[str, ...] = ()
     """The columns of a file that has no header."""
-    commas: bool = False
-    """CSV with its quoting. Otherwise tabs, where a quote is an ordinary character."""
+    dialect: Dialect = Dialect("\t", quoting=False)
+    """How the official files separate cells. In most, a quotation mark is part of the text."""
     undecided: str | None = None
     """The label of a row that the annotators could not agree on, which is left out."""
     broken_rows: bool = False
@@ -50,29 +55,33 @@ class Columns:
 
 @dataclass(frozen=True)
 class Part:
-    """A set that is scored alone. Most splits have one."""
+    """A part of a split that is scored alone, such as MNLI's dev_matched. Most splits have one."""
 
     files: tuple[str, ...]
     """Names within the folder, best first. They may hold * and {language}."""
     size: int | None = None
     """The official count of examples, in each language."""
     name: str = ""
-    """If it is not the split's."""
+    """The part's name, if that is not the split's."""
 
 
 @dataclass(frozen=True)
 class Benchmark:
+    """A data set that --task can name: its files, its labels, its metric and its recipe."""
+
     name: str
-    kind: Kind
+    kind: str
     reader: Callable[["Benchmark", str, Split, str | None], list[Item]]
     """Takes the benchmark, a path, the split and an encoding. Labels stay as the file has them."""
     splits: Mapping[Split, tuple[Part, ...]]
     recipe: Recipe
     columns: Columns = Columns()
     labels: tuple[str, ...] = ()
-    """Empty if the files decide them."""
+    """The classes or tags in order, or empty if they come from the files."""
     spellings: Mapping[str, str] = field(default_factory=dict)
+    """The label that each other spelling in the files stands for."""
     open_labels: bool = False
+    """Whether dev and test sets may have labels that the training set lacks."""
     metric: str = "accuracy"
     """The score that picks the best model."""
     positive: str | None = None
@@ -82,17 +91,19 @@ class Benchmark:
     ranked: bool = False
     """Whether the pairs with one first text are candidate answers, and so have an MRR."""
     answer_rule: str = "squad"
+    """The script whose rules normalize answers before they are compared."""
     document_context: bool = False
+    """Whether a sentence is read with its document's other words around it."""
     multilingual: bool = False
-    """If so, a reader of a file with several languages puts each item's in its `part`."""
+    """Whether it has several languages. In a file of several, an item's `part` is its language."""
     folders: tuple[str, ...] = ()
-    """What its folder may be called, besides its name."""
+    """Other names for the benchmark's folder."""
     submissions: Mapping[str, str] = field(default_factory=dict)
     """The GLUE server's file, by the first key that is found in the data set's name."""
 
 
 def plain_name(name: str) -> str:
-    """SST-2, sst_2 and sst2 are one name."""
+    """A name without case or punctuation, so that SST-2, sst_2 and sst2 are equal."""
     return "".join(filter(str.isalnum, name.lower()))
 
 
@@ -104,18 +115,13 @@ def numbered(*labels: str) -> dict[str, Any]:
 def splits(
     sizes: tuple[int | None, int | None, int | None], *names: str, **more: tuple[str, ...]
 ) -> dict[Split, tuple[Part, ...]]:
-    """Train, dev and test, each of one part: called by its own `more`, or by any of `names`."""
+    """Train, dev and test splits of one part each, with their official `sizes`.
+
+    `names` are file names in which {split} is filled in. `more` adds names for single splits.
+    """
     order: tuple[Split, ...] = ("train", "dev", "test")
     files = {s: more.get(s, ()) + tuple(n.replace("{split}", s) for n in names) for s in order}
     return {s: (Part(files[s], size),) for s, size in zip(order, sizes, strict=True) if files[s]}
-
-
-# MERGED: Finding the files of a benchmark's split, in its folder or a parent of that.
-
-logger = logging.getLogger(__name__)
-
-_COMPRESSED = f"(?:{'|'.join(map(re.escape, COMPRESSED))})?"
-_COLLECTIONS = {"glue", "gluedata"}
 
 
 def looked_for(benchmark: Benchmark, split: Split) -> str:
@@ -126,8 +132,8 @@ def looked_for(benchmark: Benchmark, split: Split) -> str:
     return " or ".join(name.replace("{language}", "LANGUAGE") for name in names)
 
 
-def home_of(benchmark: Benchmark, folder: Path) -> Path:
-    """A folder named for the benchmark wins: its parent's train.tsv may be another's."""
+def find_folder(benchmark: Benchmark, folder: Path) -> Path:
+    """The subfolder that is named for the benchmark and has its files, or else `folder` itself."""
     names = {plain_name(name) for name in (benchmark.name, *benchmark.folders)}
     parts = [part for parts in benchmark.splits.values() for part in parts]
     near = [entry for entry in _entries(folder) if plain_name(entry.name) in names | _COLLECTIONS]
@@ -145,8 +151,9 @@ def find_part(folder: Path, part: Part) -> dict[str, list[Path]]:
     return found
 
 
-def choose(paths: list[Path], part: Part, split: Split) -> Path:
-    # A file and its compressed twin are one candidate.
+def choose_file(paths: list[Path], part: Part, split: Split) -> Path:
+    """The one candidate among `paths`, with a warning if its name is not official."""
+    # A file and its compressed copy are one candidate.
     twins = {re.sub(_COMPRESSED + "$", "", str(path), count=1): path for path in reversed(paths)}
     if len(twins) > 1:
         raise UserError(

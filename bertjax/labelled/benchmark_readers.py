@@ -1,23 +1,22 @@
-"""Benchmarks with one example to a row, in TSV, CSV or JSON Lines."""
+"""The readers of the named benchmarks' files: tables, tagged words, trees, and RACE's JSON."""
 
-import csv
-import itertools
 import logging
-import lzma
 import math
 import re
-import tarfile
-import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, get_args
 
-from bertjax.errors import UserError, first_line
-from bertjax.io import limits
-from bertjax.io.cells import Table, TableRow
-from bertjax.io.text import json_lines, numbered_lines, read_text
+from bertjax.config import Reading
+from bertjax.errors import UserError
+from bertjax.io import archives, tables
+from bertjax.io.catalogue_rows import labelled_rows
+from bertjax.io.delimited import Dialect
+from bertjax.io.file_formats import format_of
+from bertjax.io.tables import Table, TableRow
+from bertjax.io.text import decode, numbered_lines, read_text
 from bertjax.labelled import conll, squad
-from bertjax.labelled.benchmark import Benchmark, Columns, Part, Split, choose, find_part
+from bertjax.labelled.benchmark import Benchmark, Columns, Part, Split, choose_file, find_part
 from bertjax.labelled.items import Item
 from bertjax.labelled.squad import field, parse_json
 
@@ -26,28 +25,112 @@ logger = logging.getLogger(__name__)
 _ID = "index|idx|id|inputstoryid"
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
-Lines = Iterable[tuple[int, str]]
-Rows = Iterator[tuple[int, dict[str, str]]]
+_WORDS = Part(("seq.in", "sentences.txt"))
+_TAGS = Part(("seq.out", "tags.txt"))
+_INTENTS = Part(("label",))
+
+_LEAF = re.compile(r"\(\d ([^()]+)\)")
+_ESCAPES = {"-LRB-": "(", "-RRB-": ")", "\\/": "/", "\\*": "*", "\xa0": " "}
+_RACE_LEVELS = ("high", "middle")
 
 
 def read_rows(benchmark: Benchmark, path: str, split: Split, encoding: str | None) -> list[Item]:
-    lines = itertools.dropwhile(lambda line: not line[1].strip(), numbered_lines(path, encoding))
-    if (first := next(lines, None)) is None:
-        return []
-    parse = _json_rows if first[1].startswith('{"') and "\t" not in first[1] else _table_rows
-    rows = parse(itertools.chain([first], lines), benchmark.columns, path)
-    items = items_of(benchmark, rows, path, Path(path).name, "line")
+    """Reads a file with an example in each row: JSONL, or the benchmark's own TSV or CSV."""
+    reading = Reading(encoding=encoding)
+    if format_of(path, reading) == "json":
+        table = tables.open_table(path, reading)
+    else:
+        table = _open_delimited(benchmark.columns, path, encoding)
+    items = _items(benchmark, table, _good_rows(benchmark, table), Path(path).name)
     if split != "test" and items and all(item.label is None for item in items):
         wanted = benchmark.columns.label.partition("|")[0]
         logger.warning("%s has no column %r, so it has no labels.", path, wanted)
     return items
 
 
-def items_of(benchmark: Benchmark, rows: Rows, path: str, name: str, unit: str) -> list[Item]:
+def catalogued_items(benchmark: Benchmark, table: Table) -> list[Item]:
+    """The same for a TFDS or Hub data set, whose labels are class numbers, and -1 for none."""
+    # XNLI may have all its languages in each cell.
+    first = next(table.rows(), TableRow(0, {})).values
+    columns = {n.lower(): n for n in table.columns if not isinstance(first.get(n), dict | list)}
+    if missing := _missing(benchmark.columns, columns):
+        raise UserError(
+            f"{table.path} lacks {benchmark.name}'s {', '.join(missing)}. Its plain columns are "
+            f"{', '.join(columns.values())}. Give another config, or --task {benchmark.kind}."
+        )
+    label = columns.get(_find(benchmark.columns.label, columns), "")
+    labelled = labelled_rows(table, label)
+    names = table.class_names.get(label, ()) if benchmark.kind == "classify" else ()
+
+    def with_name(row: TableRow) -> TableRow:
+        value = row.values.get(label) if labelled else None
+        if isinstance(value, int) and 0 <= value < len(names):
+            value = names[value]
+        return row._replace(values={**row.values, label: value})
+
+    return _items(benchmark, table, map(with_name, (labelled or table).rows()), table.path)
+
+
+def _open_delimited(columns: Columns, path: str, encoding: str | None) -> Table:
+    dialect = columns.dialect
+    if not dialect.quoting and _is_resaved(path, encoding, dialect):
+        dialect = dialect._replace(quoting=True)
+    table = tables.open_declared(path, encoding, dialect)
+    if not (missing := _missing(columns, [name.lower() for name in table.columns])):
+        return table
+    if not columns.headless:
+        between = "commas" if dialect.delimiter == "," else "tabs"
+        raise UserError(
+            f"{path} should start with a header with {between} between its names, but it lacks "
+            f"{', '.join(missing)}. Give the benchmark's original file."
+        )
+    return tables.open_declared(path, encoding, dialect, columns.headless)
+
+
+def _is_resaved(path: str, encoding: str | None, dialect: Dialect) -> bool:
+    """Whether all of a file's quotation marks were added by a spreadsheet that saved it again."""
+    needed = False
+    for number, line in numbered_lines(path, encoding):
+        if '"' in line:
+            quoted = [cell for cell in dialect.split(line) if '"' in cell]
+            if not all(map(_QUOTED.fullmatch, quoted)):
+                return False
+            needed |= '""' in line or (number == 1 and line.startswith('"'))
+    return needed
+
+
+def _good_rows(benchmark: Benchmark, table: Table) -> Iterator[TableRow]:
+    """Stops at a bad row, unless the benchmark's official files have such rows."""
+    broken = []
+    for row in table.rows():
+        if row.problem and table.columns[-2:] == ("label1", "gold_label"):
+            # Some of SNLI's training rows have five annotators' labels, under a header for one.
+            *others, gold = row.values.get("gold_label", "").split("\t")
+            if 0 < len(others) <= 4 and gold.strip():
+                row = TableRow(row.number, {**row.values, "gold_label": gold})
+        if not row.problem:
+            yield row
+        elif benchmark.columns.broken_rows:
+            broken.append(row.number)
+        else:
+            cause = row.problem.rpartition(". ")[0]  # The remedy names flags for users' own files.
+            raise UserError(f"{table.place(row)}, {cause}. Mend it, or give the original file.")
+    if broken:
+        logger.warning(
+            "Left out %d lines of %s that do not have %d columns. The first is line %d.",
+            *(len(broken), table.path, len(table.columns), broken[0]),
+        )
+    for note in table.notes.values():
+        logger.info("%s: %s.", table.path, note)
+
+
+def _items(benchmark: Benchmark, table: Table, rows: Iterable[TableRow], name: str) -> list[Item]:
+    path, unit = table.path, table.unit
     items: list[Item] = []
     columns, undecided, gaps = benchmark.columns, 0, []
     parts = [part for column in columns.texts + columns.choices for part in column.split("+")]
-    for number, row in rows:
+    for number, values, _ in rows:
+        row = _as_text(values, columns, f"{path}, {unit} {number}")
         label = row.get(_find(columns.label, row))
         if label is not None and label == columns.undecided:
             undecided += 1
@@ -77,32 +160,21 @@ def items_of(benchmark: Benchmark, rows: Rows, path: str, name: str, unit: str) 
     return items
 
 
-def label_column(benchmark: Benchmark, table: Table) -> str:
-    """Also refuses a table that lacks the benchmark's texts."""
-    # XNLI may have all its languages in each cell.
-    first = next(table.rows(), TableRow(0, {})).values
-    names = {n.lower(): n for n in table.columns if not isinstance(first.get(n), dict | list)}
-    if missing := _missing(benchmark.columns, names):
-        raise UserError(
-            f"{table.path} lacks {benchmark.name}'s {', '.join(missing)}. Its plain columns are "
-            f"{', '.join(names.values())}. Give another config, or --task {benchmark.kind}."
-        )
-    return names.get(_find(benchmark.columns.label, names), "")
-
-
-def as_cells(record: dict[str, Any], columns: Columns, place: str) -> dict[str, str]:
-    row = {key.lower(): str(value).strip() for key, value in record.items() if value is not None}
+def _as_text(values: Mapping[str, Any], columns: Columns, place: str) -> dict[str, str]:
+    """A row's cells as stripped text, by their names in lower case."""
+    row = {key.lower(): str(value).strip() for key, value in values.items() if value is not None}
     if missing := _missing(columns, row):
         raise UserError(f"{place} lacks {', '.join(missing)}. Mend or remove it.")
     return row
 
 
 def _find(column: str, names: Collection[str]) -> str:
-    """The first of a column's names that is there, or else a name that no column has."""
+    """The first alternative in "a|b" that is among `names`, or else a name that no column has."""
     return next((name for name in column.lower().split("|") if name in names), "\n")
 
 
 def _missing(columns: Columns, names: Collection[str]) -> list[str]:
+    """The benchmark's text and choice columns that are not among `names`."""
     needed = [part for column in columns.texts + columns.choices for part in column.split("+")]
     return [c.partition("|")[0] for c in dict.fromkeys(needed) if _find(c, names) not in names]
 
@@ -128,97 +200,13 @@ def _label(benchmark: Benchmark, cell: str | None, place: str) -> Any:
     raise UserError(f"{place}: the score {cell!r} should be a number, such as 3.8.")
 
 
-def _json_rows(lines: Lines, columns: Columns, path: str) -> Rows:
-    for number, record in json_lines(lines, path):
-        fields = record if isinstance(record, dict) else {}
-        yield number, as_cells(fields, columns, f"{path}, line {number}")
-
-
-def _table_rows(lines: Lines, columns: Columns, path: str) -> Rows:
-    split = _csv_cells(lines, path) if columns.commas else _tab_cells(lines)
-    stripped = ((number, [cell.strip() for cell in cells]) for number, cells in split)
-    rows: Iterator[tuple[int, list[str]]] = (row for row in stripped if any(row[1]))
-    if (first := next(rows, None)) is None:
-        return
-    header, between = first[1], "commas" if columns.commas else "tabs"
-    if missing := _missing(columns, [name.lower() for name in header]):
-        if not columns.headless:
-            raise UserError(
-                f"{path}, line {first[0]} should be a header with {between} between its names, "
-                f"but it lacks {', '.join(missing)}. Give the benchmark's original file."
-            )
-        header, rows = list(columns.headless), itertools.chain([first], rows)
-    names = [name.lower() for name in header]
-    broken = []
-    for number, cells in rows:
-        if (
-            names[-2:] == ["label1", "gold_label"]
-            and 0 < len(cells) - len(names) <= 4
-            and cells[-1]
-        ):
-            # Some of SNLI's training rows have five annotators' labels, under a header for one.
-            del cells[len(names) - 1 : -1]
-        if len(cells) == len(names) or (len(cells) > len(names) and not any(cells[len(names) :])):
-            yield number, dict(zip(names, cells, strict=False))
-        elif columns.broken_rows:
-            broken.append(number)
-        else:
-            raise UserError(
-                f"{path}, line {number} has {len(cells)} columns, and should have {len(names)} "
-                f"with {between} between them: {', '.join(header)}. Mend or remove the line."
-            )
-    if broken:
-        logger.warning(
-            "Left out %d lines of %s that do not have %d columns. The first is line %d.",
-            *(len(broken), path, len(names), broken[0]),
-        )
-
-
-def _tab_cells(lines: Lines) -> Iterator[tuple[int, list[str]]]:
-    """Quotes are text, unless all of them show that a spreadsheet has saved the file again."""
-    numbered = list(lines)
-    quoted = [
-        cell for _, line in numbered if '"' in line for cell in line.split("\t") if '"' in cell
-    ]
-    resaved = all(map(_QUOTED.fullmatch, quoted)) and (
-        any('""' in cell for cell in quoted) or numbered[0][1].startswith('"')
-    )
-    for number, line in numbered:
-        cells = line.split("\t")
-        if resaved:
-            cells = [cell[1:-1].replace('""', '"') if '"' in cell else cell for cell in cells]
-        yield number, cells
-
-
-def _csv_cells(lines: Lines, path: str) -> Iterator[tuple[int, list[str]]]:
-    numbered = list(lines)
-    reader = csv.reader((line + "\n" for _, line in numbered), strict=True)
-    start = 0
-    try:
-        for cells in reader:
-            yield numbered[start][0], cells
-            start = reader.line_num
-    except csv.Error as error:
-        place = f"{path}, line {numbered[start][0]}"
-        raise UserError(f"{place} is not valid CSV: {error}. Check its quotes.") from None
-
-
-# MERGED: The benchmarks' smaller layouts: line-aligned files and sentiment trees.
-
-_WORDS = Part(("seq.in", "sentences.txt"))
-_TAGS = Part(("seq.out", "tags.txt"))
-_INTENTS = Part(("label",))
-
-_LEAF = re.compile(r"\(\d ([^()]+)\)")
-_ESCAPES = {"-LRB-": "(", "-RRB-": ")", "\\/": "/", "\\*": "*", "\xa0": " "}
-
-
 def read_answers(benchmark: Benchmark, path: str, split: Split, encoding: str | None) -> list[Item]:
+    """Reads SQuAD's JSON."""
     return list(squad.read_squad(path, encoding).items)
 
 
 def read_tags(benchmark: Benchmark, path: str, split: Split, encoding: str | None) -> list[Item]:
-    """A CoNLL file, or a file of sentences beside a file of their tags."""
+    """Reads a CoNLL file, or a file of sentences beside a file of their tags."""
     names = _WORDS.files + _TAGS.files
     if not (Path(path).is_dir() or Path(path).name.startswith(names)):
         return list(conll.read_conll(path, encoding).items)
@@ -233,7 +221,7 @@ def read_tags(benchmark: Benchmark, path: str, split: Split, encoding: str | Non
 
 
 def read_intents(benchmark: Benchmark, path: str, split: Split, encoding: str | None) -> list[Item]:
-    """As in the published scores, two intents joined by # are one class."""
+    """Reads sentences and their intents. Two joined by # are one class, as in published scores."""
     return [
         Item((" ".join(text.split()),), label.strip(), str(index), place)
         for index, (place, text, label) in enumerate(_aligned(path, _INTENTS, split, encoding))
@@ -241,7 +229,7 @@ def read_intents(benchmark: Benchmark, path: str, split: Split, encoding: str | 
 
 
 def read_trees(benchmark: Benchmark, path: str, split: Split, encoding: str | None) -> list[Item]:
-    """Whole sentences with the label of the root, and the treebank's escapes undone."""
+    """Reads each sentiment tree as a sentence with its root's label, and undoes the escapes."""
     items: list[Item] = []
     for number, line in numbered_lines(path, encoding):
         if not (tree := line.strip()):
@@ -258,7 +246,7 @@ def read_trees(benchmark: Benchmark, path: str, split: Split, encoding: str | No
 def _aligned(
     path: str, labels: Part, split: Split, encoding: str | None
 ) -> list[tuple[str, str, str]]:
-    """(place, text, label), from a split's folder or any one of its files."""
+    """Pairs the lines of two files as (place, text, label). `path` is either, or their folder."""
     folder = Path(path) if Path(path).is_dir() else Path(path).parent
     words, other = (_file(folder, part, split) for part in (_WORDS, labels))
     texts, answers = (_lines(file, encoding) for file in (words, other))
@@ -279,7 +267,7 @@ def _aligned(
 def _file(folder: Path, part: Part, split: Split) -> Path:
     if not (found := find_part(folder, part)):
         raise UserError(f"{folder} has no {' or '.join(part.files)}. Give the original folder.")
-    return choose(found[""], part, split)
+    return choose_file(found[""], part, split)
 
 
 def _lines(file: Path, encoding: str | None) -> list[str]:
@@ -289,15 +277,11 @@ def _lines(file: Path, encoding: str | None) -> list[str]:
     return lines
 
 
-# MERGED: RACE: a JSON file for each passage, in folders or in a tar archive that stays packed.
-
-LEVELS = ("high", "middle")
-
-
 def read_race(benchmark: Benchmark, path: str, split: Split, encoding: str | None) -> list[Item]:
+    """Reads RACE, which has a JSON file for each passage, from folders or a tar archive."""
     source = Path(path)
     if source.is_dir():
-        found = [file for level in LEVELS for file in (source / level).glob("[!.]*.txt*")]
+        found = [file for level in _RACE_LEVELS for file in (source / level).glob("[!.]*.txt*")]
         passages = {PurePosixPath(file): read_text(str(file), encoding) for file in found}
     elif ".txt" in source.suffixes:
         passages = {PurePosixPath(source): read_text(path, encoding)}
@@ -309,25 +293,11 @@ def read_race(benchmark: Benchmark, path: str, split: Split, encoding: str | Non
 
 
 def _unpack(path: str, split: Split, encoding: str | None) -> dict[PurePosixPath, str]:
+    """The text of each passage of one split in an archive."""
     splits: dict[str, dict[PurePosixPath, str]] = {}
-    try:
-        with tarfile.open(path, "r|*") as archive:
-            for member in archive:
-                limits.check_expansion(
-                    member.offset_data + member.size, Path(path).stat().st_size, path
-                )
-                name = PurePosixPath(member.name)
-                passage = name.suffix == ".txt" and name.parent.name in LEVELS
-                if passage and member.isfile() and not name.name.startswith("."):
-                    file = archive.extractfile(member)
-                    assert file is not None
-                    text = file.read().decode(encoding or "utf-8-sig")
-                    splits.setdefault(name.parent.parent.name, {})[name] = text
-    except (tarfile.TarError, OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
-        raise UserError(
-            f"Cannot read {path} as a tar archive of RACE: {first_line(error)}. "
-            "Download it again, or give its unpacked folder."
-        ) from None
+    for name, content in archives.read_members(Path(path), _is_passage):
+        text = decode(content, encoding, f"{name} in {path}")
+        splits.setdefault(name.parent.parent.name, {})[name] = text
     if split in splits or not splits:
         return splits.get(split, {})
     (held, passages), *others = splits.items()
@@ -340,8 +310,12 @@ def _unpack(path: str, split: Split, encoding: str | None) -> dict[PurePosixPath
     return passages
 
 
+def _is_passage(name: PurePosixPath) -> bool:
+    return name.suffix == ".txt" and name.parent.name in _RACE_LEVELS and name.name[0] != "."
+
+
 def _questions(text: str, name: PurePosixPath) -> Iterator[Item]:
-    where, level = str(name), name.parent.name if name.parent.name in LEVELS else ""
+    where, level = str(name), name.parent.name if name.parent.name in _RACE_LEVELS else ""
     passage = parse_json(text, where)
     article = field(passage, "article", str, where)
     questions, options, answers = (

@@ -1,4 +1,4 @@
-"""The table of named benchmarks. docs/benchmarks.md gives the source of each recipe."""
+"""The named benchmarks, and the reading of a split. docs/benchmarks.md sources each recipe."""
 
 import logging
 from dataclasses import replace
@@ -7,15 +7,16 @@ from typing import Any
 
 from bertjax.errors import UserError
 from bertjax.io import files
+from bertjax.io.delimited import Dialect
 from bertjax.labelled.benchmark import (
     Benchmark,
     Columns,
     Part,
     Recipe,
     Split,
-    choose,
+    choose_file,
+    find_folder,
     find_part,
-    home_of,
     language_of,
     numbered,
     plain_name,
@@ -32,15 +33,17 @@ from bertjax.labelled.benchmark_readers import (
 from bertjax.labelled.conll import tag_names
 from bertjax.labelled.items import Dataset, Item
 
-# MERGED: The nine GLUE tasks, and the pieces that other benchmarks share with them.
+logger = logging.getLogger(__name__)
 
+_CSV = Dialect(",")
 RECIPE = Recipe(epochs=3, batch_size=32, learning_rate=2e-5, length=128)
 PAIR = ("sentence1|premise|text_a", "sentence2|hypothesis|hypo|text_b")
 INFERENCE = ("entailment", "neutral", "contradiction")
 _ENTAILMENT = ("entailment", "not_entailment")
 
 
-def _task(name: str, file: str, sizes: tuple[int, int, int], **facts: Any) -> Benchmark:
+def _glue(name: str, file: str, sizes: tuple[int, int, int], **facts: Any) -> Benchmark:
+    """A GLUE task, whose predictions the GLUE server takes as `file`.tsv."""
     facts = {"kind": "classify", "submissions": {"": f"{file}.tsv"}, **facts}
     parts = splits(sizes, "{split}.tsv")
     return Benchmark(name, reader=read_rows, splits=parts, recipe=RECIPE, **facts)
@@ -48,17 +51,17 @@ def _task(name: str, file: str, sizes: tuple[int, int, int], **facts: Any) -> Be
 
 # fmt: off
 GLUE = (
-    _task("cola", "CoLA", (8_551, 1_043, 1_063), metric="mcc",
+    _glue("cola", "CoLA", (8_551, 1_043, 1_063), metric="mcc",
           columns=Columns(("sentence",), headless=("source", "label", "mark", "sentence")),
           **numbered("unacceptable", "acceptable"), positive="acceptable"),
-    _task("sst2", "SST-2", (67_349, 872, 1_821), columns=Columns(("sentence",)),
+    _glue("sst2", "SST-2", (67_349, 872, 1_821), columns=Columns(("sentence",)),
           **numbered("negative", "positive"), positive="positive"),
-    _task("mrpc", "MRPC", (3_668, 408, 1_725), symmetric=True,
+    _glue("mrpc", "MRPC", (3_668, 408, 1_725), symmetric=True,
           columns=Columns(("#1 String|sentence1", "#2 String|sentence2"), "Quality|label"),
           **numbered("not_equivalent", "equivalent"), positive="equivalent"),
-    _task("stsb", "STS-B", (5_749, 1_500, 1_379), kind="regress", metric="spearman",
+    _glue("stsb", "STS-B", (5_749, 1_500, 1_379), kind="regress", metric="spearman",
           columns=Columns(PAIR, "score|label"), symmetric=True),
-    _task("qqp", "QQP", (363_846, 40_430, 390_965), metric="f1", symmetric=True,
+    _glue("qqp", "QQP", (363_846, 40_430, 390_965), metric="f1", symmetric=True,
           columns=Columns(("question1", "question2"), "is_duplicate|label", broken_rows=True),
           **numbered("not_duplicate", "duplicate"), positive="duplicate"),
     Benchmark(
@@ -80,11 +83,11 @@ GLUE = (
         folders=("multinli_1.0",),
         submissions={"mismatched": "MNLI-mm.tsv", "matched": "MNLI-m.tsv", "diagnostic": "AX.tsv"},
     ),
-    _task("qnli", "QNLI", (104_743, 5_463, 5_463), columns=Columns(("question", "sentence")),
+    _glue("qnli", "QNLI", (104_743, 5_463, 5_463), columns=Columns(("question", "sentence")),
           labels=_ENTAILMENT, positive="entailment"),
-    _task("rte", "RTE", (2_490, 277, 3_000), columns=Columns(PAIR),
+    _glue("rte", "RTE", (2_490, 277, 3_000), columns=Columns(PAIR),
           labels=_ENTAILMENT, positive="entailment"),
-    _task("wnli", "WNLI", (635, 71, 146), columns=Columns(PAIR),
+    _glue("wnli", "WNLI", (635, 71, 146), columns=Columns(PAIR),
           **numbered("not_entailment", "entailment"), positive="entailment"),
 )
 # fmt: on
@@ -120,7 +123,7 @@ _TABLE = (
     Benchmark("swag", "choice", read_rows,
               splits((73_546, 20_006, 20_005), "{split}.csv", "data/{split}.csv",
                      dev=("val.csv", "data/val.csv")), _SWAG,
-              Columns(("sent1",), choices=tuple(f"sent2+{e}" for e in _ENDINGS), commas=True),
+              Columns(("sent1",), choices=tuple(f"sent2+{e}" for e in _ENDINGS), dialect=_CSV),
               folders=("swagaf",)),
     Benchmark("codah", "choice", read_rows, splits((1_665, 556, 555), "{split}.tsv"), _SWAG,
               Columns(("prompt",), choices=_ENDINGS,
@@ -134,7 +137,7 @@ _TABLE = (
               _SWAG,
               Columns(("+".join(f"InputSentence{n}" for n in "1234"),), "AnswerRightEnding",
                       ("RandomFifthSentenceQuiz1", "RandomFifthSentenceQuiz2"),
-                      first_choice=1, commas=True),
+                      first_choice=1, dialect=_CSV),
               folders=("rocstories",)),
     Benchmark("snli", "classify", read_rows,
               splits((549_367, 9_842, 9_824), "snli_1.0_{split}.jsonl", "snli_1.0_{split}.txt",
@@ -207,13 +210,8 @@ _ALIASES = {
 
 
 def find_benchmark(name: str) -> Benchmark | None:
-    """Case and punctuation do not count: SST-2 is sst2."""
+    """The benchmark of this name, whatever its case and punctuation: SST-2 is sst2."""
     return BENCHMARKS.get(_ALIASES.get(plain_name(name), ""))
-
-
-# MERGED: Reading one split of a named benchmark, and checking it against what is known of it.
-
-logger = logging.getLogger(__name__)
 
 
 def read_split(
@@ -223,7 +221,7 @@ def read_split(
     encoding: str | None = None,
     language: str | None = None,
 ) -> list[Dataset]:
-    """One data set for each official part and language, or none if a folder lacks the split.
+    """Returns a data set for each official part and language; none if a folder lacks the split.
 
     `path` is a file, the benchmark's folder or its parent. Training is in one language.
     """
@@ -245,19 +243,20 @@ def read_split(
         sizes = [part.size for part in parts if part.size]
         return _read(benchmark, local, local.name, split, sizes, encoding, language)
 
-    home, datasets = home_of(benchmark, local), []
+    home, datasets = find_folder(benchmark, local), []
     for part in parts:
         found = find_part(home, part)
         sizes = [part.size] if part.size else []
         # A file that holds every language makes those with one each needless.
         for code in [""] if "" in found else _languages(list(found), language, split, home):
-            file = choose(found[code], part, split)
+            file = choose_file(found[code], part, split)
             name = (part.name or split) + (f"_{code}" if code else "")
             datasets += _read(benchmark, file, name, split, sizes, encoding, language)
     return datasets
 
 
 def _languages(found: list[str], wanted: str | None, split: Split, where: Path | str) -> list[str]:
+    """The languages to read: the `wanted` one, one for training, or else all, English first."""
     ordered = sorted(found, key=lambda code: (code != "en", code))
     if not ordered or (wanted is None and (split != "train" or len(ordered) == 1)):
         return ordered
@@ -291,7 +290,7 @@ def checked_sets(
     sizes: list[int],
     language: str | None,
 ) -> list[Dataset]:
-    """With the benchmark's names for the labels, and a warning unless the size is official."""
+    """Makes a data set for each language, with the benchmark's labels. An unofficial size warns."""
     if not items:
         raise UserError(f"{file} holds no {benchmark.name} examples. Give the original file.")
     unlabelled = [item for item in items if item.label is None]

@@ -1,4 +1,4 @@
-"""Files with a word on each line: CoNLL-2003's columns, and CoNLL-U."""
+"""Reads files with a word on each line: CoNLL-2003's columns, and CoNLL-U."""
 
 import itertools
 import logging
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bertjax.errors import UserError
+from bertjax.io.column_names import is_known, key
 from bertjax.io.text import numbered_lines
 from bertjax.labelled.items import Dataset, Item
 from bertjax.metrics import entity_spans, is_entity_scheme
@@ -23,6 +24,7 @@ _NEW_DOCUMENT = re.compile(r"#\s*newdoc\b")
 _COMMENT = re.compile(r"#\s*(?:newdoc\b|newpar\b|[\w.:-]+\s*=\s)")
 # Other white space, such as a no-break or an ideographic space, can be a word.
 _BLANK = " \t"
+_TAG_NAMES = re.compile(r"(ner|ne|bio|iob|[ux]?pos|chunk|entity|slot|gold|)(tag|label|)s?|misc")
 
 
 class _Row(NamedTuple):
@@ -32,19 +34,22 @@ class _Row(NamedTuple):
 
 class _Sentence(NamedTuple):
     document: int
-    """How many marks of a new document came before it."""
+    """The number of document separators before it."""
     rows: list[_Row]
 
 
 def read_conll(path: str, encoding: str | None = None, tag_column: str | None = None) -> Dataset:
-    """The tag is the last column, or CoNLL-U's UPOS. `tag_column` is a name there, or from 1."""
+    """Reads sentences, tagged by the last column or by CoNLL-U's UPOS.
+
+    `tag_column` chooses another: by its number from 1, or by its name in CoNLL-U.
+    """
     return read_columns(path, encoding, [tag_column])[0]
 
 
 def read_columns(path: str, encoding: str | None, columns: Sequence[str | None]) -> list[Dataset]:
-    """The same sentences, tagged by each of several columns."""
-    lines, name = list(numbered_lines(path, encoding)), Path(path).name
-    content = (line for _, line in lines if line.strip(_BLANK) and not _is_mark(line))
+    """Reads the sentences once, and returns a data set for each of several columns of tags."""
+    lines, name = _without_header(list(numbered_lines(path, encoding)), path), Path(path).name
+    content = (line for _, line in lines if line.strip(_BLANK) and not _starts_document(line))
     head = list(itertools.islice((line for line in content if not line.startswith("#")), 100))
     tabs = sum("\t" in line.strip(_BLANK) for line in head) * 2 > len(head)
     universal = tabs and _is_conllu(head[0].strip(_BLANK).split("\t"))
@@ -54,7 +59,7 @@ def read_columns(path: str, encoding: str | None, columns: Sequence[str | None])
     width = len(CONLLU) if universal else len(sentences[0].rows[0].cells)
     _check_width(sentences, width, path)
     word = int(universal or (width > 1 and _is_numbered(sentences)))
-    has_documents = any(_is_mark(line) for _, line in lines)
+    has_documents = any(_starts_document(line) for _, line in lines)
 
     def tagged(tag: int | None) -> Dataset:
         items = []
@@ -74,18 +79,18 @@ def read_columns(path: str, encoding: str | None, columns: Sequence[str | None])
 
 
 def opens_as_conllu(head: str) -> bool:
-    """Judged by the first word's line in the start of a file."""
+    """Whether the first word's line in the start of a file has CoNLL-U's ten columns."""
     lines = (line.strip(_BLANK) for line in head.splitlines())
     return _is_conllu(next((x for x in lines if x and not x.startswith("#")), "").split("\t"))
 
 
 def is_column(name: str) -> bool:
-    """Whether such a file could have a column by this name."""
+    """Whether a CoNLL file could have a column by this name."""
     return name.isdecimal() or name.upper() in CONLLU
 
 
 def to_iob2(tags: Sequence[str]) -> tuple[str, ...]:
-    """IOB1, IOBES and BILOU become IOB2. Other tags stay as they are."""
+    """Converts IOB1, IOBES and BILOU tags to IOB2. Other tags stay as they are."""
     result = list(tags)
     for _, start, end in entity_spans(tags):
         for index in range(start, end):
@@ -94,36 +99,70 @@ def to_iob2(tags: Sequence[str]) -> tuple[str, ...]:
 
 
 def with_iob2(items: list[Item]) -> list[Item]:
-    """Judged on the whole file, since a part of speech may look like an entity's tag."""
+    """Converts the items' tags to IOB2, if nearly all are entity tags.
+
+    The whole file decides, since a part of speech may look like an entity's tag.
+    """
     counts = Counter(tag for item in items for tag in item.label or ())
     strays = {tag for tag in counts if tag != "O" and not is_entity_scheme([tag])}
     count = sum(counts[tag] for tag in strays)
-    marked = counts.total() - counts["O"] - count
-    # A header is one word, however short the file.
+    in_entities = counts.total() - counts["O"] - count
+    # One stray tag is few, however short the file.
     is_few = count <= max(1, counts.total() / 20) and 2 * count < counts.total()
-    if marked < max(1, count) or not is_few:
+    if in_entities < max(1, count) or not is_few:
         return items
     if strays:
         item, at = next((i, n) for i in items for n, tag in enumerate(i.label) if tag in strays)
         logger.warning(
-            "The sentence at %s has %r with the tag %r, which marks no entity (words with such "
-            "tags: %d). A model that learns it is scored by words, not entities. If it is a header "
-            "or a slip, remove or repair it.",
+            "The sentence at %s has %r with the tag %r, which is no entity's tag (words with such "
+            "tags: %d). A model that learns it is scored by words, not entities. If it is a slip, "
+            "repair it.",
             *(item.place, (item.words or ())[at], item.label[at], count),
         )
     return [replace(item, label=to_iob2(item.label)) for item in items]
 
 
 def tag_names(items: Iterable[Item]) -> tuple[str, ...]:
-    """O comes first, and an entity's B and I are neighbours."""
+    """The tags that occur, sorted. Among entity tags O is first, and B-X is next to I-X."""
     tags = {tag for item in items for tag in item.label or ()}
     if is_entity_scheme(tags):
         return tuple(sorted(tags, key=lambda tag: (tag != "O", tag[2:], tag)))
     return tuple(sorted(tags))
 
 
-def _is_mark(line: str) -> bool:
+def _starts_document(line: str) -> bool:
     return line.lstrip(_BLANK).startswith("-DOCSTART-") or bool(_NEW_DOCUMENT.match(line))
+
+
+def _without_header(lines: list[tuple[int, str]], path: str) -> list[tuple[int, str]]:
+    """Drops a first line that names the columns, and its repeats in files that were joined.
+
+    The last cell of such a line is no word's tag, and is named like a column of tags or stands
+    among entity tags without being one.
+    """
+
+    def words() -> Iterator[tuple[int, list[str]]]:
+        split = ((n, line.split()) for n, line in lines if not line.startswith(("#", "-DOCSTART-")))
+        return ((number, cells) for number, cells in split if len(cells) > 1)
+
+    first, header = next(words(), (0, [""]))
+    name, spelled = header[-1], " ".join(header).casefold()
+    if len(name) < 3 or not name.isidentifier():
+        return lines
+    repeats = {number for number, cells in words() if " ".join(cells).casefold() == spelled}
+    tags = {cells[-1] for number, cells in words() if number not in repeats}
+    # POS is also a part of speech, and PER may be a slip for B-PER.
+    is_named = _TAG_NAMES.fullmatch(key(name)) and (name != "POS" or any(map(is_known, header)))
+    is_alien = is_entity_scheme(tags) and name.upper() not in {tag[2:].upper() for tag in tags}
+    if not tags or name in tags or not (is_named or is_alien):
+        return lines
+    logger.warning(
+        "%s: line %d names the columns, and is skipped%s: %r",
+        *(path, first, f" with its repeats ({len(repeats) - 1})" * (len(repeats) > 1)),
+        " ".join(header)[:60],
+    )
+    # A header in mid-file also ends the sentence before it.
+    return [(number, "" if number in repeats else line) for number, line in lines]
 
 
 def _is_conllu(cells: list[str]) -> bool:
@@ -134,11 +173,11 @@ def _sentences(lines: list[tuple[int, str]], tabs: bool, universal: bool) -> Ite
     document = 0
     rows: list[_Row] = []
     for number, line in [*lines, (0, "")]:
-        text, mark = line.strip(_BLANK), _is_mark(line)
-        if mark or not text:
+        text, is_start = line.strip(_BLANK), _starts_document(line)
+        if is_start or not text:
             if rows:
                 yield _Sentence(document, rows)
-            document, rows = document + mark, []
+            document, rows = document + is_start, []
         # Outside CoNLL-U a # is a word, unless it opens a line such as "# id = 7".
         elif not (text.startswith("#") and (universal or (not rows and _COMMENT.match(text)))):
             cells = re.split(r" *\t[ \t]*" if tabs else r"[ \t]+", text)

@@ -1,4 +1,4 @@
-"""SQuAD's JSON: versions 1.1 and 2.0, and XQuAD."""
+"""Reads SQuAD's JSON: versions 1.1 and 2.0, and XQuAD."""
 
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ def read_squad(path: str, encoding: str | None = None) -> Dataset:
                 answers = _answers(entry, f"{path}, question {key}")
                 items[key] = Item((question, context), answers, key, f"{name}, question {key}")
     if not items:
-        raise UserError(f"{path} holds no questions.")
+        raise UserError(f"{path} holds no questions. Check that it is the right file.")
     return Dataset(name, "span", placed(items.values()))
 
 
@@ -35,13 +35,14 @@ def parse_json(text: str | bytes, where: str) -> Any:
     try:
         return limits.parse_json(text)
     except ValueError as error:
-        raise UserError(f"{where} is not valid JSON: {error}.") from None
+        raise UserError(f"{where} is not valid JSON: {error}. Repair it.") from None
 
 
-def field(record: Any, key: str, kind: type, where: str) -> Any:
-    if not isinstance(record, dict) or not isinstance(record.get(key), kind):
+def field(holder: Any, key: str, kind: type, where: str) -> Any:
+    """The value of `key` in a JSON object, which must be of type `kind`."""
+    if not isinstance(holder, dict) or not isinstance(holder.get(key), kind):
         raise UserError(f'{where} should be a JSON object whose "{key}" is {_TYPES[kind]}.')
-    return record[key]
+    return holder[key]
 
 
 def _answers(entry: dict[str, Any], where: str) -> tuple[Answer, ...] | None:

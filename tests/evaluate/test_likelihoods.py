@@ -27,7 +27,7 @@ ARTICLES = [
 ]
 
 
-def test_pitfall_20_each_denominator_and_each_lambada_score_has_its_own_name():
+def test_each_denominator_and_each_lambada_score_has_its_own_name():
     counts = {"tokens": 6, "words": 4, "bytes": 24, "characters": 12}
     report = perplexity.perplexities(12.0, counts, "word")
     assert report["perplexity"] == report["word_perplexity"] == pytest.approx(20.09, abs=0.005)
@@ -46,7 +46,7 @@ def test_pitfall_20_each_denominator_and_each_lambada_score_has_its_own_name():
 
 
 @pytest.mark.parametrize("mesh", ["data=1", exhaustive("data=2,fsdp=2,tensor=2")])
-def test_pitfall_20_overlapping_windows_score_each_token_once(evaluate, gpt, mesh):
+def test_overlapping_windows_score_each_token_once(evaluate, gpt, mesh):
     report = evaluate("wikitext2", length=16, stride=5, detokenize=False, mesh=mesh)
     stream, nats = [0, *gpt.tokenizer.encode(WIKITEXT)], 0.0
     for at in range(1, len(stream)):

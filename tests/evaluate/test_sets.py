@@ -8,7 +8,7 @@ import pytest
 import bertjax
 from bertjax.config import EvaluateConfig
 from bertjax.errors import UserError
-from bertjax.evaluate import perplexity, protocol
+from bertjax.evaluate import detokenizers, perplexity
 from bertjax.evaluate.protocol import open_set
 from bertjax.evaluate.zero_shot import PROTOCOLS
 from tests.evaluate.miniatures import TRANSLATIONS
@@ -79,13 +79,13 @@ def test_a_limit_takes_the_same_sample_and_says_so(evaluate, data_path):
 
 
 def test_detokenizers():
-    assert protocol.ptb(" he did n't pay $ N N for n.y. 's <unk> \n") == (
+    assert detokenizers.ptb(" he did n't pay $ N N for n.y. 's <unk> \n") == (
         "he didn't pay $1 1 for n.y.'s <unk>\n"
     )
-    assert protocol.treebank("`` I 'm -LRB- sure -RRB- , '' said the boys ' aunt .") == (
+    assert detokenizers.treebank("`` I 'm -LRB- sure -RRB- , '' said the boys ' aunt .") == (
         "\"I'm (sure),\" said the boys' aunt."
     )
-    assert protocol.treebank('" It fell .5 % , " he said .') == '"It fell .5%," he said.'
+    assert detokenizers.treebank('" It fell .5 % , " he said .') == '"It fell .5%," he said.'
 
 
 @pytest.mark.parametrize(

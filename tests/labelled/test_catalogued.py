@@ -192,4 +192,4 @@ def test_squad_and_conll_have_their_usual_features(data_dir, caplog):
     rows = [{"tokens": ["Al", "ran"], "pos": [0, 1], "ner": [1, 0]}]
     conll = build(data_dir / "b", {"dev": rows}, {"tokens": features.Sequence(TEXT), **tags})
     assert labels("conll2003", conll, "dev") == [("B-PER", "O")]
-    assert "marks no documents" in caplog.text
+    assert "has no document boundaries" in caplog.text

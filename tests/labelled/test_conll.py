@@ -18,7 +18,7 @@ def conllu(*rows):
     return "".join("\t".join([*row.split("|"), *"______"][:10]) + "\n" for row in rows)
 
 
-def test_pitfall_15_document_marks_iob1_and_a_hash_as_a_word(read):
+def test_docstart_is_no_word_but_a_hash_is_and_iob1_becomes_iob2(read):
     (item,) = read("-DOCSTART- -X- O O\n\nOslo I-LOC\nBergen B-LOC\n# O").items
     assert item.words == item.document == ("Oslo", "Bergen", "#")
     assert entity_spans(item.label) == [("LOC", 0, 1), ("LOC", 1, 2)]
@@ -26,7 +26,7 @@ def test_pitfall_15_document_marks_iob1_and_a_hash_as_a_word(read):
     assert item.place == "words.txt, line 3"
 
 
-def test_pitfall_15_sentences_know_their_place_in_the_document(read):
+def test_sentences_know_their_place_in_the_document(read):
     text = "-DOCSTART- -X- -X- O\n\n# SYM I-NP O\n1 CD I-NP O\n\nAna NNP I-NP I-PER\n\n"
     dataset = read((text + "-DOCSTART- -X- -X- O\n\nGo VB I-VP O\n").replace("\n", "\r\n"))
     first = ("#", "1", "Ana")
@@ -44,7 +44,7 @@ def test_pitfall_15_sentences_know_their_place_in_the_document(read):
         ("INTJ S NOUN", "INTJ S NOUN"),
     ],
 )
-def test_pitfall_15_every_scheme_becomes_iob2(given, expected):
+def test_every_scheme_becomes_iob2(given, expected):
     assert to_iob2(given.split()) == tuple(expected.split())
 
 
@@ -108,10 +108,31 @@ def test_real_files(name, sentences, words, labels, documents, data_path):
     assert dataset.items[0].words[0] not in ("0", "1")
 
 
-def test_a_header_among_entity_tags_is_named(read, caplog):
+def test_a_stray_tag_among_entity_tags_is_kept_with_a_warning(read, caplog):
     read("I PRP\nsaw VBD\nB B\nthere RB\n")
     read("Ana S-PER\nleft O\n")
+    assert read("'s POS\ndog NN\n").items[0].label == ("POS", "NN")
     assert not caplog.text
-    (item,) = read("word\tentity\nAna\tS-PER\nleft\tO\n").items
-    assert "words.txt, line 1 has 'word' with the tag 'entity'" in caplog.text
-    assert item.label == ("entity", "B-PER", "O")
+    (item,) = read("Bo\tPER\nAna\tS-PER\nleft\tO\n").items
+    assert "words.txt, line 1 has 'Bo' with the tag 'PER'" in caplog.text
+    assert item.label == ("PER", "B-PER", "O")
+
+
+@pytest.mark.parametrize(
+    "header, sentence, tags",
+    [
+        ("word\tentity\n", "Ana\tS-PER\nleft\tO\n", ("B-PER", "O")),
+        ("Wort Art Klasse\n\n", "Ana NNP B-PER\nleft VBD O\n", ("B-PER", "O")),
+        ("Word POS\n", "Ana NNP\nleft VBD\n", ("NNP", "VBD")),
+        ("the word ner_tags\n", "Ana PER\nleft O\n", ("PER", "O")),
+        (
+            conllu("ID|FORM|LEMMA|UPOS|XPOS|FEATS|HEAD|DEPREL|DEPS|MISC"),
+            conllu("1|Ana|_|PROPN|_", "2|left|_|VERB|_"),
+            ("PROPN", "VERB"),
+        ),
+    ],
+)
+def test_a_header_and_its_repeats_are_skipped_and_reported(read, caplog, header, sentence, tags):
+    items = read(header + sentence + header.upper() + sentence).items
+    assert [(item.words, item.label) for item in items] == [(("Ana", "left"), tags)] * 2
+    assert "line 1 names the columns, and is skipped with its repeats (1)" in caplog.text

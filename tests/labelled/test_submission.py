@@ -3,7 +3,7 @@ import json
 import pytest
 
 from bertjax.errors import UserError
-from bertjax.evaluate import write_submission
+from bertjax.evaluate.submissions import write_submission
 from bertjax.labelled.benchmarks import BENCHMARKS, read_split
 from bertjax.labelled.items import Dataset, Item
 

@@ -78,7 +78,7 @@ def read(which, path, **options):
 
 
 @pytest.mark.parametrize("which", REAL)
-def test_pitfall_9_real_files_have_their_known_sizes(which, data_path, caplog):
+def test_real_files_have_their_known_sizes(which, data_path, caplog):
     assert [len(dataset.items) for dataset in read(which, data_path("."))] == REAL[which]
     assert ("stands in" in caplog.text) == ("will not compare" in caplog.text) == (which in SAMPLES)
 
@@ -157,7 +157,7 @@ def test_race_s_archive_gives_what_its_folder_does(tmp_path):
             "middle3-0",
         ]
     (tmp_path / "RACE.tar.gz").write_bytes(b"not an archive")
-    with pytest.raises(UserError, match="tar archive"):
+    with pytest.raises(UserError, match="Cannot unpack"):
         read("race dev", tmp_path)
 
 

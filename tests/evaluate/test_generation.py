@@ -7,8 +7,6 @@ import pytest
 
 import bertjax
 from bertjax.config import EvaluateConfig
-from bertjax.evaluate import generation as questions
-from bertjax.evaluate import generation as translation
 from bertjax.inference import generation
 from bertjax.inference.decoding import Decoder
 from bertjax.inference.generation import Generation
@@ -70,7 +68,7 @@ def test_coqa_is_scored_against_every_annotator(evaluate, scripted):
 def test_a_translation_is_the_first_sentence(evaluate, scripted, monkeypatch, task, side):
     english, french = TRANSLATIONS[0]
     examples = ({"en": "Yes.", "fr": "Oui."}, {"en": english, "fr": french})
-    monkeypatch.setattr(translation, "EXAMPLES", examples)
+    monkeypatch.setattr("bertjax.evaluate.generation.EXAMPLE_TRANSLATIONS", examples)
     start = ["Yes. = Oui.\n", "Oui. = Yes.\n"][side]
     right = {f"{start}{pair[side]} =": pair[1 - side] for pair in TRANSLATIONS}
     asked = scripted(lambda prompt: f" {right[prompt]} And more.")
@@ -80,7 +78,10 @@ def test_a_translation_is_the_first_sentence(evaluate, scripted, monkeypatch, ta
 
 
 def test_the_most_confident_answer_is_the_likeliest(evaluate, scripted, monkeypatch):
-    monkeypatch.setattr(questions, "EXAMPLES", (("why", "so"), ("who sat on the mat", "Tom")))
+    monkeypatch.setattr(
+        "bertjax.evaluate.generation.EXAMPLE_ANSWERS",
+        (("why", "so"), ("who sat on the mat", "Tom")),
+    )
     asked = scripted(lambda prompt: " qzqzqzqz" if "colour" in prompt else " Tom")
     report = evaluate("natural-questions")
     assert "Q: why?\nA: so\nQ: who sat on the mat?\nA:" in asked
