@@ -29,6 +29,17 @@ def output_table(table_VD: Array, dtype: DTypeLike) -> Array:
     return (table_VD - jax.lax.stop_gradient(table_VD.mean(0))).astype(dtype)
 
 
+def centring_shift(table_VD: Array, dtype: DTypeLike) -> Array:
+    """The vector that `output_table` takes from every row. Its product with the features restores
+    the true logits."""
+    return table_VD.mean(0) * (dtype != jnp.float32)
+
+
+def float32_logits(features: Array, table_VD: Array) -> Array:
+    """Unpadded logits for inference, accumulated in float32. `table_VD` is from `output_table`."""
+    return jnp.einsum("...d,vd->...v", features, table_VD, preferred_element_type=jnp.float32)
+
+
 def padded_table(vocabulary: Vocabulary, dtype: DTypeLike) -> Array:
     """The output table, with rows of zeros up to a size that the hardware likes."""
     table_VD = vocabulary.table_VD
