@@ -112,9 +112,9 @@ def report(result: Result) -> str:
 
 def _notes(result: Result) -> list[str]:
     from bertjax.labelled.subjects import find_subject
-    from bertjax.tasks.kinds import KINDS  # It imports JAX, which --help must not wait for.
+    from bertjax.tasks.kinds import KINDS, SCHEMAS  # --help must not wait for JAX.
 
-    return KINDS[find_subject(result["task"]).kind].notes(result)
+    return KINDS[find_subject(result["task"], SCHEMAS).kind].notes(result)
 
 
 def _is_subset(value: Any) -> bool:

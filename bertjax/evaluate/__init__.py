@@ -54,7 +54,7 @@ def run(
         join(config.hosts)
         return [cast(Report, zero_shot.run(protocol, config))]
     try:
-        subject = subjects.find_subject(config.task) if config.task else None
+        subject = subjects.find_subject(config.task, SCHEMAS) if config.task else None
     except UserError as error:
         raise zero_shot.with_protocols(error, config.task or "") from None
     zero_shot.refuse_settings(config)
@@ -64,10 +64,10 @@ def run(
     model = load(config.model, **config.placement, task=task)
     spec = _spec_for(model, subject, config)
     if data is None:
-        subject = subject or subjects.find_subject(spec.benchmark or spec.kind)
+        subject = subject or subjects.find_subject(spec.benchmark or spec.kind, SCHEMAS)
         sets = _open(config, subject, spec)
     else:
-        subject = subjects.find_subject(spec.kind)
+        subject = subjects.find_subject(spec.kind, SCHEMAS)
         sets = [read_rows(data, "the data table", SCHEMAS[spec.kind], config, spec.read_as)]
     hosts.check_alike(flatten(config) | {"the data's hash": list(map(fingerprint, sets))})
     for dataset in sets:
