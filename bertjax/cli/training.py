@@ -62,12 +62,15 @@ def train_tokenizer(config: VocabularyConfig, as_json: bool) -> Results:
 def finetune(config: FinetuneConfig, as_json: bool) -> Results:
     """Fine-tune on a benchmark or your own labelled file, and keep the best checkpoint."""
     from bertjax import finetune as entry_point
+    from bertjax.tasks.kinds import KINDS
 
     result = entry_point.run(config)
     yield result, printable(reports.finetuned(result))
     if not result["finished"]:
         console.print(_GO_ON)
-    elif result["task"] == "lm":
+    elif "learned_nothing" in result:
+        return  # The log has said so, with what to try.
+    elif result["task"] in KINDS and not KINDS[result["task"]].has_head:
         console.print(_next_command("generate", config.out, "--prompt TEXT"))
     else:
         console.print(_next_command("predict", config.out, "--input FILE --out predictions.csv"))

@@ -1,22 +1,22 @@
-"""Every setting, as frozen dataclasses. Each field is also a dotted command-line flag."""
+"""Every setting, as frozen dataclasses. Each field is also a dotted command-line flag.
 
-from bertjax.config.commands import BenchConfig as BenchConfig
-from bertjax.config.commands import CheckConfig, ProbeConfig, ReproduceConfig
+`__all__` has the public classes. The other names here are for the package's own modules.
+"""
+
+from bertjax.config.commands import BenchConfig, CheckConfig, ProbeConfig, ReproduceConfig
 from bertjax.config.finetuning import (
     EvaluateConfig,
     FinetuneConfig,
     HeadConfig,
     OptimizerChanges,
     PredictConfig,
+    Predicting,
     SelectionConfig,
     SweepConfig,
 )
-from bertjax.config.finetuning import Predicting as Predicting
 from bertjax.config.finetuning import TaskSpec as TaskSpec
 from bertjax.config.finetuning import Windowing as Windowing
-from bertjax.config.inference import ExportConfig, GenerateConfig
-from bertjax.config.inference import Features as Features
-from bertjax.config.inference import Sampling as Sampling
+from bertjax.config.inference import ExportConfig, Features, GenerateConfig, Sampling
 from bertjax.config.inference import UseConfig as UseConfig
 from bertjax.config.model import ARCHITECTURE as ARCHITECTURE
 from bertjax.config.model import Direction as Direction
@@ -46,6 +46,7 @@ from bertjax.config.training import Precision as Precision
 from bertjax.config.training import TrainingConfig as TrainingConfig
 
 __all__ = [
+    "BenchConfig",
     "CheckConfig",
     "CheckpointConfig",
     "ClusterConfig",
@@ -54,6 +55,7 @@ __all__ = [
     "EvaluateConfig",
     "EvaluationConfig",
     "ExportConfig",
+    "Features",
     "FinetuneConfig",
     "GenerateConfig",
     "HeadConfig",
@@ -64,10 +66,12 @@ __all__ = [
     "OptimizerChanges",
     "OptimizerConfig",
     "PredictConfig",
+    "Predicting",
     "PrepareConfig",
     "PretrainConfig",
     "ProbeConfig",
     "ReproduceConfig",
+    "Sampling",
     "SelectionConfig",
     "SweepConfig",
     "TokenizerConfig",

@@ -1,1 +1,1 @@
-"""The loaded model: generating, scoring and features."""
+"""The loaded model, and what it does: generate, score, fill masks, embed and predict."""

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,9 +17,12 @@ from bertjax.inference.inputs import Input
 from bertjax.inference.network import Network
 from bertjax.tasks.task import Params
 
-HEADS_ACROSS = 4
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_HEADS_ACROSS = 4
 # Matplotlib's own font has no Chinese, Japanese or Korean; these fill in where they are installed.
-WIDE_FONTS = (
+_CJK_FONTS = (
     "Noto Sans CJK SC",
     "Noto Sans CJK JP",
     "WenQuanYi Zen Hei",
@@ -31,14 +34,20 @@ WIDE_FONTS = (
 
 @dataclass(frozen=True)
 class AttentionMaps:
+    """The attention weights of every layer and head for one text."""
+
     tokens: list[str]
+    """The tokens that label the queries and the keys, with any [CLS] and [SEP]."""
     weights: np.ndarray
     """[layers, heads, queries, keys]. Each query's weights add up to 1."""
 
     def plot(
         self, path: str | os.PathLike[str] | None = None, layer: int = -1, head: int | None = None
-    ) -> Any:
-        """A Matplotlib figure of one head, or of all in a layer. Both count from 0."""
+    ) -> "Figure":
+        """Returns a heat map of one head, or of every head of a layer, and saves it to `path`.
+
+        Layers and heads count from 0, or backwards from -1.
+        """
         from matplotlib import font_manager
         from matplotlib.figure import Figure
 
@@ -46,13 +55,13 @@ class AttentionMaps:
         if not (-layers <= layer < layers and -heads <= (head or 0) < heads):
             raise UserError(f"There are layers 0 to {layers - 1}, with heads 0 to {heads - 1}.")
         chosen = range(heads) if head is None else [head % heads]
-        across, inches = min(HEADS_ACROSS, len(chosen)), min(1.6 + 0.17 * size, 14)
+        across, inches = min(_HEADS_ACROSS, len(chosen)), min(1.6 + 0.17 * size, 14)
         down = -(-len(chosen) // across)
         figure = Figure(figsize=(across * inches + 1.2, down * inches), layout="constrained")
         installed = set(font_manager.get_font_names())
         style: dict[str, Any] = {
             "labels": list(map(_label, self.tokens)),
-            "fontfamily": ["DejaVu Sans", *(name for name in WIDE_FONTS if name in installed)],
+            "fontfamily": ["DejaVu Sans", *(name for name in _CJK_FONTS if name in installed)],
             "fontsize": min(9, 55 * inches / size),
             "parse_math": False,
         }
@@ -76,7 +85,7 @@ def _label(token: str) -> str:
     return token if token.strip() else "␣" * len(token)
 
 
-def _save(figure: Any, path: Path) -> None:
+def _save(figure: "Figure", path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -90,19 +99,21 @@ def _save(figure: Any, path: Path) -> None:
 
 
 def attention_program(network: Network) -> Callable[..., Array]:
+    """Returns the jitted function that `attention_maps` calls."""
+
     def weights(params: Params, tokens_RL: Array, ids_RL: Array) -> Array:
         output = network.transform(params, tokens_RL, sequence_ids_RL=ids_RL, keep_attention=True)
         return jnp.stack([layer[0] for layer in output.attention]).astype(jnp.float32)
 
-    return network.jit(weights)
+    return network.jit(weights, "the model")
 
 
 def attention_maps(network: Network, program: Callable[..., Array], text: Input) -> AttentionMaps:
     [item] = inputs.tokenized(network, [text])
     inputs.check_fits(network, item, "Give a shorter text.")
+    if not (count := len(item.encoding.ids) + network.frame.overhead(1)):
+        raise UserError("The text has no tokens to attend to. Give a text that is not empty.")
     tokens, _ = inputs.framed(network, item.encoding.ids)
-    if not (count := len(tokens)):
-        raise UserError("The text has no tokens to attend to.")
     rows = np.pad(
         [[tokens], [np.ones_like(tokens)]],
         ((0, 0), (0, 0), (0, network.length_bucket(count) - count)),

@@ -15,18 +15,22 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from bertjax.config import Sampling
-from bertjax.inference.network import Network
+from bertjax.inference.network import Network, centring_shift, float32_logits
 from bertjax.kernels.cross_entropy import output_table
 from bertjax.models.cache import Cache, empty_cache
 from bertjax.sharding import rules
 
-# MERGED: Chooses the next token on the device. Every setting is an array, so none recompiles.
-
-# Below this, dividing by the temperature could overflow, and would give the greedy choice anyway.
-COLDEST = 1e-6
+MOST_STEPS = 256
+"""The most tokens that one call of the decoding loop returns."""
+FIRST_ROOM = 64
+"""Room for new tokens in a fresh cache. Attention reads the whole cache, so it starts small."""
+# Dividing by a lower temperature could overflow, and would give the greedy choice anyway.
+_COLDEST = 1e-6
 
 
 class Controls(NamedTuple):
+    """The sampler's settings as arrays, so that changing one compiles nothing."""
+
     temperature: ArrayLike
     top_k: ArrayLike
     """0 for no limit."""
@@ -44,50 +48,6 @@ class Controls(NamedTuple):
         return Controls(*(np.float32(min(value, 1e30)) for value in values))
 
 
-def choose(logits_RV: Array, seen_RV: Array, keys_R: Array, controls: Controls) -> Array:
-    """As in transformers: the penalty, then the temperature, then top-k, then top-p."""
-    temperature, top_k, top_p, penalty = map(jnp.asarray, controls)
-    penalised_RV = jnp.where(logits_RV > 0, logits_RV / penalty, logits_RV * penalty)
-    logits_RV = jnp.where(seen_RV, penalised_RV, logits_RV)
-
-    def by_count(x_RV: Array) -> Array:
-        return _keep_top(x_RV, jnp.ones_like(x_RV), top_k)
-
-    def by_mass(x_RV: Array) -> Array:
-        return _keep_top(x_RV, jax.nn.softmax(x_RV), top_p)
-
-    def sample(x_RV: Array) -> Array:
-        x_RV = (x_RV - x_RV.max(-1, keepdims=True)) / temperature
-        x_RV = jax.lax.cond(top_k > 0, by_count, lambda x: x, x_RV)
-        x_RV = jax.lax.cond(top_p < 1, by_mass, lambda x: x, x_RV)
-        return jax.vmap(jax.random.categorical)(keys_R, x_RV)
-
-    return jax.lax.cond(temperature > COLDEST, sample, lambda x: x.argmax(-1), logits_RV)
-
-
-def _keep_top(x_RV: Array, weights_RV: Array, wanted: Array) -> Array:
-    """Keeps the fewest of the highest values whose weights add up to `wanted`, and any ties.
-
-    No value is above 0, so the bits of its negation rank it. Finding the cut-off one bit at a time
-    is far cheaper than sorting the vocabulary.
-    """
-    depth_RV = jax.lax.bitcast_convert_type(jnp.abs(x_RV), jnp.int32)
-
-    def refine(step: Array, limit_R1: Array) -> Array:
-        trial_R1 = limit_R1 | (1 << (30 - step))
-        above_R1 = jnp.where(depth_RV < trial_R1, weights_RV, 0).sum(-1, keepdims=True)
-        return jnp.where(above_R1 < wanted, trial_R1, limit_R1)
-
-    limit_R1 = jax.lax.fori_loop(0, 31, refine, jnp.zeros_like(depth_RV[:, :1]))
-    return jnp.where((depth_RV <= limit_R1) | (depth_RV == 0), x_RV, -jnp.inf)
-
-
-MOST_STEPS = 256
-"""Tokens that one call of the loop can return."""
-FIRST_ROOM = 64
-"""New tokens that a cache starts with room for. Attention reads all of it, so it grows by need."""
-
-
 class Rows(NamedTuple):
     """What the loop carries for each row, besides the cache."""
 
@@ -100,17 +60,22 @@ class Rows(NamedTuple):
 
 
 class Decoder:
+    """Holds the compiled programs of generation, and the weights in the form that they read."""
+
     def __init__(self, network: Network) -> None:
         self.network = network
         table_VD = network.params["encoder"]["embeddings"]["tokens"]
-        rounded_VD = output_table(table_VD, network.dtype)
-        # The repetition penalty depends on a logit's sign, so what centring took is given back.
-        shift_D = table_VD.mean(0) * (rounded_VD is not table_VD)
-        self._weights = (network.cast_params, rounded_VD, shift_D)
-        self._prefill = network.jit(functools.partial(_prefill, network), static_argnums=0)
-        self._decode = network.jit(functools.partial(_decode, network), donate_argnums=(1, 2))
-        self._resized = network.jit(functools.partial(_resized, network), static_argnums=0)
-        self._uncached = network.jit(functools.partial(_uncached, network))
+        # The repetition penalty depends on a logit's sign, so the table's centring is undone.
+        output = output_table(table_VD, network.dtype), centring_shift(table_VD, network.dtype)
+        self._weights = (network.cast_params, *output)
+
+        def jit(function: Any, what: str, **options: Any) -> Any:
+            return network.jit(functools.partial(function, network), what, **options)
+
+        self._prefill = jit(_prefill, "the prefill", static_argnums=0)
+        self._decode = jit(_decode, "the decoding loop", donate_argnums=(1, 2))
+        self._resized = jit(_resized, "the resizing of the cache", static_argnums=0)
+        self._uncached = jit(_uncached, "the step without a cache")
 
     def rows(
         self,
@@ -119,7 +84,7 @@ class Decoder:
         done: np.ndarray,
         keys: np.ndarray,
     ) -> Rows:
-        """`contexts` are the ends of `texts` that the model is to see."""
+        """Returns the loop's first state. The model sees `contexts`, the ends of `texts`."""
         seen_RV = np.zeros((len(texts), self.network.tokenizer.vocab_size), bool)
         for row, text in enumerate(texts):
             seen_RV[row, text] = True
@@ -128,10 +93,10 @@ class Decoder:
         return self.network.put(Rows(last_R, position_R, done, seen_RV, keys))
 
     def prefill(self, contexts: Sequence[Sequence[int]], steps: int, shared: int = 0) -> Cache:
-        """Reads all but each context's last token, into a cache for up to `steps` more.
+        """Returns a cache of each context but its last token, for up to `steps` more tokens.
 
-        The first `shared` tokens, which all unfinished rows have in common, are read once for each
-        shard. A shorter row's padding then lies between those and its own.
+        The first `shared` tokens, which all unfinished rows have in common, are computed once
+        for each data shard. A shorter row's padding then lies between that prefix and the rest.
         """
         longest, start = max(contexts, key=len), None
         if shared:
@@ -141,7 +106,7 @@ class Decoder:
         return self._prefill(capacity, self._weights, arrays, np.int32(len(longest) - 1), start)
 
     def with_room(self, cache: Cache, filled: int) -> tuple[Cache, int]:
-        """The cache, in the next size if it is full, and the tokens that it has room for."""
+        """Returns the cache, grown to the next bucket if it is full, and its free length."""
         if filled == cache.capacity:
             cache = self._resized(self.network.length_bucket(filled + 1), cache)
         return cache, cache.capacity - filled
@@ -149,13 +114,13 @@ class Decoder:
     def decode(
         self, cache: Cache, rows: Rows, controls: Controls, step: int, steps: int
     ) -> tuple[Cache, Rows, Array]:
-        """Up to `steps` tokens for each row, from number `step` on, and -1 after a row's end."""
+        """Samples up to `steps` tokens for each row, from step `step`. An ended row gets -1."""
         return self._decode(self._weights, cache, rows, controls, np.int32(step), np.int32(steps))
 
     def uncached(
         self, contexts: Sequence[Sequence[int]], rows: Rows, controls: Controls, step: int
     ) -> Array:
-        """One token for each row, from reading its whole context."""
+        """Samples one token for each row, by running the model over its whole context."""
         last = np.int32(max(map(len, contexts)) - 1)
         return self._uncached(
             self._weights, self._aligned(contexts), last, rows, controls, np.int32(step)
@@ -193,7 +158,7 @@ def _resized(network: Network, capacity: int, cache: Cache) -> Cache:
 
 
 def _shared_cache(network: Network, weights: Any, start: Any, count: int, room: int) -> Cache:
-    """`count` rows that all hold the same start, with `room` for more."""
+    """Returns a cache of `count` rows that all hold one prefix, with `room` for more tokens."""
     arrays, shared = start
     shards, length = arrays[0].shape
     cache = empty_cache(network.config, shards, length + room, network.dtype)
@@ -257,7 +222,7 @@ def _next_token(
     network: Network, weights: Any, hidden_RD: Array, rows: Rows, controls: Controls, step: Array
 ) -> Array:
     _, table_VD, shift_D = weights
-    logits_RV = jnp.einsum("rd,vd->rv", hidden_RD, table_VD, preferred_element_type=jnp.float32)
+    logits_RV = float32_logits(hidden_RD, table_VD)
     logits_RV += (hidden_RD * shift_D).sum(-1, keepdims=True)
     keys_R = jax.random.wrap_key_data(rows.key_R2, impl="threefry2x32")
     keys_R = jax.vmap(jax.random.fold_in, (0, None))(keys_R, step)
@@ -266,9 +231,47 @@ def _next_token(
 
 
 def _placed(network: Network, cache: Cache) -> Cache:
-    """The same layout after prefill and after decoding, so that the loop compiles once."""
+    """Shards the cache alike after prefill and after decoding, so that the loop compiles once."""
     layers = jax.tree.map(lambda x: network.backend.place(x, "cache"), cache.layers)
     ids_RM = jax.lax.with_sharding_constraint(
         cache.sequence_ids_RM, rules.row_sharding(network.mesh)
     )
     return Cache(layers, ids_RM, cache.filled)
+
+
+def choose(logits_RV: Array, seen_RV: Array, keys_R: Array, controls: Controls) -> Array:
+    """Samples a token for each row. As in transformers: penalty, temperature, top-k, then top-p."""
+    temperature, top_k, top_p, penalty = map(jnp.asarray, controls)
+    penalised_RV = jnp.where(logits_RV > 0, logits_RV / penalty, logits_RV * penalty)
+    logits_RV = jnp.where(seen_RV, penalised_RV, logits_RV)
+
+    def by_count(x_RV: Array) -> Array:
+        return _keep_top(x_RV, jnp.ones_like(x_RV), top_k)
+
+    def by_mass(x_RV: Array) -> Array:
+        return _keep_top(x_RV, jax.nn.softmax(x_RV), top_p)
+
+    def sample(x_RV: Array) -> Array:
+        x_RV = (x_RV - x_RV.max(-1, keepdims=True)) / temperature
+        x_RV = jax.lax.cond(top_k > 0, by_count, lambda x: x, x_RV)
+        x_RV = jax.lax.cond(top_p < 1, by_mass, lambda x: x, x_RV)
+        return jax.vmap(jax.random.categorical)(keys_R, x_RV)
+
+    return jax.lax.cond(temperature > _COLDEST, sample, lambda x: x.argmax(-1), logits_RV)
+
+
+def _keep_top(x_RV: Array, weights_RV: Array, wanted: Array) -> Array:
+    """Keeps the fewest of the highest values whose weights add up to `wanted`, and any ties.
+
+    No value is above 0, so the bits of its negation rank it. Finding the cut-off one bit at a time
+    is far cheaper than sorting the vocabulary.
+    """
+    depth_RV = jax.lax.bitcast_convert_type(jnp.abs(x_RV), jnp.int32)
+
+    def refine(step: Array, limit_R1: Array) -> Array:
+        trial_R1 = limit_R1 | (1 << (30 - step))
+        above_R1 = jnp.where(depth_RV < trial_R1, weights_RV, 0).sum(-1, keepdims=True)
+        return jnp.where(above_R1 < wanted, trial_R1, limit_R1)
+
+    limit_R1 = jax.lax.fori_loop(0, 31, refine, jnp.zeros_like(depth_RV[:, :1]))
+    return jnp.where((depth_RV <= limit_R1) | (depth_RV == 0), x_RV, -jnp.inf)

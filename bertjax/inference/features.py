@@ -1,4 +1,4 @@
-"""Hidden states as vectors for tokens, words or texts."""
+"""Pools hidden states into vectors for tokens, words or texts, and writes them to a .npy file."""
 
 import contextlib
 import json
@@ -21,8 +21,12 @@ from bertjax.inference.network import Network
 from bertjax.io import files
 from bertjax.tasks.task import Params
 
+_INDEX_START = b'{"start": 0, "end": '
+
 
 class Embedded(NamedTuple):
+    """The vectors of one input."""
+
     vectors: np.ndarray
     """One row for the text, or one for each word or token."""
     offsets: list[tuple[int, int]]
@@ -30,6 +34,7 @@ class Embedded(NamedTuple):
 
 
 def feature_reader(network: Network, layers: tuple[int, ...], combine: str) -> Reader:
+    """Returns a Reader whose output is the chosen layers' states, combined into one vector."""
     count = network.config.layers
     if not layers or not all(-count - 1 <= layer <= count for layer in layers):
         raise UserError(
@@ -50,6 +55,7 @@ def feature_reader(network: Network, layers: tuple[int, ...], combine: str) -> R
 def embed(
     network: Network, reader: Reader, texts: Iterable[Input], features: Features
 ) -> Iterator[Embedded]:
+    """Yields each input's vectors. `reader` is from `feature_reader`."""
     jobs = (_job(network, item, features) for item in inputs.tokenized(network, texts))
     for item, parts in reader.read(jobs):
         if features.level == "text":
@@ -75,29 +81,30 @@ def _job(
 ) -> tuple[Tokenized, int, list[Marked]]:
     if item.from_ids and features.level == "word":
         raise UserError(
-            f'Input {item.number} is token ids, which mark no words. Give text, or level="token".'
+            f"Input {item.number} is token ids, which have no word boundaries. Give text, or "
+            'level="token".'
         )
     ids, whole, size = item.encoding.ids, features.level == "text", inputs.room(network)
     if not features.window:
         inputs.check_fits(network, item, "Give --window to read it in overlapping windows.")
     if not ids and not whole:
         return item, 0, []
-    if not ids and not inputs.frame(network)[0]:
+    if not ids and not network.frame.before:
         if network.tokenizer.separator is None:
             raise UserError(f"Input {item.number} is empty, and {network.name} has no end-of-text.")
         ids = [network.tokenizer.separator]
-    requests = []
+    sequences = []
     for span in windows(len(ids), size, max(1, size // 2), network.config.direction):
         tokens, offset = inputs.framed(network, ids[span.start : span.end])
-        # A text's vector takes in its [CLS] and [SEP], as sentence encoders are trained to.
+        # A text's vector includes its [CLS] and [SEP], as sentence encoders are trained to.
         first = 0 if whole and span.first == 0 else span.first - span.start + offset
         last = len(tokens) if whole and span.last == len(ids) else span.last - span.start + offset
-        requests.append(Marked(tokens, np.arange(first, last)))
-    return item, len(requests), requests
+        sequences.append(Marked(tokens, np.arange(first, last)))
+    return item, len(sequences), sequences
 
 
 def _pool_text(parts: Iterator[np.ndarray], pooling: str) -> np.ndarray:
-    """Keeps three vectors for each window, however long the text."""
+    """Pools the states of a text's windows, and holds only three vectors for each window."""
     kept = [(p[0].copy(), p[-1].copy(), p.sum(0), len(p)) for p in parts if len(p)]
     firsts, lasts, sums, counts = zip(*kept, strict=True)
     if pooling == "mean":
@@ -105,13 +112,8 @@ def _pool_text(parts: Iterator[np.ndarray], pooling: str) -> np.ndarray:
     return firsts[0] if pooling == "first" else lasts[-1]
 
 
-# MERGED: Writes features to a .npy file as they come, without knowing how many there will be.
-
-_INDEX_START = b'{"start": 0, "end": '
-
-
 def feature_paths(out: str, overwrite: bool, inputs: Sequence[str | Path] = ()) -> list[Path]:
-    """The array's file, and the file that gives each input its rows. Neither is one of `inputs`."""
+    """Returns the paths of the array and of its index, once both are known to be safe to write."""
     path = files.local_path(out)
     if path.suffix != ".npy":
         raise UserError("Give --out FILE.npy, for the features.")
@@ -125,7 +127,11 @@ def feature_paths(out: str, overwrite: bool, inputs: Sequence[str | Path] = ()) 
 def write_features(
     paths: list[Path], embedded: Iterable[Embedded], width: int, indexed: bool, overwrite: bool
 ) -> dict[str, Any]:
-    """The old index goes first and the new one comes last, so none ever describes another array."""
+    """Writes vectors as they come, and with `indexed` a line for each input that gives its rows.
+
+    The old index is removed before the array is replaced, and the new index is put in place last,
+    so an index never describes another array.
+    """
     inputs = rows = 0
     with contextlib.ExitStack() as stack:
         # They are put in place in the opposite order.

@@ -1,4 +1,4 @@
-"""Streams sequences through the model in packed rows, and reads outputs at marked positions."""
+"""Runs a stream of sequences through the model in packed rows, in flat memory."""
 
 import functools
 import itertools
@@ -14,69 +14,28 @@ from bertjax.inference.network import Network, power_of_two
 from bertjax.sharding.hosts import fetch
 from bertjax.sharding.mesh import row_shards
 
-# MERGED: Chooses the length of packed rows. Short rows waste more room, and long ones more
-# MERGED: attention.
+T = TypeVar("T")
+_Members = list[tuple[int, int]]
+"""A batch's sequences: each one's index in its group, and its offset in the flattened batch."""
 
 PACKED_ROW = 128
-"""What the fast attention kernels want, and enough for short texts to fill a row well."""
-
-
-class Packed(NamedTuple):
-    """Some sequences, by their numbers, in rows of one length."""
-
-    length: int
-    numbers: np.ndarray
-    rows: np.ndarray
-    offsets: np.ndarray
-
-
-def apart(sizes: np.ndarray, bucket: Callable[[int], int]) -> list[Packed]:
-    numbers = np.arange(len(sizes))
-    return [Packed(bucket(int(sizes.max())), numbers, numbers, np.zeros_like(numbers))]
-
-
-def together(
-    sizes: np.ndarray, bucket: Callable[[int], int], hidden: int, worth_a_shape: float
-) -> list[Packed]:
-    """`bucket` rounds a length up to one that may be compiled. Only `worth_a_shape` tokens or more
-    get rows of any length but the one that the longest sequence needs."""
-
-    def packed(length: int, numbers: np.ndarray) -> Packed:
-        return Packed(length, numbers, *np.array(best_fit(sizes[numbers], length)))
-
-    def cost(plan: list[Packed]) -> int:
-        # On a CPU, attention over about twice the hidden size costs as much as all the rest.
-        return sum((p.rows.max() + 1) * p.length * (p.length + 2 * hidden) for p in plan)
-
-    length = bucket(int(max(sizes.max(), min(sizes.sum(), PACKED_ROW))))
-    whole = packed(length, np.arange(len(sizes)))
-    plans = [[whole]]
-    if sizes.sum() >= worth_a_shape:
-        plans.append([packed(bucket(2 * length), whole.numbers)])
-    for shorter in (PACKED_ROW, 2 * PACKED_ROW):
-        free = ~np.isin(whole.rows, whole.rows[sizes > shorter])
-        if sizes[free].sum() >= worth_a_shape and not free.all():
-            stay, move = whole.numbers[~free], whole.numbers[free]
-            plans.append([packed(length, stay), packed(shorter, move)])
-    return min(plans, key=cost)
-
-
-T = TypeVar("T")
-Members = list[tuple[int, int]]
-"""The numbers of a batch's requests, each with its first slot in the batch."""
-
-# Tokens in a batch, for each shard of the rows.
-BATCH_TOKENS = {"cpu": 1024, "gpu": 16_384, "tpu": 16_384}
-BATCHES_PACKED_TOGETHER = 16
-# The batches for which another length of row is worth compiling, where that has been measured.
-WORTH_A_SHAPE = {"cpu": 2}
-# Logits are made for this many marks at a time, for each shard.
-MARKS = {"cpu": 256, "gpu": 2048, "tpu": 2048}
+"""The shortest packed row: long enough for the fast attention kernels, and to be filled well."""
+# Tokens in a batch, for each data shard.
+_BATCH_TOKENS = {"cpu": 1024, "gpu": 16_384, "tpu": 16_384}
+_BATCHES_PACKED_TOGETHER = 16
+# How many batches must use another row length to repay its compilation. Measured on a CPU only.
+_BATCHES_WORTH_A_SHAPE = {"cpu": 2}
+# The head runs on this many positions at a time, for each data shard, to bound the logits' memory.
+_HEAD_POSITIONS = {"cpu": 256, "gpu": 2048, "tpu": 2048}
 
 
 class Reader:
-    """`states(params, *rows)` gives features [R, L, D]. `head(params, features, labels)` turns
-    those of some marks into an array with a row for each; without one, they are the result."""
+    """Returns the model's outputs at each sequence's marks, the positions that a head reads.
+
+    `states(params, *rows)` gives features [rows, length, width]. `head(params, features, labels)`
+    maps the features at the marks to one output row each. Without a head, the features are the
+    outputs.
+    """
 
     def __init__(
         self,
@@ -86,52 +45,53 @@ class Reader:
         rows: int | None = None,
         pack: bool = True,
     ) -> None:
-        """`rows` is the most that a batch fills; padding then gives each shard a power of two.
-        None suits the device."""
+        """`rows` caps the rows in a batch, before padding. None chooses by the device."""
         self._network, self._rows, self._pack = network, rows, pack
-        self._states = network.jit(states)
-        self._head = head and network.jit(functools.partial(_at_slots, network, head))
-        platform, shards = network.mesh.devices.flat[0].platform, row_shards(network.mesh)
-        self._batch_tokens = BATCH_TOKENS.get(platform, BATCH_TOKENS["gpu"]) * shards
-        self._marks = MARKS.get(platform, MARKS["gpu"]) * shards
-        self._worth_a_shape = WORTH_A_SHAPE.get(platform, math.inf) * self._batch_tokens
+        self._states = network.jit(states, "the model")
+        self._head = head and network.jit(functools.partial(_head_at, network, head), "the head")
+        platform, shards = network.platform, row_shards(network.mesh)
+        self._batch_tokens = _BATCH_TOKENS.get(platform, _BATCH_TOKENS["gpu"]) * shards
+        self._marks = _HEAD_POSITIONS.get(platform, _HEAD_POSITIONS["gpu"]) * shards
+        self._worth_a_shape = _BATCHES_WORTH_A_SHAPE.get(platform, math.inf) * self._batch_tokens
 
     def read(
         self, jobs: Iterable[tuple[T, int, Iterable[Marked]]], params: Any = None
     ) -> Iterator[tuple[T, Iterator[np.ndarray]]]:
-        """Each job is anything, its number of requests, and those. Gives that back with a result
-        for each request, to be used up before the next job is asked for. `params` replace the
-        network's own."""
-        ahead, behind = itertools.tee(jobs)
-        every = (request for _, _, requests in ahead for request in requests)
-        results = self._results(every, params or self._network.cast_params)
-        for item, count, _ in behind:
-            yield item, itertools.islice(results, count)
+        """Runs the model over each job's sequences, and yields `(key, outputs)` in order.
 
-    def _results(self, requests: Iterator[Marked], params: Any) -> Iterator[np.ndarray]:
+        A job is `(key, number of sequences, sequences)`. Consume each job's outputs before you take
+        the next job. `params` replace the network's own.
+        """
+        ahead, behind = itertools.tee(jobs)
+        every = (sequence for _, _, sequences in ahead for sequence in sequences)
+        results = self._results(every, params or self._network.cast_params)
+        for key, count, _ in behind:
+            yield key, itertools.islice(results, count)
+
+    def _results(self, sequences: Iterator[Marked], params: Any) -> Iterator[np.ndarray]:
         group: list[Marked] = []
         tokens = 0
-        for request in requests:
-            group.append(request)
-            tokens += len(request.tokens)
-            if tokens >= self._batch_tokens * BATCHES_PACKED_TOGETHER:
+        for sequence in sequences:
+            group.append(sequence)
+            tokens += len(sequence.tokens)
+            if tokens >= self._batch_tokens * _BATCHES_PACKED_TOGETHER:
                 yield from self._run_group(group, params)
                 group, tokens = [], 0
         if group:
             yield from self._run_group(group, params)
 
-    def _batches(self, group: list[Marked]) -> Iterator[tuple[int, Members]]:
-        """Each with the length of its rows."""
-        network, sizes = self._network, np.array([len(request.tokens) for request in group])
+    def _batches(self, group: list[Marked]) -> Iterator[tuple[int, _Members]]:
+        """Yields each batch's row length and members."""
+        network, sizes = self._network, np.array([len(sequence.tokens) for sequence in group])
         if self._pack:
-            plan = together(
+            plan = pack_rows(
                 sizes, network.length_bucket, network.config.hidden, self._worth_a_shape
             )
         else:
-            plan = apart(sizes, network.length_bucket)
+            plan = _one_row_each(sizes, network.length_bucket)
         for length, *places in plan:
             per_batch = self._rows or network.row_bucket(max(1, self._batch_tokens // length))
-            batches: dict[int, Members] = {}
+            batches: dict[int, _Members] = {}
             for number, row, offset in zip(*places, strict=True):
                 slot = row % per_batch * length + offset
                 batches.setdefault(row // per_batch, []).append((int(number), int(slot)))
@@ -148,8 +108,9 @@ class Reader:
         return results
 
     def _launch(
-        self, group: list[Marked], members: Members, length: int, params: Any
+        self, group: list[Marked], members: _Members, length: int, params: Any
     ) -> Callable[[], np.ndarray]:
+        """Starts a batch on the devices, and returns a function that waits for its outputs."""
         network = self._network
         count = network.row_bucket(max(slot for _, slot in members) // length + 1)
         tokens, positions, types, ids = arrays = np.zeros((4, count * length), np.int32)
@@ -179,7 +140,7 @@ class Reader:
 
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Keeps one batch under way while the host unpacks the one before."""
+    """Takes each item early, so that a batch runs while the host unpacks the one before."""
     waiting = next(items)
     for item in items:
         yield waiting
@@ -187,12 +148,56 @@ def _one_ahead(items: Iterator[T]) -> Iterator[T]:
     yield waiting
 
 
-def _labels(request: Marked) -> np.ndarray:
-    return np.zeros_like(request.marks) if request.labels is None else request.labels
+def _labels(sequence: Marked) -> np.ndarray:
+    return np.zeros_like(sequence.marks) if sequence.labels is None else sequence.labels
 
 
-def _at_slots(
+def _head_at(
     network: Network, head: Callable[..., Any], params: Any, features: Any, slots: Any, labels: Any
 ) -> Any:
     chosen_T1D = features.reshape(-1, 1, features.shape[-1])[slots]
     return head(params, network.backend.place(chosen_T1D, "hidden"), labels[:, None])[:, 0]
+
+
+class Packed(NamedTuple):
+    """Sequences in rows of one length: their indices, and each one's row and offset in it."""
+
+    length: int
+    numbers: np.ndarray
+    rows: np.ndarray
+    offsets: np.ndarray
+
+
+def _one_row_each(sizes: np.ndarray, bucket: Callable[[int], int]) -> list[Packed]:
+    numbers = np.arange(len(sizes))
+    return [Packed(bucket(int(sizes.max())), numbers, numbers, np.zeros_like(numbers))]
+
+
+def pack_rows(
+    sizes: np.ndarray, bucket: Callable[[int], int], hidden: int, worth_a_shape: float
+) -> list[Packed]:
+    """Packs sequences into rows of the one or two lengths that cost least.
+
+    Short rows waste more on padding, and long rows more on attention. `bucket` rounds a length up
+    to a shape bucket. A length other than the longest sequence's is used only for `worth_a_shape`
+    tokens or more, since it has to be compiled.
+    """
+
+    def packed(length: int, numbers: np.ndarray) -> Packed:
+        return Packed(length, numbers, *np.array(best_fit(sizes[numbers], length)))
+
+    def cost(plan: list[Packed]) -> int:
+        # On a CPU, attention over about twice the hidden size costs as much as all the rest.
+        return sum((p.rows.max() + 1) * p.length * (p.length + 2 * hidden) for p in plan)
+
+    length = bucket(int(max(sizes.max(), min(sizes.sum(), PACKED_ROW))))
+    whole = packed(length, np.arange(len(sizes)))
+    plans = [[whole]]
+    if sizes.sum() >= worth_a_shape:
+        plans.append([packed(bucket(2 * length), whole.numbers)])
+    for shorter in (PACKED_ROW, 2 * PACKED_ROW):
+        free = ~np.isin(whole.rows, whole.rows[sizes > shorter])
+        if sizes[free].sum() >= worth_a_shape and not free.all():
+            stay, move = whole.numbers[~free], whole.numbers[free]
+            plans.append([packed(length, stay), packed(shorter, move)])
+    return min(plans, key=cost)

@@ -16,23 +16,138 @@ from bertjax.sharding.hosts import fetch
 from bertjax.sharding.mesh import row_shards
 from bertjax.tokenizer.tokenizer import Tokenizer
 
-# MERGED: Turns a row's new tokens into text as they come, and knows when the row has ended.
+_USUAL_NEW_TOKENS = 64
+_WORTH_SHARING = 64
+"""The shortest prefix, common to a batch's prompts, that is computed only once."""
 
 Finish = Literal["end", "stop", "length"]
 
 
 @dataclass(frozen=True)
 class Generation:
+    """One continuation of a prompt."""
+
     prompt: str
+    """The prompt, decoded if it was given as ids."""
     text: str
     """What follows the prompt, without the end-of-text token or a stop string."""
     ids: list[int]
-    """The new tokens, with those that ended the text."""
+    """The new tokens, including the end-of-text token or a stop string's tokens."""
     finish: Finish
     """Whether end-of-text, a stop string or max_new_tokens ended it."""
 
 
+def generate(
+    decoder: Decoder, prompts: Iterable[Input], sampling: Sampling
+) -> Iterator[Generation]:
+    """Yields each sample of each prompt, in order."""
+    network = decoder.network
+    size = sampling.batch_size or (
+        16 if network.platform == "cpu" else 64 * row_shards(network.mesh)
+    )
+    look = _steps_between_looks(decoder) if sampling.stop else MOST_STEPS
+    rows = continuations(decoder, prompts, sampling)
+    while batch := list(itertools.islice(rows, size)):
+        for _ in advance(decoder, batch, sampling, look):
+            pass
+        yield from (row.result() for row, _ in batch)
+
+
+def stream(decoder: Decoder, prompt: Input, sampling: Sampling) -> Iterator[str]:
+    """Yields the text of one continuation as it is generated."""
+    if sampling.samples != 1:
+        raise UserError("A stream is one sample. Use generate for several.")
+    batch = list(continuations(decoder, [prompt], sampling))
+    for _ in advance(decoder, batch, sampling, _steps_between_looks(decoder)):
+        if text := batch[0][0].take():
+            yield text
+
+
+def continuations(
+    decoder: Decoder, prompts: Iterable[Input], sampling: Sampling
+) -> Iterator[tuple["Continuation", int]]:
+    """Yields each sample with a random key of its own, so that no sample depends on its batch."""
+    network = decoder.network
+    tokenizer, context = network.tokenizer, network.config.max_positions
+    for number, text, encoding, _ in tokenized(network, prompts):
+        ids = encoding.ids
+        if not ids:
+            if tokenizer.separator is None:
+                raise UserError(f"Prompt {number} is empty, and {network.name} has no end-of-text.")
+            ids = [tokenizer.separator]
+        room = _USUAL_NEW_TOKENS if sampling.window else max(1, context - len(ids))
+        most = (
+            min(_USUAL_NEW_TOKENS, room)
+            if sampling.max_new_tokens is None
+            else sampling.max_new_tokens
+        )
+        if len(ids) + most > context and not sampling.window:
+            fewer = f"--max-new-tokens {context - len(ids)}, or " * (len(ids) < context)
+            raise UserError(
+                f"Prompt {number} has {len(ids):,} tokens, and with {most:,} new ones that is past "
+                f"the model's context of {context:,}. Give {fewer}--window to let it slide."
+            )
+        for key in fold(sampling.seed, 0, number, np.arange(sampling.samples)).tolist():
+            yield Continuation(tokenizer, text, ids, sampling.stop, most), key
+
+
+def advance(
+    decoder: Decoder, batch: list[tuple["Continuation", int]], sampling: Sampling, look: int
+) -> Iterator[None]:
+    """Runs a batch to its end, and yields after every `look` new tokens at most."""
+    network, controls, step = decoder.network, Controls.of(sampling), 0
+    context, spare = network.config.max_positions, network.row_bucket(len(batch)) - len(batch)
+    rows = [row for row, _ in batch]
+    keys = np.array([divmod(key, 2**32) for _, key in batch] + [(0, 0)] * spare, np.uint32)
+
+    def done() -> np.ndarray:
+        return np.array([row.finish is not None for row in rows] + [True] * spare)
+
+    def deliver(new_RN: np.ndarray) -> None:
+        for row, tokens in zip(rows, new_RN, strict=False):
+            for token in tokens[tokens >= 0].tolist():
+                row.add(token)
+
+    while not done().all():
+        texts = [[0] if row.finish else row.ids for row in rows] + [[0]] * spare
+        contexts = [text[_window_start(len(text), context) :] for text in texts]
+        state = decoder.rows(texts, contexts, done(), keys)
+        if not sampling.cache:
+            deliver(fetch(decoder.uncached(contexts, state, controls, step)))
+            step += 1
+            yield
+            continue
+        # The cache lasts until some row's window has to move.
+        filled = max(map(len, contexts)) - 1
+        end = step + min(context - filled, max(row.remaining for row in rows))
+        live = [text[:-1] for text, row in zip(contexts, rows, strict=False) if not row.finish]
+        shared = common_start(live) if len(live) > network.row_bucket(1) else 0
+        cache = decoder.prefill(contexts, end - step, shared if shared >= _WORTH_SHARING else 0)
+        while step < end and not done().all():
+            cache, room = decoder.with_room(cache, filled)
+            steps = min(look, end - step, room)
+            cache, state, new_RN = decoder.decode(cache, state, controls, step, steps)
+            deliver(fetch(new_RN))
+            state, step = state._replace(done_R=network.put(done())), step + steps
+            filled += steps
+            yield
+
+
+def _window_start(length: int, context: int) -> int:
+    """Returns where the sliding window starts. A full window drops its oldest quarter at once:
+    positions are absolute, so every move needs a new prefill."""
+    stride = max(1, context // 4)
+    return -(-max(0, length - context) // stride) * stride
+
+
+def _steps_between_looks(decoder: Decoder) -> int:
+    """Returns how many tokens the device decodes at a time, when the host has to see the text."""
+    return 1 if decoder.network.platform == "cpu" else 8
+
+
 class Continuation:
+    """Decodes a row's new tokens to text as they come, and detects when the row has ended."""
+
     def __init__(
         self, tokenizer: Tokenizer, prompt: str, ids: Sequence[int], stops: Sequence[str], most: int
     ) -> None:
@@ -63,10 +178,9 @@ class Continuation:
         self.finish = self.finish or ("length" if full else None)
 
     def take(self) -> str:
-        """The text that has become certain since the last call."""
+        """Returns the text since the last call, less any ending that may become a stop string."""
         end = len(self._text)
         if not self.finish:
-            # An ending that may grow into a stop string waits.
             starts = (stop[:size] for stop in self._stops for size in range(1, len(stop)))
             end -= max((len(start) for start in starts if self._text.endswith(start)), default=0)
         new, self._shown = self._text[self._shown : end], max(end, self._shown)
@@ -87,118 +201,3 @@ class Continuation:
         found = [self._text.find(stop, max(0, searched - len(stop))) for stop in self._stops]
         if cuts := [at for at in found if at >= 0]:
             self._text, self.finish = self._text[: min(cuts)], "stop"
-
-
-USUAL_NEW_TOKENS = 64
-WORTH_SHARING = 64
-"""Tokens that a batch's prompts must all start with, for those to be read only once."""
-
-
-def generate(
-    decoder: Decoder, prompts: Iterable[Input], sampling: Sampling
-) -> Iterator[Generation]:
-    size = sampling.batch_size or (
-        16 if _on_cpu(decoder) else 64 * row_shards(decoder.network.mesh)
-    )
-    rows = continuations(decoder, prompts, sampling)
-    while batch := list(itertools.islice(rows, size)):
-        for _ in advance(
-            decoder, batch, sampling, _watched(decoder) if sampling.stop else MOST_STEPS
-        ):
-            pass
-        yield from (row.result() for row, _ in batch)
-
-
-def stream(decoder: Decoder, prompt: Input, sampling: Sampling) -> Iterator[str]:
-    if sampling.samples != 1:
-        raise UserError("A stream is one sample. Use generate for several.")
-    batch = list(continuations(decoder, [prompt], sampling))
-    for _ in advance(decoder, batch, sampling, _watched(decoder)):
-        if text := batch[0][0].take():
-            yield text
-
-
-def continuations(
-    decoder: Decoder, prompts: Iterable[Input], sampling: Sampling
-) -> Iterator[tuple[Continuation, int]]:
-    """Each with a key of its own, so that its sample does not depend on the batch."""
-    network = decoder.network
-    tokenizer, context = network.tokenizer, network.config.max_positions
-    for number, text, encoding, _ in tokenized(network, prompts):
-        ids = encoding.ids
-        if not ids:
-            if tokenizer.separator is None:
-                raise UserError(f"Prompt {number} is empty, and {network.name} has no end-of-text.")
-            ids = [tokenizer.separator]
-        room = USUAL_NEW_TOKENS if sampling.window else max(1, context - len(ids))
-        most = (
-            min(USUAL_NEW_TOKENS, room)
-            if sampling.max_new_tokens is None
-            else sampling.max_new_tokens
-        )
-        if len(ids) + most > context and not sampling.window:
-            fewer = f"--max-new-tokens {context - len(ids)}, or " * (len(ids) < context)
-            raise UserError(
-                f"Prompt {number} has {len(ids):,} tokens, and with {most:,} new ones that is past "
-                f"the model's context of {context:,}. Give {fewer}--window to let it slide."
-            )
-        for key in fold(sampling.seed, 0, number, np.arange(sampling.samples)).tolist():
-            yield Continuation(tokenizer, text, ids, sampling.stop, most), key
-
-
-def advance(
-    decoder: Decoder, batch: list[tuple[Continuation, int]], sampling: Sampling, look: int
-) -> Iterator[None]:
-    """Runs a batch to its end, and yields after every `look` new tokens at most."""
-    network, controls, step = decoder.network, Controls.of(sampling), 0
-    context, spare = network.config.max_positions, network.row_bucket(len(batch)) - len(batch)
-    rows = [row for row, _ in batch]
-    keys = np.array([divmod(key, 2**32) for _, key in batch] + [(0, 0)] * spare, np.uint32)
-
-    def done() -> np.ndarray:
-        return np.array([row.finish is not None for row in rows] + [True] * spare)
-
-    def deliver(new_RN: np.ndarray) -> None:
-        for row, tokens in zip(rows, new_RN, strict=False):
-            for token in tokens[tokens >= 0].tolist():
-                row.add(token)
-
-    while not done().all():
-        texts = [[0] if row.finish else row.ids for row in rows] + [[0]] * spare
-        contexts = [text[_window_start(len(text), context) :] for text in texts]
-        state = decoder.rows(texts, contexts, done(), keys)
-        if not sampling.cache:
-            deliver(fetch(decoder.uncached(contexts, state, controls, step)))
-            step += 1
-            yield
-            continue
-        # The cache lasts until some row's window has to move.
-        filled = max(map(len, contexts)) - 1
-        end = step + min(context - filled, max(row.remaining for row in rows))
-        live = [text[:-1] for text, row in zip(contexts, rows, strict=False) if not row.finish]
-        shared = common_start(live) if len(live) > network.row_bucket(1) else 0
-        cache = decoder.prefill(contexts, end - step, shared if shared >= WORTH_SHARING else 0)
-        while step < end and not done().all():
-            cache, room = decoder.with_room(cache, filled)
-            steps = min(look, end - step, room)
-            cache, state, new_RN = decoder.decode(cache, state, controls, step, steps)
-            deliver(fetch(new_RN))
-            state, step = state._replace(done_R=network.put(done())), step + steps
-            filled += steps
-            yield
-
-
-def _window_start(length: int, context: int) -> int:
-    """A full window drops its oldest quarter. Positions are learned, so each move means reading
-    the window again: too costly for every token."""
-    stride = max(1, context // 4)
-    return -(-max(0, length - context) // stride) * stride
-
-
-def _watched(decoder: Decoder) -> int:
-    """How far the device runs ahead when the host has to look at the text."""
-    return 1 if _on_cpu(decoder) else 8
-
-
-def _on_cpu(decoder: Decoder) -> bool:
-    return decoder.network.mesh.devices.flat[0].platform == "cpu"

@@ -1,41 +1,76 @@
-"""From a user's texts or ids to checked tokens."""
+"""Tokenizes a user's texts, or checks their token ids, and adds the model's special tokens."""
 
 import itertools
+import logging
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from bertjax.config import TaskSpec
 from bertjax.errors import UserError
 from bertjax.inference.network import Network
-from bertjax.labelled.items import Item
 from bertjax.tokenizer.tokenizer import Encoding, Tokenizer
 
+log = logging.getLogger(__name__)
+
 Input = str | Sequence[int]
-TOKENIZED_TOGETHER = 64
+"""A text, or its token ids."""
+
+_TOKENIZED_TOGETHER = 64
+# The shares of unknown tokens above which the log says so, and above which it warns.
+_UNKNOWN_TO_NOTE, _UNKNOWN_TO_WARN = 0.001, 0.01
 
 
 class Tokenized(NamedTuple):
     number: int
-    """The input's place, from 1."""
+    """The input's position, from 1."""
     text: str
     encoding: Encoding
     from_ids: bool = False
-    """Then the encoding's words and offsets are placeholders."""
+    """Whether it was given as ids. The encoding's words and offsets are then placeholders."""
 
 
 def tokenized(network: Network, inputs: Iterable[Input]) -> Iterator[Tokenized]:
-    numbered = enumerate(inputs, 1)
-    while group := list(itertools.islice(numbered, TOKENIZED_TOGETHER)):
-        texts = [given for _, given in group if isinstance(given, str)]
-        encodings = iter(network.tokenizer.encode_batch(texts))
-        for number, given in group:
-            if isinstance(given, str):
-                yield Tokenized(number, given, next(encodings))
-            else:
-                yield _from_ids(network, number, given)
+    """Yields each input's tokens, and at the end logs the share of unknown tokens."""
+
+    def each() -> Iterator[Tokenized]:
+        numbered = enumerate(inputs, 1)
+        while group := list(itertools.islice(numbered, _TOKENIZED_TOGETHER)):
+            texts = [given for _, given in group if isinstance(given, str)]
+            encodings = iter(network.tokenizer.encode_batch(texts))
+            for number, given in group:
+                if isinstance(given, str):
+                    yield Tokenized(number, given, next(encodings))
+                else:
+                    yield _from_ids(network, number, given)
+
+    return counting_unknown_tokens(network, each())
+
+
+def counting_unknown_tokens(network: Network, items: Iterable[Tokenized]) -> Iterator[Tokenized]:
+    """Passes the items on, and at the end logs the share of their texts' tokens that is unknown."""
+    unknown = tokens = 0
+    for item in items:
+        if not item.from_ids:
+            tokens += len(item.encoding.ids)
+            if (unk := network.tokenizer.specials.unk) is not None:
+                unknown += item.encoding.ids.count(unk)
+        yield item
+    warn_of_unknown_tokens(unknown, tokens)
+
+
+def warn_of_unknown_tokens(unknown: int, tokens: int) -> None:
+    """Logs the share of [UNK] among the inputs' tokens, unless it is negligible."""
+    share = unknown / max(1, tokens)
+    fact = f"{unknown:,} of the {tokens:,} input tokens ({share:.1%}) are unknown to the vocabulary"
+    if share > _UNKNOWN_TO_WARN:
+        log.warning(
+            f"{fact}, so the model sees [UNK] in their place. Use a model that was made for this "
+            "language, such as google-bert/bert-base-multilingual-cased."
+        )
+    elif share > _UNKNOWN_TO_NOTE:
+        log.info(f"{fact}.")
 
 
 def _from_ids(network: Network, number: int, given: Sequence[int]) -> Tokenized:
@@ -48,32 +83,25 @@ def _from_ids(network: Network, number: int, given: Sequence[int]) -> Tokenized:
 
 
 def common_start(texts: Sequence[list[int]]) -> int:
-    """How many tokens all the texts begin with."""
+    """Returns the length of the prefix that all the texts share."""
     low, high = min(texts), max(texts)
     return next((at for at, token in enumerate(low) if token != high[at]), len(low))
 
 
-def frame(network: Network) -> tuple[list[int], list[int]]:
-    """The tokens that go before and after a text: [CLS] and [SEP] for BERT, and none for GPT."""
-    specials = network.tokenizer.specials
-    if network.config.direction != "both" or specials.cls is None or specials.sep is None:
-        return [], []
-    return [specials.cls], [specials.sep]
-
-
 def room(network: Network) -> int:
-    return network.config.max_positions - sum(map(len, frame(network)))
+    """Returns how many of a text's tokens fit in the context, beside the special tokens."""
+    return network.config.max_positions - network.frame.overhead(1)
 
 
 def framed(network: Network, ids: Sequence[int]) -> tuple[np.ndarray, int]:
-    """A sequence for the model to read, and where the text starts in it."""
-    before, after = frame(network)
-    return np.array([*before, *ids, *after], np.int32), len(before)
+    """Returns the ids with the special tokens round them, and the index where the text starts."""
+    return network.frame.join(ids).tokens, len(network.frame.before)
 
 
 def check_fits(network: Network, item: Tokenized, remedy: str) -> None:
+    """Refuses a text that is longer than the context."""
     if (count := len(item.encoding.ids)) > room(network):
-        extra = sum(map(len, frame(network)))
+        extra = network.frame.overhead(1)
         counting = " with [CLS] and [SEP]" if extra else ""
         raise UserError(
             f"Input {item.number} has {count + extra:,} tokens{counting}, and {network.name} reads "
@@ -82,56 +110,7 @@ def check_fits(network: Network, item: Tokenized, remedy: str) -> None:
 
 
 def shown(tokenizer: Tokenizer, index: int) -> str:
-    """A token as a person reads it: " cat" rather than "Ġcat"."""
+    """Returns a token in readable form: " cat" rather than "Ġcat"."""
     text = tokenizer.decode([index])
     readable = tokenizer.kind in ("byte-bpe", "sentencepiece") and text and "\ufffd" not in text
     return text if readable else tokenizer.piece(index)
-
-
-# MERGED: From what a program or a command line gives `predict` to items.
-
-_FORMS = {
-    "tag": 'a text (--text), or {"words": [...]}',
-    "span": "a question and its context: --question and --text, or a tuple (question, context)",
-    "choice": 'a text and its choices: --text and --choices, or {"text": ..., "choices": [...]}',
-}
-_BY_TEXTS = ("a text, or a tuple of two", "one text", "two texts: --text and --pair, or a tuple")
-_KEYS = {
-    "tag": ("text", "words"),
-    "span": ("question", "text"),
-    "choice": ("text", "question", "choices"),
-}
-
-
-def as_item(given: Any, spec: TaskSpec, number: int) -> Item:
-    """A text, a tuple of two, or a dict with text (or context), pair, question, choices, words."""
-    keys = _KEYS.get(spec.kind, ("text", "pair"))
-    if isinstance(given, str):
-        given = {"text": given}
-    elif isinstance(given, tuple) and len(given) == 2 and spec.kind != "tag":
-        given = dict(zip((keys[0], keys[-1]), given, strict=True))
-    if isinstance(given, Mapping):
-        parts = {"text" if key == "context" else key: value for key, value in given.items()}
-        all_read = len(parts) == len(given) and parts.keys() <= set(keys)
-        if all_read and (item := _item(parts, keys, spec)):
-            if spec.kind != "tag" and not all(text.strip() for text in item.texts + item.choices):
-                raise UserError(f"Input {number} has an empty text. Fill it in, or leave it out.")
-            return item
-    form = _FORMS.get(spec.kind) or _BY_TEXTS[spec.texts]
-    raise UserError(f"Input {number} does not suit this model, which reads {form}.")
-
-
-def _item(parts: dict[str, Any], keys: Sequence[str], spec: TaskSpec) -> Item | None:
-    lists = {key: parts.pop(key) for key in ("choices", "words") if key in parts}
-    if not all(isinstance(values, list | tuple) for values in lists.values()):
-        return None
-    texts = tuple(parts[key] for key in keys if key in parts)
-    choices, words = tuple(lists.get("choices", ())), tuple(lists.get("words", ()))
-    if not all(isinstance(text, str) for text in texts + choices + words):
-        return None
-    if "words" in lists:
-        return None if texts else Item((" ".join(words),), words=words)
-    if not texts or (spec.kind == "choice" and len(choices) < 2):
-        return None
-    wanted = {"span": 2, "choice": 0}.get(spec.kind, spec.texts)
-    return Item(texts, choices=choices) if wanted in (0, len(texts)) else None

@@ -1,46 +1,99 @@
 """`bertjax.load`, and the model that it returns."""
 
+# A string is an iterable too, and an iterator a collection, so the overloads go by their order.
+# mypy: disable-error-code="overload-overlap"
+
 import dataclasses
 import functools
+import inspect
 import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
+import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from bertjax.checkpoints.pretrained import check_vocabulary, open_pretrained
 from bertjax.config import (
     ComputeConfig,
     Features,
+    ModelConfig,
     Precision,
     Predicting,
     Sampling,
     TaskSpec,
     TokenizerConfig,
 )
-from bertjax.config.fields import from_dict
+from bertjax.config.fields import convert, from_dict
 from bertjax.config.training import Kernels
-from bertjax.errors import UserError
+from bertjax.errors import UserError, suggestion
 from bertjax.inference import features, generation, scoring
 from bertjax.inference.attention_maps import AttentionMaps, attention_maps, attention_program
 from bertjax.inference.decoding import Decoder
-from bertjax.inference.inputs import Input, as_item
+from bertjax.inference.generation import Generation
+from bertjax.inference.inputs import Input
 from bertjax.inference.network import Network
-from bertjax.inference.predicting import Predictor, with_settings
+from bertjax.inference.predicting import Predictor, as_item, with_settings
+from bertjax.inference.scoring import Candidate, Score
 from bertjax.io.models import locate
 from bertjax.kernels.backend import choose_dtype
 from bertjax.kernels.compiler import keep_compiled_programs
 from bertjax.kernels.hardware import keep_freed_memory
 from bertjax.models.transformer import Transformer
 from bertjax.sharding.mesh import make_mesh
-from bertjax.tasks.kinds import make_task
-from bertjax.tasks.labelled import LabelledTask, Setting, TaskClass
+from bertjax.tasks.kinds import kind_named, make_task
+from bertjax.tasks.labelled import LabelledTask, Prediction, Setting, TaskClass
+from bertjax.tasks.task import Params
 from bertjax.tokenizer.loading import find_tokenizer
+from bertjax.tokenizer.tokenizer import Tokenizer
 
-Inputs = Input | Iterable[Input]
+__all__ = ["AttentionMaps", "Candidate", "Generation", "Model", "Prediction", "Score", "load"]
 
 
+class HasColumns(Protocol):
+    """A table in memory, such as a DataFrame or an Arrow table."""
+
+    @property
+    def columns(self) -> object: ...
+
+
+P, T = ParamSpec("P"), TypeVar("T")
+Inputs = Iterable[Input] | Iterable[Mapping[str, object]] | HasColumns
+"""Several texts: a list, a Series, an array, or a table with one in each row."""
+TaskInput = str | tuple[str, str] | Mapping[str, object]
+Columns = str | Sequence[str]
+Vectors = NDArray[np.float32]
+Combine = Literal["concat", "sum", "mean"]
+Level = Literal["text", "word", "token"]
+Pooling = Literal["mean", "first", "last"]
+
+_TRANSFORMERS_KEYWORDS = {
+    "do_sample": "It samples by default, and temperature=0 is greedy.",
+    "max_length": "Give max_new_tokens, which does not count the prompt.",
+    "num_beams": "There is no beam search, but temperature=0 is greedy.",
+    "num_return_sequences": "Did you mean samples?",
+}
+
+
+def _suggesting_keywords(function: Callable[P, T]) -> Callable[P, T]:
+    """Answers an unknown keyword with the one that was probably meant."""
+    known = [name for name in inspect.signature(function).parameters if name != "self"]
+    special = _TRANSFORMERS_KEYWORDS if "temperature" in known else {}
+
+    @functools.wraps(function)
+    def checked(*arguments: P.args, **keywords: P.kwargs) -> T:
+        for name in keywords:
+            if name not in known:
+                advice = special.get(name) or suggestion(name, known)
+                raise UserError(f"{function.__name__} has no keyword {name}. {advice}")
+        return function(*arguments, **keywords)
+
+    return checked
+
+
+@_suggesting_keywords
 def load(
     model: str | os.PathLike[str],
     *,
@@ -49,9 +102,14 @@ def load(
     kernels: Kernels = "auto",
     task: TaskClass | None = None,
 ) -> "Model":
-    """Loads a run (RUN or RUN@STEP), a Hugging Face folder or a Hub id onto the devices.
+    """Loads a trained model and its tokenizer onto the devices.
 
-    `task` is the class that the model was fine-tuned with, if that was one of your own.
+    Args:
+        model: A run folder (RUN, or RUN@STEP for one step), a Hugging Face folder or a Hub id.
+        mesh: The device mesh, such as "data=2,tensor=4". By default, all devices share the rows.
+        dtype: "auto" generates in bfloat16 where the device has it, and does all else in float32.
+        kernels: "auto" picks the fastest, "reference" is plain JAX, and "fused" is bertjax's own.
+        task: The class that the model was fine-tuned with, if that was one of your own.
     """
     name = os.fspath(model)
     compute = from_dict(ComputeConfig, {"dtype": dtype, "kernels": kernels})
@@ -70,8 +128,19 @@ def load(
 
 
 class Model:
-    """Each method takes one text and gives one result, or takes a list and gives a list. Given an
-    iterator, it gives an iterator and works in flat memory. A list of ids can stand for a text."""
+    """A trained model on its devices. Make one with `bertjax.load`.
+
+    Each method gives one result for one text, and a list for a list, a Series or an array of texts.
+    For a DataFrame, an Arrow table or a list of dicts, it gives one result for each row. For an
+    iterator it gives an iterator, and works in flat memory. Token ids can stand for a text.
+    """
+
+    config: ModelConfig
+    """The architecture."""
+    tokenizer: Tokenizer
+    """The model's own tokenizer."""
+    module: Transformer
+    """The Flax module. Apply it to `{"params": model.params["encoder"]}`."""
 
     def __init__(
         self,
@@ -80,59 +149,257 @@ class Model:
         spec: TaskSpec | None = None,
         own_task: TaskClass | None = None,
     ) -> None:
-        self.config, self.params, self.tokenizer = network.config, network.params, network.tokenizer
+        self.config, self.tokenizer = network.config, network.tokenizer
         self.module = Transformer(network.config)
-        """Apply it to {"params": model.params["encoder"]}."""
-        self._network, self._generation_dtype = network, generation_dtype
-        self._spec, self._own_task = spec, own_task
-        # Each of these holds compiled programs.
-        self._predictors: dict[tuple[int | None, bool], Predictor] = {}
-        self._build = functools.cache(lambda make, *options: make(network, *options))
+        self._generation_dtype, self._spec, self._own_task = generation_dtype, spec, own_task
+        self._use(network)
 
     def __repr__(self) -> str:
         return f"<bertjax model {self._network.name}>"
 
-    def generate(self, prompts: Inputs, **settings: Any) -> Any:
-        """A Generation for each sample of each prompt. The settings are Sampling's fields."""
-        sampling = from_dict(Sampling, settings)
-        decoder, one = self._decoder, sampling.samples == 1
-        return _like(prompts, lambda each: generation.generate(decoder, each, sampling), one)
+    @property
+    def params(self) -> Params:
+        """The weights, under "encoder" and "heads". Assign a tree of the same shapes to use it."""
+        return self._network.params
 
-    def stream(self, prompt: Input, **settings: Any) -> Iterator[str]:
-        """One continuation, in pieces of whole characters as they are made."""
-        return generation.stream(self._decoder, prompt, from_dict(Sampling, settings))
+    @params.setter
+    def params(self, params: Params) -> None:
+        if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, self.params):
+            raise UserError(
+                "The new parameters differ from the model's in their names or shapes. Make them "
+                "from model.params, as with jax.tree.map."
+            )
+        placed = jax.device_put(params, jax.tree.map(lambda old: old.sharding, self.params))
+        self._use(dataclasses.replace(self._network, params=placed))
 
-    def fill_mask(self, texts: str | Iterable[str], *, top_k: int = 5) -> Any:
-        """For each [MASK] of a text, its likeliest Candidates."""
-        reader = self._build(scoring.mask_reader, top_k)
-        return _like(texts, functools.partial(scoring.fill_mask, self._network, reader))
+    @overload
+    def generate(
+        self, prompts: Input, *, max_new_tokens: int | None = None, temperature: float = 1.0,
+        top_k: int | None = None, top_p: float = 1.0, repetition_penalty: float = 1.0,
+        samples: Literal[1] = 1, stop: str | Sequence[str] = (), seed: int = 0,
+        window: bool = False, cache: bool = True, batch_size: int | None = None,
+    ) -> Generation: ...  # fmt: skip
+    @overload
+    def generate(
+        self, prompts: Iterator[Input], *, max_new_tokens: int | None = None,
+        temperature: float = 1.0, top_k: int | None = None, top_p: float = 1.0,
+        repetition_penalty: float = 1.0, samples: int = 1, stop: str | Sequence[str] = (),
+        seed: int = 0, window: bool = False, cache: bool = True, batch_size: int | None = None,
+    ) -> Iterator[Generation]: ...  # fmt: skip
+    @overload
+    def generate(
+        self, prompts: Input | Inputs, *, max_new_tokens: int | None = None,
+        temperature: float = 1.0, top_k: int | None = None, top_p: float = 1.0,
+        repetition_penalty: float = 1.0, samples: int = 1, stop: str | Sequence[str] = (),
+        seed: int = 0, window: bool = False, cache: bool = True, batch_size: int | None = None,
+        text_column: Columns = (),
+    ) -> list[Generation]: ...  # fmt: skip
+    @_suggesting_keywords
+    def generate(
+        self,
+        prompts: Input | Inputs,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        repetition_penalty: float = 1.0,
+        samples: int = 1,
+        stop: str | Sequence[str] = (),
+        seed: int = 0,
+        window: bool = False,
+        cache: bool = True,
+        batch_size: int | None = None,
+        text_column: Columns = (),
+    ) -> Generation | list[Generation] | Iterator[Generation]:
+        """Continues each prompt with a GPT. With several samples, even one prompt gives a list.
 
-    def score(self, texts: Inputs, *, stride: int | None = None, window: bool = False) -> Any:
-        """A Score. Windows start `stride` tokens apart; a BERT uses them only with `window`."""
+        The keywords are the fields of `bertjax.config.Sampling`. `text_column` names the column
+        of a table.
+        """
+        sampling = _settings(Sampling, locals())
+        run = functools.partial(generation.generate, self._decoder, sampling=sampling)
+        return _for_each(prompts, text_column, run, one_each=sampling.samples == 1)
+
+    @_suggesting_keywords
+    def stream(
+        self,
+        prompt: Input,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        repetition_penalty: float = 1.0,
+        samples: Literal[1] = 1,
+        stop: str | Sequence[str] = (),
+        seed: int = 0,
+        window: bool = False,
+        cache: bool = True,
+        batch_size: int | None = None,
+    ) -> Iterator[str]:
+        """Yields one continuation in pieces of whole characters, as they are generated.
+
+        The keywords are those of `generate`.
+        """
+        return generation.stream(self._decoder, prompt, _settings(Sampling, locals()))
+
+    @overload
+    def fill_mask(self, texts: str, *, top_k: int = 5) -> list[list[Candidate]]: ...
+    @overload
+    def fill_mask(
+        self, texts: Iterator[str], *, top_k: int = 5
+    ) -> Iterator[list[list[Candidate]]]: ...
+    @overload
+    def fill_mask(
+        self, texts: Inputs, *, top_k: int = 5, text_column: Columns = ()
+    ) -> list[list[list[Candidate]]]: ...
+    @_suggesting_keywords
+    def fill_mask(
+        self, texts: str | Inputs, *, top_k: int = 5, text_column: Columns = ()
+    ) -> list[list[Candidate]] | list[list[list[Candidate]]] | Iterator[list[list[Candidate]]]:
+        """Returns a BERT's `top_k` likeliest tokens for each [MASK] of a text, best first.
+
+        Several masks are predicted at once, each without knowing the others. `text_column` names
+        the column of a table.
+        """
+        reader = self._build(scoring.mask_reader, convert(int, top_k, "top_k"))
+        run = functools.partial(scoring.fill_mask, self._network, reader)
+        return _for_each(texts, text_column, run)
+
+    @overload
+    def score(self, texts: Input, *, stride: int | None = None, window: bool = False) -> Score: ...
+    @overload
+    def score(
+        self, texts: Iterator[Input], *, stride: int | None = None, window: bool = False
+    ) -> Iterator[Score]: ...
+    @overload
+    def score(
+        self, texts: Inputs, *, stride: int | None = None, window: bool = False,
+        text_column: Columns = (),
+    ) -> list[Score]: ...  # fmt: skip
+    @_suggesting_keywords
+    def score(
+        self,
+        texts: Input | Inputs,
+        *,
+        stride: int | None = None,
+        window: bool = False,
+        text_column: Columns = (),
+    ) -> Score | list[Score] | Iterator[Score]:
+        """Returns a text's log-probability under a GPT, or its pseudo-log-likelihood under a BERT.
+
+        Args:
+            stride: Tokens between the starts of a long text's windows. None is half the context.
+            window: Let a BERT score a text that is longer than its context. A GPT always does.
+            text_column: The column of a table.
+        """
         reader = self._build(scoring.score_reader)
-        return _like(texts, lambda each: scoring.score(self._network, reader, each, stride, window))
+        stride, window = convert(int | None, stride, "stride"), convert(bool, window, "window")
+        run = functools.partial(scoring.score, self._network, reader, stride=stride, window=window)
+        return _for_each(texts, text_column, run)
 
-    def embed(self, texts: Inputs, **settings: Any) -> Any:
-        """A vector for a text, or a matrix of its words or tokens. The settings are Features'
-        fields. The vectors of a list of texts come as one matrix."""
-        chosen = from_dict(Features, settings)
+    @overload
+    def embed(
+        self, texts: Input, *, layers: int | Sequence[int] = (-1,), combine: Combine = "concat",
+        level: Level = "text", pooling: Pooling = "mean", window: bool = False,
+    ) -> Vectors: ...  # fmt: skip
+    @overload
+    def embed(
+        self, texts: Iterator[Input], *, layers: int | Sequence[int] = (-1,),
+        combine: Combine = "concat", level: Level = "text", pooling: Pooling = "mean",
+        window: bool = False,
+    ) -> Iterator[Vectors]: ...  # fmt: skip
+    @overload
+    def embed(
+        self, texts: Inputs, *, layers: int | Sequence[int] = (-1,), combine: Combine = "concat",
+        level: Literal["text"] = "text", pooling: Pooling = "mean", window: bool = False,
+        text_column: Columns = (),
+    ) -> Vectors: ...  # fmt: skip
+    @overload
+    def embed(
+        self, texts: Inputs, *, layers: int | Sequence[int] = (-1,), combine: Combine = "concat",
+        level: Literal["word", "token"], pooling: Pooling = "mean", window: bool = False,
+        text_column: Columns = (),
+    ) -> list[Vectors]: ...  # fmt: skip
+    @_suggesting_keywords
+    def embed(
+        self,
+        texts: Input | Inputs,
+        *,
+        layers: int | Sequence[int] = (-1,),
+        combine: Combine = "concat",
+        level: Level = "text",
+        pooling: Pooling = "mean",
+        window: bool = False,
+        text_column: Columns = (),
+    ) -> Vectors | list[Vectors] | Iterator[Vectors]:
+        """Returns a vector for a text, or a matrix with a row for each of its words or tokens.
+
+        At the level "text", several texts give one matrix. The keywords are the fields of
+        `bertjax.config.Features`. `text_column` names the column of a table.
+        """
+        chosen = _settings(Features, locals())
         whole = chosen.level == "text"
 
-        def vectors(each: Iterable[Input]) -> Iterator[np.ndarray]:
+        def run(each: Iterable[Input]) -> Iterator[Vectors]:
             return (e.vectors[0] if whole else e.vectors for e in self._embedded(each, chosen))
 
-        result = _like(texts, vectors)
+        result = _for_each(texts, text_column, run)
         if whole and isinstance(result, list):
             return np.array(result, np.float32).reshape(-1, chosen.width(self.config))
         return result
 
+    @_suggesting_keywords
     def attention(self, text: Input) -> AttentionMaps:
+        """Returns the attention weights of every layer and head, for one text."""
         return attention_maps(self._network, self._build(attention_program), text)
 
-    def predict(self, inputs: Any, **settings: Any) -> Any:
-        """A dict for a text, for a tuple of two, or for a dict with the keys text, pair, question,
-        choices or words. The settings are Predicting's fields."""
-        task, predictor = self._predicting(from_dict(Predicting, settings))
+    @overload
+    def predict(
+        self, inputs: TaskInput, *, length: int | None = None, stride: int | None = None,
+        document_context: bool | None = None, answer_length: int | None = None,
+        labels: Sequence[str] = (), threshold: float | None = None, batch_size: int | None = None,
+        pack: bool = True,
+    ) -> Prediction: ...  # fmt: skip
+    @overload
+    def predict(
+        self, inputs: Iterator[TaskInput], *, length: int | None = None, stride: int | None = None,
+        document_context: bool | None = None, answer_length: int | None = None,
+        labels: Sequence[str] = (), threshold: float | None = None, batch_size: int | None = None,
+        pack: bool = True,
+    ) -> Iterator[Prediction]: ...  # fmt: skip
+    @overload
+    def predict(
+        self, inputs: Iterable[TaskInput] | HasColumns, *, length: int | None = None,
+        stride: int | None = None, document_context: bool | None = None,
+        answer_length: int | None = None, labels: Sequence[str] = (),
+        threshold: float | None = None, batch_size: int | None = None, pack: bool = True,
+        text_column: Columns = (),
+    ) -> list[Prediction]: ...  # fmt: skip
+    @_suggesting_keywords
+    def predict(
+        self,
+        inputs: TaskInput | Iterable[TaskInput] | HasColumns,
+        *,
+        length: int | None = None,
+        stride: int | None = None,
+        document_context: bool | None = None,
+        answer_length: int | None = None,
+        labels: Sequence[str] = (),
+        threshold: float | None = None,
+        batch_size: int | None = None,
+        pack: bool = True,
+        text_column: Columns = (),
+    ) -> Prediction | list[Prediction] | Iterator[Prediction]:
+        """Returns a fine-tuned model's prediction for each input, as a dict.
+
+        An input is a text, a tuple of two, or a dict with the keys text, pair, question, choices
+        or words. A table's columns are found as a file's are, unless `text_column` names them, and
+        a row that cannot be read gives `{"error": ...}`. The other keywords are the fields of
+        `bertjax.config.Predicting`.
+        """
+        task, predictor = self._predicting(_settings(Predicting, locals()))
         one = isinstance(inputs, str | bytes | tuple | Mapping) or not isinstance(inputs, Iterable)
         numbered = enumerate([inputs] if one else inputs, 1)
         items = (as_item(given, task.setting.spec, number) for number, given in numbered)
@@ -141,6 +408,13 @@ class Model:
             return results
         every = list(results)
         return every[0] if one else every
+
+    def _use(self, network: Network) -> None:
+        """Drops the compiled programs, which hold the weights of the network before."""
+        self._network = network
+        self._predictors: dict[tuple[int | None, bool], Predictor] = {}
+        self._build = functools.cache(lambda make, *options: make(network, *options))
+        vars(self).pop("_decoder", None)
 
     def _task_spec(self) -> TaskSpec:
         if self._spec is None:
@@ -152,7 +426,7 @@ class Model:
 
     def _predicting(self, settings: Predicting) -> tuple[LabelledTask, Predictor]:
         spec = with_settings(self._task_spec(), settings, self.config)
-        if spec.kind == "lm":
+        if not kind_named(spec.kind).has_head:
             raise UserError(f"{self._network.name} is a language model. Use generate or score.")
         task = make_task(Setting(spec, self.config, self.tokenizer), self._own_task)
         if (key := (settings.batch_size, settings.pack)) not in self._predictors:
@@ -173,17 +447,30 @@ class Model:
         return Decoder(dataclasses.replace(self._network, dtype=self._generation_dtype))
 
 
-def _like(given: Any, run: Callable[[Any], Iterator[Any]], one: bool = True) -> Any:
+def _settings(kind: type[T], arguments: Mapping[str, Any]) -> T:
+    """Builds a config from those of a method's arguments that are its fields."""
+    return from_dict(kind, {name: arguments[name] for name in vars(kind())})
+
+
+def _for_each(
+    given: Any, text_column: Columns, run: Callable[[Any], Iterator[T]], one_each: bool = True
+) -> T | list[T] | Iterator[T]:
+    """Runs a method over its inputs, and returns the results in the form that the inputs had."""
     if isinstance(given, Iterator):
         return run(given)
-    each = (
-        [given]
-        if isinstance(given, str | bytes) or not isinstance(given, Iterable)
-        else list(given)
-    )
+    each = [given] if _is_one(given) else _listed(given)
     if each and all(isinstance(item, numbers.Integral) for item in each):
-        each = [each]
+        each = [each]  # One text, as token ids.
     elif not isinstance(given, str):
-        one = False
+        one_each = False
     results = list(run(each))
-    return results[0] if one else results
+    return results[0] if one_each else results
+
+
+def _is_one(given: object) -> bool:
+    return isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable)
+
+
+def _listed(column: Any) -> list[Any]:
+    """An Arrow column would otherwise give Arrow's own scalars."""
+    return column.to_pylist() if hasattr(column, "to_pylist") else list(column)

@@ -1,14 +1,17 @@
-"""A model's weights on a mesh, and the few shapes that its programs are compiled for."""
+"""A model's weights on a device mesh, and the shape buckets that its programs are compiled for."""
 
 import functools
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from bertjax.config import ComputeConfig, ModelConfig
 from bertjax.config.training import Kernels
@@ -19,24 +22,28 @@ from bertjax.sharding import rules
 from bertjax.sharding.backend import make_backend, workload_of
 from bertjax.sharding.mesh import row_shards
 from bertjax.tasks.task import Params
+from bertjax.tokenizer.frame import Frame, plain_frame
 from bertjax.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-SHORTEST_BUCKET = 16
-TRIED_LENGTH = 512
-"""Rows have many lengths here, and the kernels are chosen for this one."""
-WORTH_LOGGING = 1.0
-"""Seconds."""
+_SHORTEST_BUCKET = 16
+# Rows have many lengths in inference, but the kernels are chosen once, for this length.
+_KERNEL_LENGTH = 512
+_SECONDS_WORTH_LOGGING = 1.0
 
 
 def power_of_two(size: int) -> int:
+    """Rounds up to a power of two."""
     return 1 << max(0, size - 1).bit_length()
 
 
 @dataclass(frozen=True, eq=False)
 class Network:
+    """Everything that a forward pass needs: weights, tokenizer, devices, precision and kernels."""
+
     name: str
+    """What messages call the model."""
     config: ModelConfig
     params: Params
     tokenizer: Tokenizer
@@ -45,33 +52,43 @@ class Network:
     kernels: Kernels = "auto"
 
     @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
+
+    @functools.cached_property
+    def frame(self) -> Frame:
+        """The special tokens round a text: [CLS] and [SEP] for a BERT, and none for a GPT."""
+        return plain_frame(self.config, self.tokenizer)
+
+    @property
     def backend(self) -> Backend:
         return self._chosen[0]
 
     @property
     def description(self) -> str:
-        """The kernels and the dtype, in the log's words."""
+        """The chosen kernels and the dtype, as the log names them."""
         return self._chosen[1]
 
     @functools.cached_property
     def _chosen(self) -> tuple[Backend, str]:
-        dtype, length = jnp.dtype(self.dtype).name, min(self.config.max_positions, TRIED_LENGTH)
+        dtype, length = jnp.dtype(self.dtype).name, min(self.config.max_positions, _KERNEL_LENGTH)
         workload = workload_of(
             self.config, dtype, length, packed=True, training=False, logits=False
         )
         backend, choice = make_backend(ComputeConfig(kernels=self.kernels), workload, self.mesh)
         description = f"{choice.description}, {dtype}"
-        if self.kernels != "auto" or self.mesh.devices.flat[0].platform != "cpu":
+        if self.kernels != "auto" or self.platform != "cpu":
             log.info(f"Kernels: {description}.")
         return backend, description
 
     def transform(self, params: Params, *rows: Any, **options: Any) -> Any:
+        """Applies the transformer. The arguments after `params` are the module's own."""
         module = Transformer(self.config, self.backend)
         return module.apply({"params": params["encoder"]}, *rows, **options)
 
-    def jit(self, function: Any, **options: Any) -> Any:
-        """jax.jit at this network's precision, which logs the time that it spends compiling."""
-        name, traces = getattr(function, "func", function).__name__.lstrip("_"), []
+    def jit(self, function: Callable[..., Any], what: str, **options: Any) -> Callable[..., Any]:
+        """`jax.jit` at this network's precision. A slow compilation is logged as that of `what`."""
+        traces: list[float] = []
         backend = self.backend  # Choosing the kernels runs programs, so it cannot wait for a trace.
 
         def traced(*arguments: Any) -> Any:
@@ -79,26 +96,30 @@ class Network:
             with backend.precision():
                 return function(*arguments)
 
-        traced.__name__ = name
+        traced.__name__ = getattr(function, "func", function).__name__.lstrip("_")
         jitted = jax.jit(traced, **options)
 
         def call(*arguments: Any) -> Any:
             result = jitted(*arguments)
-            if traces and (seconds := time.perf_counter() - traces.pop()) > WORTH_LOGGING:
-                log.info(f"Compiled the {name.replace('_', ' ')} step in {seconds:.1f} s.")
+            if traces and (seconds := time.perf_counter() - traces.pop()) > _SECONDS_WORTH_LOGGING:
+                shapes = [x.shape for x in arguments if getattr(x, "ndim", 0) == 2]
+                size = " for {} x {} tokens".format(*shapes[0]) if shapes else ""
+                log.info(f"Compiled {what}{size} in {seconds:.1f} s.")
             return result
 
         return call
 
     def length_bucket(self, tokens: int) -> int:
-        return min(max(SHORTEST_BUCKET, power_of_two(tokens)), self.config.max_positions)
+        """Rounds a length up to one that is compiled: a power of two, or the whole context."""
+        return min(max(_SHORTEST_BUCKET, power_of_two(tokens)), self.config.max_positions)
 
     def row_bucket(self, rows: int) -> int:
+        """Rounds a batch size up, so that each device's share of the rows is a power of two."""
         shards = row_shards(self.mesh)
         return shards * power_of_two(-(-rows // shards))
 
     def put(self, rows: Any) -> Any:
-        """Shares out the first axis of each array, which every host has whole."""
+        """Shards arrays over the devices by their first axis. Every host passes the same arrays."""
         sharding = rules.row_sharding(self.mesh)
         if sharding.is_fully_addressable:
             return jax.device_put(rows, sharding)
@@ -108,7 +129,7 @@ class Network:
 
     @functools.cached_property
     def cast_params(self) -> Params:
-        """With the kernels in the activations' type, so that no step has to cast them."""
+        """The parameters with each matrix in the activations' dtype, so that no step casts one."""
         if self.dtype == jnp.float32:
             return self.params
         return jax.tree.map_with_path(
@@ -121,3 +142,14 @@ class Network:
                 f"{purpose} needs a masked language model's head, and {self.name} has none (no "
                 "cls.predictions tensors). Give a BERT that was saved with it."
             )
+
+
+def float32_logits(features: Array, table_VD: Array) -> Array:
+    """Unpadded logits for inference, accumulated in float32. `table_VD` is from `output_table`."""
+    return jnp.einsum("...d,vd->...v", features, table_VD, preferred_element_type=jnp.float32)
+
+
+def centring_shift(table_VD: Array, dtype: DTypeLike) -> Array:
+    """The vector that `output_table` takes from every row. Its product with the features restores
+    the true logits."""
+    return table_VD.mean(0) * (dtype != jnp.float32)

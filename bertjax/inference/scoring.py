@@ -15,29 +15,38 @@ from bertjax.errors import UserError
 from bertjax.inference import inputs
 from bertjax.inference.forward import Reader
 from bertjax.inference.inputs import Input, Tokenized
-from bertjax.inference.network import Network
+from bertjax.inference.network import Network, float32_logits
 from bertjax.kernels.cross_entropy import cross_entropy, output_table
 from bertjax.tasks.pretraining import MaskedHead
 from bertjax.tasks.task import Params
 
-Job = tuple[list[int], int, Iterable[Marked]]
+_Job = tuple[list[int], int, Iterable[Marked]]
 
 
 @dataclass(frozen=True)
 class Score:
+    """How likely a text is under the model."""
+
     logprob: float
-    """In nats. For a BERT, the pseudo-log-likelihood."""
+    """The text's log-probability in nats. For a BERT, its pseudo-log-likelihood."""
     tokens: int
     """How many tokens were scored."""
     ids: list[int]
+    """The scored tokens."""
     logprobs: list[float]
+    """Each scored token's log-probability. They add up to `logprob`."""
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A token that may stand in place of a [MASK]."""
+
     token: str
+    """The token, in readable form."""
     id: int
+    """Its index in the vocabulary."""
     probability: float
+    """Its probability, over the whole vocabulary."""
 
 
 def _last_states(network: Network, params: Params, *rows: Array) -> Array:
@@ -45,17 +54,18 @@ def _last_states(network: Network, params: Params, *rows: Array) -> Array:
 
 
 def _logits(network: Network, params: Params, x: Any) -> Array:
-    """Over the tokenizer's vocabulary alone: any further rows of the embedding are padding."""
+    """Returns logits over the tokenizer's vocabulary. Further rows of the embedding are padding."""
     bias_V = 0
     if "mlm" in params["heads"]:
         head = MaskedHead(network.config, network.backend)
         x, bias_V = head.apply({"params": params["heads"]["mlm"]}, x)  # type: ignore[assignment]
     table_VD = output_table(params["encoder"]["embeddings"]["tokens"], network.dtype)
-    logits = jnp.einsum("...d,vd->...v", x, table_VD, preferred_element_type=jnp.float32) + bias_V
+    logits = float32_logits(x, table_VD) + bias_V
     return logits[..., : network.tokenizer.vocab_size]
 
 
 def score_reader(network: Network, rows: int | None = None, pack: bool = True) -> Reader:
+    """Returns a Reader whose output is each label's log-probability."""
     if network.config.direction == "both":
         network.require_mlm_head("Scoring")
 
@@ -66,8 +76,8 @@ def score_reader(network: Network, rows: int | None = None, pack: bool = True) -
 
 
 def greedy_reader(network: Network, barred_V: np.ndarray, rows: int | None, pack: bool) -> Reader:
-    """For each label: its log-probability, whether it is the likeliest token, and whether it is the
-    likeliest that is not barred."""
+    """Returns a Reader with three outputs for each label: its log-probability, whether it is the
+    likeliest token, and whether it is the likeliest of those not in the mask `barred_V`."""
 
     def judge(params: Params, x: Array, labels: Array) -> Array:
         logits = _logits(network, params, x)
@@ -80,12 +90,13 @@ def greedy_reader(network: Network, barred_V: np.ndarray, rows: int | None, pack
 def score(
     network: Network, reader: Reader, texts: Iterable[Input], stride: int | None, window: bool
 ) -> Iterator[Score]:
+    """Yields each text's score. `reader` is from `score_reader`."""
     size = inputs.room(network)
     if stride is not None and not 1 <= stride <= size:
         raise UserError(f"stride is {stride}, but must be from 1 to the model's {size} tokens.")
     stride = stride or max(1, size // 2)
 
-    def job(item: Tokenized) -> Job:
+    def job(item: Tokenized) -> _Job:
         if network.config.direction != "both":
             return _causal_job(network, item.encoding.ids, stride)
         if not window:
@@ -97,8 +108,8 @@ def score(
         yield Score(float(values.sum()), len(ids), ids, values.tolist())
 
 
-def _causal_job(network: Network, ids: list[int], stride: int) -> Job:
-    """End-of-text stands before the first token. A model without one cannot score that token."""
+def _causal_job(network: Network, ids: list[int], stride: int) -> _Job:
+    """The first token is conditioned on end-of-text. A model without one leaves it unscored."""
     end, direction = network.tokenizer.separator, network.config.direction
     edge = [] if end is None else [end]
     stream = np.array(edge + ids if direction == "left" else ids + edge, np.int32)
@@ -108,22 +119,23 @@ def _causal_job(network: Network, ids: list[int], stride: int) -> Job:
 
 
 def in_windows(read: np.ndarray, targets: np.ndarray, spans: Sequence[Window]) -> Iterator[Marked]:
+    """Yields each window's input tokens, marked at the positions that this window scores."""
     for start, stop, first, last in spans:
         yield Marked(read[start:stop], np.arange(first, last) - start, targets[first:last])
 
 
-def _masked_job(network: Network, ids: list[int], stride: int) -> Job:
-    """Each token is hidden in turn, in a sequence of its own."""
+def _masked_job(network: Network, ids: list[int], stride: int) -> _Job:
+    """Each token is masked in turn, in a sequence of its own."""
 
-    def requests() -> Iterator[Marked]:
+    def sequences() -> Iterator[Marked]:
         for start, stop, first, last in windows(len(ids), inputs.room(network), stride, "both"):
             tokens, offset = inputs.framed(network, ids[start:stop])
             for at in range(first - start + offset, last - start + offset):
-                hidden = tokens.copy()
-                hidden[at] = _mask_id(network)
-                yield Marked(hidden, np.array([at]), tokens[at : at + 1])
+                masked = tokens.copy()
+                masked[at] = _mask_id(network)
+                yield Marked(masked, np.array([at]), tokens[at : at + 1])
 
-    return ids, len(ids), requests()
+    return ids, len(ids), sequences()
 
 
 def _mask_id(network: Network) -> int:
@@ -133,6 +145,7 @@ def _mask_id(network: Network) -> int:
 
 
 def mask_reader(network: Network, top_k: int) -> Reader:
+    """Returns a Reader whose output is the probabilities and ids of the likeliest tokens."""
     if network.config.direction != "both":
         raise UserError(f"{network.name} is a GPT, which fills no masks. Use generate, or a BERT.")
     network.require_mlm_head("Filling a mask")
@@ -151,20 +164,24 @@ def mask_reader(network: Network, top_k: int) -> Reader:
 def fill_mask(
     network: Network, reader: Reader, texts: Iterable[str]
 ) -> Iterator[list[list[Candidate]]]:
+    """Yields the candidates for each mask of each text. `reader` is from `mask_reader`."""
     tokenizer, mask = network.tokenizer, _mask_id(network)
     spelling = tokenizer.piece(mask)
 
-    def job(number: int, text: str) -> tuple[None, int, list[Marked]]:
+    def encode(number: int, text: str) -> Tokenized:
         if not isinstance(text, str):
             raise UserError(f"Input {number} is {text!r:.40}. Give text with {spelling} in it.")
-        item = Tokenized(number, text, tokenizer.encode(text, allow=[spelling]))
+        return Tokenized(number, text, tokenizer.encode(text, allow=[spelling]))
+
+    def job(item: Tokenized) -> tuple[None, int, list[Marked]]:
         if mask not in item.encoding.ids:
-            raise UserError(f"Input {number} has no {spelling} to fill: {text[:60]!r}")
+            raise UserError(f"Input {item.number} has no {spelling} to fill: {item.text[:60]!r}")
         inputs.check_fits(network, item, "Give the text around the mask.")
         tokens, _ = inputs.framed(network, item.encoding.ids)
         return None, 1, [Marked(tokens, np.flatnonzero(tokens == mask))]
 
-    for _, [masks] in reader.read(job(*numbered) for numbered in enumerate(texts, 1)):
+    items = (encode(number, text) for number, text in enumerate(texts, 1))
+    for _, [masks] in reader.read(map(job, inputs.counting_unknown_tokens(network, items))):
         yield [
             [Candidate(inputs.shown(tokenizer, int(i)), int(i), p) for p, i in candidates]
             for candidates in masks.tolist()

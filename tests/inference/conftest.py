@@ -2,7 +2,6 @@ import functools
 import shutil
 
 import pytest
-import transformers
 
 import bertjax
 from tests import oracle
@@ -16,7 +15,7 @@ def small(released, tmp_path_factory):
     transformers' model, and ours. GPT-2's embedding is padded to 50,304 rows."""
 
     @functools.cache
-    def make(family, mesh="data=1"):
+    def save(family):
         folder = tmp_path_factory.mktemp(family)
         reference = oracle.random_model(family, 30_522 if family == "bert" else 50_304)
         reference.save_pretrained(folder)
@@ -26,25 +25,8 @@ def small(released, tmp_path_factory):
             else released(GPT2) / "tokenizer.json"
         )
         shutil.copy(source, folder)
-        return folder, reference.requires_grad_(False), bertjax.load(folder, mesh=mesh)
+        return folder, reference.requires_grad_(False)
 
-    return make
-
-
-@pytest.fixture(scope="module")
-def with_reference(released):
-    """A released model as ours, as transformers' and as transformers' tokenizer."""
-
-    def load(name):
-        folder = released(name)
-        reference = transformers.AutoModelForPreTraining.from_pretrained(
-            folder, attn_implementation="eager"
-        )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        return (
-            bertjax.load(folder, mesh="data=1"),
-            reference.eval().requires_grad_(False),
-            tokenizer,
-        )
-
-    return functools.cache(load)
+    return functools.cache(
+        lambda family, mesh="data=1": (*save(family), bertjax.load(save(family)[0], mesh=mesh))
+    )

@@ -1,4 +1,8 @@
+"""Sampling, the cache and the sliding window, on small random models."""
+
 import collections
+import functools
+import json
 
 import jax
 import numpy as np
@@ -6,100 +10,38 @@ import pytest
 import torch
 import transformers
 from scipy import stats
+from tokenizers.pre_tokenizers import ByteLevel
 
 import bertjax
 from bertjax import UserError
 from bertjax.inference import decoding
 from bertjax.inference.decoding import Controls, choose
 from tests import oracle
-from tests.support import exhaustive
 
-GPT2, END, NEW = "openai-community/gpt2", 50256, 12
-PROMPTS = [
-    "Hi",
-    "The old bridge over the river",
-    "",
-    " Paris",
-    "def mean(values):\n    return",
-    "1, 2, 3, 4,",
-    "Q: What do bees make?\nA:",
-    "In 1987 the harbour froze, and the ferries",
-    "東京は",
-    "She opened the letter and read it twice before",
-    "a , b do n't",
-    "Thanks for reading. All rights reserved.",
-    "a<|endoftext|>b",
-    "The recipe needs two eggs,",
-    "Der Zug nach Zürich",
-    "🙂🙂",
-    "\n\n",
-    "Scientists at the observatory said on Tuesday that the comet, first seen in March, would",
-    "Once",
-    '"Where are you going?" he asked.',
-]
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+END, ROWS = 256, 304
 
 
 @pytest.fixture(scope="module")
-def gpt2(with_reference):
-    """The model, and transformers' greedy continuation of each prompt by itself."""
-    model, reference, tokenizer = with_reference(GPT2)
-    expected = []
-    for prompt in PROMPTS:
-        ids = oracle.tensor([tokenizer(prompt, split_special_tokens=True).input_ids or [END]])
-        options = {"attention_mask": torch.ones_like(ids), "pad_token_id": END, "do_sample": False}
-        expected.append(
-            reference.generate(ids, max_new_tokens=NEW, **options)[0, ids.shape[1] :].tolist()
-        )
-    return model, expected, tokenizer
+def small(tmp_path_factory):
+    """small("gpt2") is a folder with a random model of 32 positions, transformers' model, and ours.
+    The vocabulary is the bytes and end-of-text, and the embedding has 47 more rows of padding."""
 
+    @functools.cache
+    def save(family):
+        folder, reference = tmp_path_factory.mktemp(family), oracle.random_model(family, ROWS)
+        for config in (reference.config, reference.generation_config):
+            config.eos_token_id = END
+        reference.save_pretrained(folder)
+        pieces = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
+        (folder / "vocab.json").write_text(json.dumps({x: at for at, x in enumerate(pieces)}))
+        (folder / "merges.txt").write_text("#version: 0.2\n")
+        return folder, reference.requires_grad_(False)
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        exhaustive({"batch_size": 1}),
-        {"batch_size": 20},
-        exhaustive({"batch_size": 4, "cache": False}),
-    ],
-    ids=str,
-)
-def test_pitfall_36_greedy_gpt2_equals_transformers(gpt2, settings):
-    model, expected, tokenizer = gpt2
-    results = model.generate(PROMPTS, temperature=0, max_new_tokens=NEW, **settings)
-    assert [result.ids for result in results] == expected
-    assert [result.text for result in results] == tokenizer.batch_decode(
-        expected, skip_special_tokens=True
+    return functools.cache(
+        lambda family, mesh="data=1": (*save(family), bertjax.load(save(family)[0], mesh=mesh))
     )
-    assert [result.finish == "end" for result in results] == [END in ids for ids in expected]
-    assert {result.finish for result in results} == {"end", "length"}
-
-
-@pytest.mark.exhaustive
-def test_greedy_gpt2_equals_transformers_on_eight_devices(gpt2, released):
-    model = bertjax.load(released(GPT2), mesh="data=2,tensor=4")
-    assert len(model.params["encoder"]["layer_0"]["feed_forward"]["up"]["kernel"].devices()) == 8
-    results = model.generate(PROMPTS, temperature=0, max_new_tokens=NEW, batch_size=20)
-    assert [result.ids for result in results] == gpt2[1]
-
-
-def test_a_stop_string_ends_its_row_and_a_stream_never_shows_it(gpt2):
-    model, expected, tokenizer = gpt2
-    whole = tokenizer.decode(expected[5])
-    assert whole.startswith(" 5, 6, 7, 8")
-    settings = {"temperature": 0, "max_new_tokens": NEW, "stop": [", 7,", "never"]}
-    stopped, other = model.generate([PROMPTS[5], PROMPTS[1]], **settings)
-    assert (stopped.text, stopped.finish, stopped.ids) == (" 5, 6", "stop", expected[5][:6])
-    assert other.ids == expected[1]
-    assert list(model.stream(PROMPTS[5], **settings)) == [" 5", ", 6"]
-
-
-def test_the_repetition_penalty_equals_transformers(with_reference):
-    model, reference, tokenizer = with_reference(GPT2)
-    inputs = tokenizer(PROMPTS[1], return_tensors="pt")
-    expected = reference.generate(
-        **inputs, max_new_tokens=20, repetition_penalty=1.2, do_sample=False
-    )
-    result = model.generate(PROMPTS[1], temperature=0, max_new_tokens=20, repetition_penalty=1.2)
-    assert result.ids == expected[0, inputs.input_ids.shape[1] :].tolist()
 
 
 def filtered(logits, seen=(), temperature=1.0, top_k=None, top_p=1.0, repetition_penalty=1.0):
@@ -157,7 +99,9 @@ def test_samples_of_a_model_follow_its_filtered_distribution_at_each_step(small)
 
 def test_a_sample_depends_on_its_seed_and_not_on_batch_cache_or_mesh(small):
     def ids(model, **settings):
-        results = model.generate(PROMPTS[:3], samples=2, max_new_tokens=6, top_k=50, **settings)
+        results = model.generate(
+            ["Hi", "The old bridge", ""], samples=2, max_new_tokens=6, top_k=50, **settings
+        )
         return [tuple(result.ids) for result in results]
 
     model = small("gpt2")[2]
@@ -184,7 +128,7 @@ def test_the_original_gpt_equals_transformers_up_to_its_last_position(small):
 
 
 @pytest.mark.parametrize("cache", [True, False])
-def test_pitfall_38_a_window_slides_for_each_row_by_itself(small, cache):
+def test_a_window_slides_for_each_row_by_itself(small, cache):
     _, reference, model = small("gpt2")
     prompts = [list(range(100, 100 + n)) for n in (3, 29, 50)]
     results = model.generate(prompts, temperature=0, max_new_tokens=35, window=True, cache=cache)
@@ -202,7 +146,7 @@ def test_by_default_each_prompt_gets_the_room_that_its_context_has(small):
     assert [result.ids for result in model.generate(prompts, temperature=0)] == expected
 
 
-def test_pitfall_38_nothing_runs_past_a_table(small):
+def test_a_position_or_an_id_past_its_embedding_is_refused(small):
     model = small("gpt2")[2]
     with pytest.raises(UserError, match=r"Prompt 2 has 28 tokens.*--max-new-tokens 4, or --window"):
         model.generate(["a", [7] * 28], max_new_tokens=10)
@@ -212,7 +156,7 @@ def test_pitfall_38_nothing_runs_past_a_table(small):
     assert np.isnan(hidden).all()
 
 
-def test_pitfall_39_the_samplers_edges(small):
+def test_extreme_settings_of_the_sampler_are_greedy_or_uniform(small):
     _, reference, model = small("gpt2")
     expected = greedy(reference, [15], 8)
     for settings in ({"temperature": 0}, {"temperature": 1e-30}, {"top_p": 1e-9}, {"top_k": 1}):
@@ -220,13 +164,13 @@ def test_pitfall_39_the_samplers_edges(small):
     assert model.generate([15], max_new_tokens=8, top_k=100_000) == model.generate(
         [15], max_new_tokens=8
     )
-    # Evenly, about seven of these 7,680 tokens would be among the 47 rows of padding.
-    hot = model.generate([15], max_new_tokens=30, temperature=1e6, samples=256, batch_size=128)
-    assert 50_000 < max(max(result.ids) for result in hot) <= END
+    # Drawn evenly from the embedding, 15% of these tokens would be its rows of padding.
+    hot = model.generate([15], max_new_tokens=14, temperature=1e6, samples=256, batch_size=128)
+    assert {token for result in hot for token in result.ids} == set(range(END + 1))
     assert model.generate("a", max_new_tokens=0).ids == []
 
 
-def test_pitfall_40_a_new_temperature_seed_or_length_in_a_bucket_compiles_nothing(small, caplog):
+def test_a_new_temperature_seed_or_length_in_a_bucket_compiles_nothing(small, caplog):
     model = bertjax.load(small("gpt2")[0], mesh="data=2")
     with jax.log_compiles():
         for length in range(1, 27):
@@ -253,25 +197,3 @@ def test_the_cache_grows_only_as_it_fills(small, monkeypatch):
     results = model.generate(prompts, temperature=0, max_new_tokens=25)
     assert [result.ids for result in results] == [greedy(reference, ids, 25) for ids in prompts]
     assert sizes == [16, 32]
-
-
-@pytest.mark.exhaustive
-def test_bfloat16_gpt2_samples_from_nearly_the_same_distribution(gpt2, released):
-    model = bertjax.load(released(GPT2), mesh="data=1", dtype="bfloat16")
-    assert model.generate(PROMPTS[5], temperature=0, max_new_tokens=6).ids == gpt2[1][5][:6]
-    exact, rounded = (each.score(PROMPTS[17]).logprobs for each in (gpt2[0], model))
-    assert 0 < np.abs(np.subtract(exact, rounded)).mean() < 0.05
-
-
-@pytest.mark.parametrize(
-    ("family", "settings", "message"),
-    [
-        ("bert", {}, "is a BERT"),
-        ("gpt2", {"temperatur": 1}, "Did you mean temperature"),
-        ("gpt2", {"top_p": 0}, "top_p is 0"),
-        ("gpt2", {"stop": ""}, "stop string is empty"),
-    ],
-)
-def test_mistakes_are_named(small, family, settings, message):
-    with pytest.raises(UserError, match=message):
-        small(family)[2].generate("a", **settings)

@@ -7,7 +7,7 @@ import pytest
 from bertjax.config import Features, TaskSpec
 from bertjax.errors import UserError
 from bertjax.inference import features, inputs
-from bertjax.inference.inputs import as_item
+from bertjax.inference.predicting import as_item
 
 NETWORK = SimpleNamespace(tokenizer=SimpleNamespace(encode_batch=list, decode=str))
 
@@ -19,7 +19,7 @@ def test_ids_may_come_from_an_iterator():
 
 def test_ids_have_no_words_to_embed():
     reader = SimpleNamespace(read=list)
-    with pytest.raises(UserError, match="Input 1 is token ids, which mark no words"):
+    with pytest.raises(UserError, match="Input 1 is token ids, which have no word boundaries"):
         list(features.embed(NETWORK, reader, [[5, 6, 7]], Features(level="word")))
 
 

@@ -1,3 +1,5 @@
+"""The lengths of packed rows."""
+
 import math
 
 import numpy as np
@@ -5,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertjax.inference.forward import together
+from bertjax.inference.forward import pack_rows
 from bertjax.inference.network import power_of_two
 
 
 def plan(sizes, worth=2048):
-    return together(np.array(sizes), lambda n: min(max(16, power_of_two(n)), 512), 768, worth)
+    return pack_rows(np.array(sizes), lambda n: min(max(16, power_of_two(n)), 512), 768, worth)
 
 
 @given(st.lists(st.integers(1, 60) | st.integers(1, 512), min_size=1, max_size=60))
