@@ -64,31 +64,31 @@ COMMANDS = {
         config.GenerateConfig,
         'bertjax generate --model openai-community/gpt2 --prompt "The old bridge" --top-p 0.9\n'
         "bertjax generate --model openai-community/gpt2  # asks for prompts",
-        "model prompt input max_new_tokens temperature top_k top_p samples stop seed",
+        "model prompt input text_column max_new_tokens temperature top_k top_p samples stop seed",
     ),
     "fill-mask": Command(
         inference.fill_mask,
         inference.FillMaskFlags,
         'bertjax fill-mask --model google-bert/bert-base-cased --text "Paris is in [MASK]."',
-        "model text input top_k",
+        "model text input text_column top_k",
     ),
     "score": Command(
         inference.score,
         inference.ScoreFlags,
         "bertjax score --model openai-community/gpt2 --input sentences.txt --json",
-        "model text input stride window",
+        "model text input text_column stride window",
     ),
     "embed": Command(
         inference.embed,
         inference.EmbedFlags,
         "bertjax embed --model google-bert/bert-base-cased --input sentences.txt --out vectors.npy",
-        "model text input out overwrite layers combine level pooling window",
+        "model text input text_column out overwrite layers combine level pooling window",
     ),
     "tokenize": Command(
         inference.tokenize,
         inference.TokenizeFlags,
         'bertjax tokenize --model google-bert/bert-base-cased --text "I was billed twice."',
-        "model text input",
+        "model text input text_column",
     ),
     "export": Command(
         inference.export,

@@ -173,8 +173,3 @@ def _advice(name: str, fields: list[str]) -> str:
     if meant:
         return f"Did you mean {' or '.join(map(_flag_name, meant))}?"
     return suggestion(_flag_name(name), map(_flag_name, fields))
-
-
-def parse(command: str, default: T, config: Any, description: str | None = None) -> T:
-    """For the commands that do not yet take their config."""
-    return config

@@ -88,11 +88,8 @@ def predict(config: PredictConfig, as_json: bool) -> Results:
     """Label a text, or every row of a file, with a fine-tuned model."""
     from bertjax import predict as entry_point
 
-    for result, prediction in entry_point.predictions(config):
-        if config.out is None:
-            yield result, printable(reports.prediction(prediction))
-        else:
-            yield result, "{out}: {rows:,} rows, {errors:,} with an error".format(**result)
+    for result, line in entry_point.predictions(config):
+        yield result, printable(line)
 
 
 def _next_command(command: str, model: str, flags: str) -> str:

@@ -17,7 +17,7 @@ from bertjax.sharding.mesh import row_shards
 from bertjax.tokenizer.tokenizer import Tokenizer
 
 _USUAL_NEW_TOKENS = 64
-_WORTH_SHARING = 64
+WORTH_SHARING = 64
 """The shortest prefix, common to a batch's prompts, that is computed only once."""
 
 Finish = Literal["end", "stop", "length"]
@@ -122,7 +122,7 @@ def advance(
         end = step + min(context - filled, max(row.remaining for row in rows))
         live = [text[:-1] for text, row in zip(contexts, rows, strict=False) if not row.finish]
         shared = common_start(live) if len(live) > network.row_bucket(1) else 0
-        cache = decoder.prefill(contexts, end - step, shared if shared >= _WORTH_SHARING else 0)
+        cache = decoder.prefill(contexts, end - step, shared if shared >= WORTH_SHARING else 0)
         while step < end and not done().all():
             cache, room = decoder.with_room(cache, filled)
             steps = min(look, end - step, room)

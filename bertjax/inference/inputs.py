@@ -1,7 +1,6 @@
 """Tokenizes a user's texts, or checks their token ids, and adds the model's special tokens."""
 
 import itertools
-import logging
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -10,16 +9,14 @@ import numpy as np
 
 from bertjax.errors import UserError
 from bertjax.inference.network import Network
+from bertjax.labelled.unknown_tokens import OTHER_MODEL
+from bertjax.prepare.unknown_tokens import report_unknown_tokens
 from bertjax.tokenizer.tokenizer import Encoding, Tokenizer
-
-log = logging.getLogger(__name__)
 
 Input = str | Sequence[int]
 """A text, or its token ids."""
 
 _TOKENIZED_TOGETHER = 64
-# The shares of unknown tokens above which the log says so, and above which it warns.
-_UNKNOWN_TO_NOTE, _UNKNOWN_TO_WARN = 0.001, 0.01
 
 
 class Tokenized(NamedTuple):
@@ -57,20 +54,7 @@ def counting_unknown_tokens(network: Network, items: Iterable[Tokenized]) -> Ite
             if (unk := network.tokenizer.specials.unk) is not None:
                 unknown += item.encoding.ids.count(unk)
         yield item
-    warn_of_unknown_tokens(unknown, tokens)
-
-
-def warn_of_unknown_tokens(unknown: int, tokens: int) -> None:
-    """Logs the share of [UNK] among the inputs' tokens, unless it is negligible."""
-    share = unknown / max(1, tokens)
-    fact = f"{unknown:,} of the {tokens:,} input tokens ({share:.1%}) are unknown to the vocabulary"
-    if share > _UNKNOWN_TO_WARN:
-        log.warning(
-            f"{fact}, so the model sees [UNK] in their place. Use a model that was made for this "
-            "language, such as google-bert/bert-base-multilingual-cased."
-        )
-    elif share > _UNKNOWN_TO_NOTE:
-        log.info(f"{fact}.")
+    report_unknown_tokens(unknown, tokens, "the inputs", OTHER_MODEL, stop=False)
 
 
 def _from_ids(network: Network, number: int, given: Sequence[int]) -> Tokenized:

@@ -6,10 +6,11 @@
 import dataclasses
 import functools
 import inspect
+import logging
 import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Literal, ParamSpec, TypeVar, cast, overload
 
 import jax
 import numpy as np
@@ -22,6 +23,7 @@ from bertjax.config import (
     ModelConfig,
     Precision,
     Predicting,
+    Reading,
     Sampling,
     TaskSpec,
     TokenizerConfig,
@@ -41,9 +43,11 @@ from bertjax.io.models import locate
 from bertjax.kernels.backend import choose_dtype
 from bertjax.kernels.compiler import keep_compiled_programs
 from bertjax.kernels.hardware import keep_freed_memory
+from bertjax.labelled.in_memory import Rows, is_table
+from bertjax.labelled.inputs import bad_rows_listing, table_inputs, table_texts
 from bertjax.models.transformer import Transformer
 from bertjax.sharding.mesh import make_mesh
-from bertjax.tasks.kinds import kind_named, make_task
+from bertjax.tasks.kinds import KINDS, kind_named, make_task
 from bertjax.tasks.labelled import LabelledTask, Prediction, Setting, TaskClass
 from bertjax.tasks.task import Params
 from bertjax.tokenizer.loading import find_tokenizer
@@ -51,16 +55,10 @@ from bertjax.tokenizer.tokenizer import Tokenizer
 
 __all__ = ["AttentionMaps", "Candidate", "Generation", "Model", "Prediction", "Score", "load"]
 
-
-class HasColumns(Protocol):
-    """A table in memory, such as a DataFrame or an Arrow table."""
-
-    @property
-    def columns(self) -> object: ...
-
+log = logging.getLogger(__name__)
 
 P, T = ParamSpec("P"), TypeVar("T")
-Inputs = Iterable[Input] | Iterable[Mapping[str, object]] | HasColumns
+Inputs = Iterable[Input] | Rows
 """Several texts: a list, a Series, an array, or a table with one in each row."""
 TaskInput = str | tuple[str, str] | Mapping[str, object]
 Columns = str | Sequence[str]
@@ -371,7 +369,7 @@ class Model:
     ) -> Iterator[Prediction]: ...  # fmt: skip
     @overload
     def predict(
-        self, inputs: Iterable[TaskInput] | HasColumns, *, length: int | None = None,
+        self, inputs: Iterable[TaskInput] | Rows, *, length: int | None = None,
         stride: int | None = None, document_context: bool | None = None,
         answer_length: int | None = None, labels: Sequence[str] = (),
         threshold: float | None = None, batch_size: int | None = None, pack: bool = True,
@@ -380,7 +378,7 @@ class Model:
     @_suggesting_keywords
     def predict(
         self,
-        inputs: TaskInput | Iterable[TaskInput] | HasColumns,
+        inputs: TaskInput | Iterable[TaskInput] | Rows,
         *,
         length: int | None = None,
         stride: int | None = None,
@@ -400,14 +398,25 @@ class Model:
         `bertjax.config.Predicting`.
         """
         task, predictor = self._predicting(_settings(Predicting, locals()))
-        one = isinstance(inputs, str | bytes | tuple | Mapping) or not isinstance(inputs, Iterable)
-        numbered = enumerate([inputs] if one else inputs, 1)
-        items = (as_item(given, task.setting.spec, number) for number, given in numbered)
-        results = predictor.predict(task, items)
+        spec, columns = task.setting.spec, _columns(inputs, text_column)
+        if is_table(inputs) and (columns or not _has_only_input_keys(inputs)):
+            schema, reading = kind_named(spec.kind).schema, Reading(text_column=columns)
+            rows = list(table_inputs(cast(Rows, inputs), schema, reading, spec.texts, spec.read_as))
+            made = iter(list(predictor.predict(task, (row.item for row in rows if row.item))))
+            if problems := [row.problem for row in rows if row.problem]:
+                log.warning(bad_rows_listing("The table", problems, len(rows), 3))
+            return [{"error": row.problem} if row.problem else next(made) for row in rows]
+
+        def run(each: Iterable[object]) -> Iterator[Prediction]:
+            items = (as_item(given, spec, number) for number, given in enumerate(each, 1))
+            return predictor.predict(task, items)
+
         if isinstance(inputs, Iterator):
-            return results
-        every = list(results)
-        return every[0] if one else every
+            return run(inputs)
+        if _is_one(inputs) or isinstance(inputs, tuple):
+            [prediction] = run([inputs])
+            return prediction
+        return list(run(_listed(inputs)))
 
     def _use(self, network: Network) -> None:
         """Drops the compiled programs, which hold the weights of the network before."""
@@ -456,6 +465,9 @@ def _for_each(
     given: Any, text_column: Columns, run: Callable[[Any], Iterator[T]], one_each: bool = True
 ) -> T | list[T] | Iterator[T]:
     """Runs a method over its inputs, and returns the results in the form that the inputs had."""
+    columns = _columns(given, text_column)
+    if is_table(given):
+        return list(run(table_texts(given, columns)))
     if isinstance(given, Iterator):
         return run(given)
     each = [given] if _is_one(given) else _listed(given)
@@ -465,6 +477,21 @@ def _for_each(
         one_each = False
     results = list(run(each))
     return results[0] if one_each else results
+
+
+def _columns(given: object, text_column: Columns) -> tuple[str, ...]:
+    if text_column and not is_table(given):
+        raise UserError(
+            "text_column is for a DataFrame, an Arrow table or a list of dicts, but the input is "
+            f"of type {type(given).__name__}. Leave it out."
+        )
+    return convert(tuple[str, ...], text_column, "text_column")
+
+
+def _has_only_input_keys(table: object) -> bool:
+    """Whether the table is a list of predict's own dicts, whose keys say what each value is."""
+    keys = {"context", *(key for kind in KINDS.values() for key in kind.inputs.keys)}
+    return isinstance(table, list) and all(row.keys() <= keys for row in table)
 
 
 def _is_one(given: object) -> bool:

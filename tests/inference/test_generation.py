@@ -1,8 +1,6 @@
 """Sampling, the cache and the sliding window, on small random models."""
 
 import collections
-import functools
-import json
 
 import jax
 import numpy as np
@@ -10,7 +8,6 @@ import pytest
 import torch
 import transformers
 from scipy import stats
-from tokenizers.pre_tokenizers import ByteLevel
 
 import bertjax
 from bertjax import UserError
@@ -20,28 +17,7 @@ from tests import oracle
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-END, ROWS = 256, 304
-
-
-@pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    """small("gpt2") is a folder with a random model of 32 positions, transformers' model, and ours.
-    The vocabulary is the bytes and end-of-text, and the embedding has 47 more rows of padding."""
-
-    @functools.cache
-    def save(family):
-        folder, reference = tmp_path_factory.mktemp(family), oracle.random_model(family, ROWS)
-        for config in (reference.config, reference.generation_config):
-            config.eos_token_id = END
-        reference.save_pretrained(folder)
-        pieces = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
-        (folder / "vocab.json").write_text(json.dumps({x: at for at, x in enumerate(pieces)}))
-        (folder / "merges.txt").write_text("#version: 0.2\n")
-        return folder, reference.requires_grad_(False)
-
-    return functools.cache(
-        lambda family, mesh="data=1": (*save(family), bertjax.load(save(family)[0], mesh=mesh))
-    )
+END, BYTES = 50256, 257
 
 
 def filtered(logits, seen=(), temperature=1.0, top_k=None, top_p=1.0, repetition_penalty=1.0):
@@ -84,8 +60,8 @@ def test_sampled_frequencies_follow_the_filtered_distribution(settings):
     assert_drawn_from(np.asarray(tokens), filtered(logits, np.flatnonzero(seen), **settings))
 
 
-def test_samples_of_a_model_follow_its_filtered_distribution_at_each_step(small):
-    _, reference, model = small("gpt2")
+def test_samples_of_a_model_follow_its_filtered_distribution_at_each_step(byte_gpt2):
+    _, reference, model = byte_gpt2
     settings = {"temperature": 0.3, "top_k": 6, "top_p": 0.9}
     results = model.generate([15, 16], max_new_tokens=2, samples=1024, batch_size=128, **settings)
     first = collections.Counter(result.ids[0] for result in results).most_common(1)[0][0]
@@ -93,22 +69,23 @@ def test_samples_of_a_model_follow_its_filtered_distribution_at_each_step(small)
         ([15, 16], [result.ids[0] for result in results]),
         ([15, 16, first], [result.ids[1] for result in results if result.ids[0] == first]),
     ):
-        logits = reference(oracle.tensor([prompt])).logits[0, -1, : END + 1]
+        logits = reference(oracle.tensor([prompt])).logits[0, -1, :BYTES]
         assert_drawn_from(tokens, filtered(logits, **settings))
 
 
-def test_a_sample_depends_on_its_seed_and_not_on_batch_cache_or_mesh(small):
+def test_a_sample_depends_on_its_seed_and_not_on_batch_cache_or_mesh(byte_gpt2):
     def ids(model, **settings):
         results = model.generate(
             ["Hi", "The old bridge", ""], samples=2, max_new_tokens=6, top_k=50, **settings
         )
         return [tuple(result.ids) for result in results]
 
-    model = small("gpt2")[2]
+    folder, _, model = byte_gpt2
     expected = ids(model)
     assert len(set(expected)) == 6
     assert ids(model, batch_size=1) == ids(model, cache=False) == expected
-    assert ids(small("gpt2", "data=8")[2]) == ids(small("gpt2", "fsdp=2,tensor=2")[2]) == expected
+    for mesh in ("data=8", "fsdp=2,tensor=2"):
+        assert ids(bertjax.load(folder, mesh=mesh)) == expected
     assert not set(ids(model, seed=1)) & set(expected)
 
 
@@ -156,7 +133,7 @@ def test_a_position_or_an_id_past_its_embedding_is_refused(small):
     assert np.isnan(hidden).all()
 
 
-def test_extreme_settings_of_the_sampler_are_greedy_or_uniform(small):
+def test_extreme_settings_of_the_sampler_are_greedy_or_change_nothing(small):
     _, reference, model = small("gpt2")
     expected = greedy(reference, [15], 8)
     for settings in ({"temperature": 0}, {"temperature": 1e-30}, {"top_p": 1e-9}, {"top_k": 1}):
@@ -164,14 +141,17 @@ def test_extreme_settings_of_the_sampler_are_greedy_or_uniform(small):
     assert model.generate([15], max_new_tokens=8, top_k=100_000) == model.generate(
         [15], max_new_tokens=8
     )
-    # Drawn evenly from the embedding, 15% of these tokens would be its rows of padding.
-    hot = model.generate([15], max_new_tokens=14, temperature=1e6, samples=256, batch_size=128)
-    assert {token for result in hot for token in result.ids} == set(range(END + 1))
     assert model.generate("a", max_new_tokens=0).ids == []
 
 
-def test_a_new_temperature_seed_or_length_in_a_bucket_compiles_nothing(small, caplog):
-    model = bertjax.load(small("gpt2")[0], mesh="data=2")
+def test_the_rows_that_pad_the_embedding_are_never_sampled(byte_gpt2):
+    settings = {"max_new_tokens": 14, "temperature": 1e6, "samples": 256, "batch_size": 128}
+    drawn = {token for result in byte_gpt2[2].generate([15], **settings) for token in result.ids}
+    assert drawn == set(range(BYTES))
+
+
+def test_a_new_temperature_seed_or_length_in_a_bucket_compiles_nothing(byte_gpt2, caplog):
+    model = bertjax.load(byte_gpt2[0], mesh="data=2")
     with jax.log_compiles():
         for length in range(1, 27):
             for temperature in (0, 0.7, 1.3):
