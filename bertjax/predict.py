@@ -19,9 +19,9 @@ from bertjax.io import files, table_writers, text
 from bertjax.io.catalogues import find_address
 from bertjax.io.models import model_files
 from bertjax.labelled.inputs import InputRow, Inputs, open_inputs
-from bertjax.labelled.schemas import SCHEMAS
 from bertjax.labelled.unknown_tokens import OTHER_MODEL
 from bertjax.prepare.unknown_tokens import report_unknown_tokens
+from bertjax.tasks.kinds import kind_named
 from bertjax.tasks.labelled import LabelledTask, TaskClass
 from bertjax.terminal import counted, show_log
 
@@ -73,9 +73,8 @@ def predictions(
     labelled, predictor = model._predicting(Predicting(**settings))
     spec = labelled.setting.spec
     reading = Reading(**fields_of(InputReading, config))
-    inputs = open_inputs(
-        config.input, SCHEMAS[spec.kind], reading, spec.texts, spec.read_as, spec.labels
-    )
+    schema = kind_named(spec.kind).schema
+    inputs = open_inputs(config.input, schema, reading, spec.texts, spec.read_as, spec.labels)
     counts: collections.Counter[str] = collections.Counter()
     results = _results(predictor, labelled, inputs, counts)
     if config.out is None:

@@ -18,7 +18,6 @@ from bertjax.inference.predicting import count, encoded, report_long_texts
 from bertjax.io.catalogues import find_address
 from bertjax.labelled.in_memory import Rows
 from bertjax.labelled.items import Dataset
-from bertjax.labelled.schemas import SCHEMAS
 from bertjax.labelled.splitting import fingerprint, hold_out, sample, shared_texts
 from bertjax.labelled.subjects import (
     Subject,
@@ -30,6 +29,7 @@ from bertjax.labelled.subjects import (
 )
 from bertjax.labelled.user_files import read_rows
 from bertjax.sharding.mesh import local_row_shards
+from bertjax.tasks.kinds import SCHEMAS
 from bertjax.tasks.labelled import LabelledTask
 from bertjax.training.programs import layout_for
 
@@ -58,9 +58,9 @@ def read_splits(
     config: FinetuneConfig, train_rows: Rows | None = None, dev_rows: Rows | None = None
 ) -> Splits:
     """Reads the training and dev sets, or holds a dev set out. Tables may stand in for files."""
-    subject = find_subject(config.task)
+    subject = find_subject(config.task, SCHEMAS)
     _check_sources(config, subject, train_rows is not None, dev_rows is not None)
-    schema = SCHEMAS[subject.kind]
+    schema = subject.schema
     multilingual = subject.benchmark and subject.benchmark.multilingual
 
     def language(path: str) -> str | None:

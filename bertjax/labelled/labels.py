@@ -274,7 +274,7 @@ def _checked_names(
         for name in sorted(suspects.intersection(names)):
             _suspect(rows, index, name, _MISSING)
     counts = Counter(name for names in usable().values() for name in names)
-    spelling = _usual_spellings(counts)
+    spelling = _usual_spellings(counts, rows.reading.keep_labels)
     real = {*filter(placeholders.looks_missing, counts), *placeholders.words_among_numbers(counts)}
     spelled = {n: [spelling[name] for name in names] for n, names in usable().items()}
     return spelled, {"keep_labels": tuple(sorted(real))}
@@ -299,11 +299,15 @@ def _suspect(rows: LabelCells, index: int, label: str, why: str) -> None:
         )
 
 
-def _usual_spellings(counts: Counter[str]) -> dict[str, str]:
-    """Maps each label to the most common of those that differ from it only in case."""
+def _usual_spellings(counts: Counter[str], kept: Sequence[str]) -> dict[str, str]:
+    """Maps each label to the most common one that differs from it only in case, in a full stop at
+    the end, or in the space, - or _ between words. For `kept` labels, only case is ignored."""
     forms: dict[str, list[str]] = {}
     for label in sorted(counts, key=lambda label: (-counts[label], label.swapcase())):
-        forms.setdefault(unicodedata.normalize("NFKC", label).casefold(), []).append(label)
+        form = unicodedata.normalize("NFKC", label).casefold()
+        if "all" not in kept and label not in kept:
+            form = re.sub(r"(?<=[^\W\d_])[_-](?=[^\W\d_])", " ", re.sub(r"(?<=\w\w)\.$", "", form))
+        forms.setdefault(form, []).append(label)
     stems: dict[str, str] = {}
     for form, (usual, *others) in forms.items():
         if others:

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import re
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from bertjax.config import Reading
 from bertjax.config.fields import from_record
 from bertjax.errors import UserError
+from bertjax.labelled.inputs import open_inputs
 from bertjax.labelled.items import Answer
 from bertjax.labelled.schemas import CLASSIFY, LM, REGRESS, SCHEMAS
 from bertjax.labelled.user_files import read_own
@@ -48,6 +50,12 @@ def test_the_log_names_the_columns_and_counts_the_labels(read, caplog):
 
 def test_numbers_are_one_class_however_written_and_sort_by_value(read):
     assert read(labelled(10, 1.0, "1", "2.0", -1)).labels == ("-1", "1", "2", "10")
+
+
+def test_a_slip_in_a_label_s_spelling_makes_no_class_of_its_own(read):
+    rows = labelled("not spam", "spam", "spam", "not spam", "Spam.", "not_spam")
+    assert read(rows).labels == ("not spam", "spam")
+    assert len(read(rows, keep_labels=("all",)).labels) == 4
 
 
 def test_columns_are_found_by_name_hint_flag_or_content(read):
@@ -203,6 +211,21 @@ def test_tag_forms_agree(read, content, name):
     dataset = read(content, "tag", name)
     assert [(i.words, i.label) for i in dataset.items] == [(("Ana", "left"), ("B-PER", "O"))]
     assert dataset.labels == ("O", "B-PER")
+
+
+def test_a_header_above_single_words_and_blank_lines_is_conll_s(read):
+    dataset = read("word\ttag\nAna\tB-PER\nleft\tO\n\nBo\tB-PER\n", "tag", "a.txt")
+    assert labels(dataset) == [("B-PER", "O"), ("B-PER",)]
+
+
+def test_a_workbook_is_read_for_training_and_for_prediction(tmp_path):
+    book, path = openpyxl.Workbook(), str(tmp_path / "a.xlsx")
+    for row in [("text", "score"), ("a house", 1.234), ("a hut", 950)]:
+        book.active.append(row)
+    book.save(path)
+    assert labels(read_own(path, REGRESS, Reading())) == [1.234, 950]
+    rows = open_inputs(path, REGRESS, Reading(), 1)
+    assert [row.item.texts for row in rows] == [("a house",), ("a hut",)]
 
 
 def test_tags_must_fit_sentences(read):
