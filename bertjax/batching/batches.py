@@ -1,4 +1,4 @@
-"""The one batch format, and the batch of any step as a pure function of its number."""
+"""The data loader: the batch of any step, as a pure function of the step's number."""
 
 import collections
 import dataclasses
@@ -14,7 +14,12 @@ from bertjax.batching.examples import Draft, Examples, Marks, Sequences, positio
 from bertjax.batching.order import Order
 from bertjax.batching.packing import Layout, Plan, Shape
 
-SAMPLED_STEPS = 64
+_SAMPLED_STEPS = 64
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+_DEPTH = 2
 
 
 class Batch(NamedTuple):
@@ -24,7 +29,7 @@ class Batch(NamedTuple):
     positions: Any
     types: Any
     sequence_ids: Any
-    """0 for padding; otherwise a number that is the sequence's own within the step."""
+    """0 for padding; otherwise the sequence's number, which is unique within the step."""
     columns: dict[str, Any]
     """Further values for each position, such as targets."""
     tables: dict[str, dict[str, Any]]
@@ -33,14 +38,16 @@ class Batch(NamedTuple):
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """What tells one compiled program from another."""
+        """The arrays' shapes. Each distinct value needs its own compiled step."""
         return (self.tokens.shape, *(table["slot"].shape for table in self.tables.values()))
 
 
 class Loaded(NamedTuple):
+    """This host's part of a step's batch."""
+
     batch: Batch
     tokens: int
-    """Real tokens in the step, on all hosts."""
+    """The step's tokens on all hosts, without padding."""
 
 
 class _Step(NamedTuple):
@@ -50,7 +57,10 @@ class _Step(NamedTuple):
 
 
 class Batches:
-    """Step s holds places s * size to (s + 1) * size of the order, up to an optional limit."""
+    """Loads the batches of a run. Step s has examples s * size to (s + 1) * size of `order`.
+
+    Without a `limit` on the number of examples, there is no last step.
+    """
 
     def __init__(
         self,
@@ -61,7 +71,7 @@ class Batches:
         shards: Sequence[int] | None = None,
         limit: int | None = None,
     ) -> None:
-        """`shards` are the ones that this host fills: all of them by default."""
+        """`shards` are the data-parallel shards that this host fills: all by default."""
         self.sources, self.size, self.layout, self.limit = sources, size, layout, limit
         self._order = order
         self._shards = np.arange(layout.shards) if shards is None else np.asarray(shards)
@@ -76,20 +86,20 @@ class Batches:
 
     @functools.cached_property
     def shapes(self) -> list[Shape]:
-        """Sampled from the first steps, wherever a run resumes, so that it rounds the same."""
-        steps = SAMPLED_STEPS if self.limit is None else min(SAMPLED_STEPS, len(self))
+        """The usual shape buckets. They come from the first steps, so resuming keeps them."""
+        steps = _SAMPLED_STEPS if self.limit is None else min(_SAMPLED_STEPS, len(self))
         plans = (self._plan(step).plan for step in range(steps))
         return packing.usual_shapes(plans, self.layout.shape_cost)
 
     @property
     def growth(self) -> float:
-        """How many times the first step's rows the ladder's first shape has."""
+        """The rows of the first overflow bucket, as a multiple of the first step's rows."""
         plan = self._plan(0).plan
         first = packing.bucket(self.shapes, plan.needs, plan.most_rows)
         return packing.next_rung(self.shapes[-1], plan.most_rows).rows / first.rows
 
     def accumulated(self, accumulation: int) -> "Batches":
-        """The same examples for each step, in this many micro-batches."""
+        """Returns a loader of the same examples, split into this many micro-batches."""
         if accumulation == self.layout.accumulation:
             return self
         cost = self.layout.shape_cost * self.layout.accumulation / accumulation
@@ -98,6 +108,7 @@ class Batches:
         return Batches(self.sources, self._order, self.size, layout, shards, self.limit)
 
     def load(self, step: int) -> Loaded:
+        """Plans the whole step, and reads and packs the rows of this host's shards."""
         drafts, ids, plan = self._plan(step)
         lengths = np.concatenate([draft.lengths for draft in drafts])
         mine = np.isin(plan.shard, self._shards)
@@ -133,6 +144,7 @@ class Batches:
     def _lay_out(
         self, sequences: Sequences, lengths: np.ndarray, ids: np.ndarray, plan: Plan
     ) -> Batch:
+        """Scatters the sequences and their marks into the padded arrays of a batch."""
         micros, shards, length = self.layout.accumulation, len(self._shards), self.layout.length
         group = plan.micro * shards + plan.shard
         first_slot = plan.row * length + plan.offset
@@ -181,7 +193,7 @@ def _renumber(part: Sequences, first: int) -> Sequences:
 
 
 def _join(parts: list[Sequences]) -> Sequences:
-    """The sequences that several sources gave, as one lot."""
+    """Concatenates the sequences of several sources."""
     if len(parts) == 1:
         return parts[0]
 
@@ -200,20 +212,13 @@ def _join(parts: list[Sequences]) -> Sequences:
     )
 
 
-# MERGED: Prepares the next few steps on a thread while the device works.
-
-S = TypeVar("S")
-T = TypeVar("T")
-
-DEPTH = 2
-
-
 def prefetch(load: Callable[[S], T], steps: Iterable[S]) -> Generator[T, None, None]:
+    """Yields `load(step)` for each step, loading a few ahead on a thread."""
     with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as pool:
         pending: collections.deque[Future[T]] = collections.deque()
         for step in steps:
             pending.append(pool.submit(load, step))
-            if len(pending) > DEPTH:
+            if len(pending) > _DEPTH:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

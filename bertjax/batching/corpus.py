@@ -1,4 +1,4 @@
-"""Token stores read as one long stream."""
+"""Reads token stores as one long stream, and splits off the text held out for evaluation."""
 
 import functools
 import logging
@@ -16,12 +16,16 @@ from bertjax.prepare.store import Shard, TokenStore
 log = logging.getLogger(__name__)
 
 # Each mapped file holds a descriptor, and 256 is the usual limit on a Mac.
-OPEN_COLUMNS = 128
-BLOCK = 50_000
-"""Documents in one Structure, at most."""
+_OPEN_COLUMNS = 128
+_BLOCK = 50_000
+"""The most documents whose boundaries are read at once."""
+
+_MOST_DOCUMENTS = 10_000
+# With fewer long documents than this, a whole one is too much to give up.
+_LEAST_TO_CHOOSE_FROM = 8
 
 
-class Stretch(NamedTuple):
+class Extent(NamedTuple):
     """Consecutive tokens of one shard, separators included."""
 
     shard: int
@@ -29,50 +33,35 @@ class Stretch(NamedTuple):
     end: int
 
 
-class Structure(NamedTuple):
-    """Some consecutive documents, in the stream's coordinates. Ends leave out separators."""
+class Boundaries(NamedTuple):
+    """The stream offsets of some consecutive documents. Their ends leave out the separators."""
 
     document_starts: np.ndarray
     document_ends: np.ndarray
     sentence_starts: np.ndarray
 
 
-@functools.lru_cache(OPEN_COLUMNS)
-def _column(corpus: "Corpus", shard: int, name: str) -> np.ndarray:
-    store, entry = corpus.shards[shard]
-    return store.column(entry, name)
-
-
-def join(corpora: Sequence["Corpus"]) -> "Corpus":
-    stores: list[TokenStore] = []
-    stretches: list[Stretch] = []
-    for corpus in corpora:
-        first = sum(len(store.shards) for store in stores)
-        stretches += [stretch._replace(shard=first + stretch.shard) for stretch in corpus.stretches]
-        stores += corpus.stores
-    return Corpus(stores, stretches)
-
-
 class Corpus:
-    """Some stretches of some stores, end to end. By default, all of every store."""
+    """A stream of tokens: the concatenated `extents` of some stores, or by default all of them."""
 
-    def __init__(self, stores: Sequence[TokenStore], stretches: Sequence[Stretch] | None = None):
+    def __init__(self, stores: Sequence[TokenStore], extents: Sequence[Extent] | None = None):
         self.stores = stores
         self.shards: list[tuple[TokenStore, Shard]] = [(s, e) for s in stores for e in s.shards]
-        if stretches is None:
-            stretches = [Stretch(i, 0, entry.tokens) for i, (_, entry) in enumerate(self.shards)]
-        self.stretches = [stretch for stretch in stretches if stretch.end > stretch.start]
-        self._edges = np.cumsum([0, *(end - start for _, start, end in self.stretches)])
-        self._shard, self._start, _ = np.array(self.stretches, np.int64).reshape(-1, 3).T
+        if extents is None:
+            extents = [Extent(i, 0, entry.tokens) for i, (_, entry) in enumerate(self.shards)]
+        self.extents = [extent for extent in extents if extent.end > extent.start]
+        self._edges = np.cumsum([0, *(end - start for _, start, end in self.extents)])
+        self._shard, self._start, _ = np.array(self.extents, np.int64).reshape(-1, 3).T
 
     def __len__(self) -> int:
         return int(self._edges[-1])
 
     @property
     def fingerprint(self) -> str:
-        return files.digest([[store.fingerprint for store in self.stores], self.stretches])
+        return files.digest([[store.fingerprint for store in self.stores], self.extents])
 
     def column(self, shard: int, name: str) -> np.ndarray:
+        """Returns one of a shard's memory-mapped arrays."""
         return _column(self, shard, name)
 
     def tokens(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -81,14 +70,15 @@ class Corpus:
         return np.concatenate([np.zeros(0, np.int32), *parts], dtype=np.int32, casting="unsafe")
 
     def word_starts(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """For each token of the spans, whether it starts a word."""
         parts = [np.zeros(0, np.uint8)]
         for shard, start, end in self._locate(starts, lengths):
             packed = self.column(shard, "words")[start // 8 : (end + 7) // 8]
             parts.append(np.unpackbits(packed, bitorder="little")[start % 8 :][: end - start])
         return np.concatenate(parts).astype(bool)
 
-    def span_marks(self, name: str, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """For each token, whether it is outside the named spans, begins one or goes on with one."""
+    def span_tags(self, name: str, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """For each token, whether it is outside a phrase or entity, begins one or continues one."""
         parts = [np.zeros(0, np.int8)]
         for shard, start, end in self._locate(starts, lengths):
             rows = self.column(shard, f"spans.{name}")
@@ -97,39 +87,44 @@ class Corpus:
             parts.append(spans.as_marks(rows[first // 2 : (last + 1) // 2] - start, end - start))
         return np.concatenate(parts)
 
+    span_marks = span_tags
+
     def _locate(self, starts: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[int, int, int]]:
+        """Yields (shard, start, end) for each part of each span."""
         starts = starts % len(self)
-        stretch = np.searchsorted(self._edges, starts, side="right") - 1
-        local = self._start[stretch] + starts - self._edges[stretch]
+        extent = np.searchsorted(self._edges, starts, side="right") - 1
+        local = self._start[extent] + starts - self._edges[extent]
         for index, start, wanted in zip(
-            stretch.tolist(), local.tolist(), lengths.tolist(), strict=True
+            extent.tolist(), local.tolist(), lengths.tolist(), strict=True
         ):
             while wanted:
-                shard, _, end = self.stretches[index]
+                shard, _, end = self.extents[index]
                 taken = min(wanted, end - start)
                 yield shard, start, start + taken
                 wanted -= taken
                 if wanted:
-                    index = (index + 1) % len(self.stretches)
-                    start = self.stretches[index].start
+                    index = (index + 1) % len(self.extents)
+                    start = self.extents[index].start
 
-    def structure(self) -> Iterator[Structure]:
-        """Every document and sentence, a block of documents at a time."""
-        for (shard, start, end), edge in zip(self.stretches, self._edges, strict=False):
+    def boundaries(self) -> Iterator[Boundaries]:
+        """Yields the offsets of every document and sentence, a block of documents at a time."""
+        for (shard, start, end), edge in zip(self.extents, self._edges, strict=False):
             documents = self.column(shard, "documents")
             sentences = self.column(shard, "sentences")
             gap = int(self.shards[shard][0].separator is not None)
             first = int(np.searchsorted(documents, start, side="right")) - 1
             last = int(np.searchsorted(documents, end))
-            for at in range(first, last, BLOCK):
-                bounds = documents[at : min(at + BLOCK, last) + 1]
+            for at in range(first, last, _BLOCK):
+                bounds = documents[at : min(at + _BLOCK, last) + 1]
                 starts, ends = np.maximum(bounds[:-1], start), np.minimum(bounds[1:] - gap, end)
                 low, high = np.searchsorted(sentences, [starts[0], ends[-1]])
                 shift, real = edge - start, ends > starts
                 if real.any():
-                    yield Structure(
+                    yield Boundaries(
                         starts[real] + shift, ends[real] + shift, sentences[low:high] + shift
                     )
+
+    structure = boundaries
 
     def sample(self, tokens: int, span: int = 1024) -> np.ndarray:
         """All the tokens if they are few, and otherwise evenly spaced spans of them."""
@@ -139,21 +134,33 @@ class Corpus:
         return self.tokens(starts, np.full(len(starts), span))
 
 
-# MERGED: Chooses the text that is held out for evaluation.  The choice depends on the corpus
-# MERGED: alone, so runs with different seeds can be compared. Long and short documents are drawn
-# MERGED: apart: a few books among many articles would otherwise be missed. A document is long if
-# MERGED: it is more than the whole share.
+@functools.lru_cache(_OPEN_COLUMNS)
+def _column(corpus: "Corpus", shard: int, name: str) -> np.ndarray:
+    store, entry = corpus.shards[shard]
+    return store.column(entry, name)
 
-MOST_DOCUMENTS = 10_000
-# With fewer long documents than this, a whole one is too much to give up.
-LEAST_TO_CHOOSE_FROM = 8
+
+def join(corpora: Sequence["Corpus"]) -> "Corpus":
+    """Concatenates corpora."""
+    stores: list[TokenStore] = []
+    extents: list[Extent] = []
+    for corpus in corpora:
+        first = sum(len(store.shards) for store in stores)
+        extents += [extent._replace(shard=first + extent.shard) for extent in corpus.extents]
+        stores += corpus.stores
+    return Corpus(stores, extents)
 
 
 def hold_out(corpus: Corpus, share: float, documents: int = 0) -> tuple[Corpus, Corpus]:
-    """Splits whole stores into training and held-out text, holding out `documents` at least."""
+    """Splits whole stores into training and held-out text, with at least `documents` held out.
+
+    The choice depends on the corpus alone, so runs with different seeds can be compared. Long and
+    short documents are drawn separately, or a few books among many articles would be missed. A
+    document is long if it alone exceeds `share` of the corpus.
+    """
     long = _long_documents(corpus, share * len(corpus))
     long_tokens = _tokens(long)
-    if len(long) >= LEAST_TO_CHOOSE_FROM:
+    if len(long) >= _LEAST_TO_CHOOSE_FROM:
         modest = (each for each in long if each.end - each.start <= long_tokens / len(long))
         held = _take(corpus, modest, share * long_tokens, documents * (long_tokens == len(corpus)))
         # A long document overshoots the share, and the short ones follow to keep the mix.
@@ -168,28 +175,29 @@ def hold_out(corpus: Corpus, share: float, documents: int = 0) -> tuple[Corpus, 
 
     held.sort()
     kept, cursor = [], 0
-    for shard, start, end in corpus.stretches:
+    for shard, start, end in corpus.extents:
         while cursor < len(held) and held[cursor].shard == shard:
-            kept.append(Stretch(shard, start, held[cursor].start))
+            kept.append(Extent(shard, start, held[cursor].start))
             start, cursor = held[cursor].end, cursor + 1
-        kept.append(Stretch(shard, start, end))
+        kept.append(Extent(shard, start, end))
     return Corpus(corpus.stores, kept), Corpus(corpus.stores, held)
 
 
-def _tokens(stretches: Iterable[Stretch]) -> int:
-    return sum(end - start for _, start, end in stretches)
+def _tokens(extents: Iterable[Extent]) -> int:
+    return sum(end - start for _, start, end in extents)
 
 
 def _take(
-    corpus: Corpus, candidates: Iterable[Stretch], tokens: float, documents: int
-) -> list[Stretch]:
-    """Enough for `tokens` and, within reason, for `documents` of more than one sentence."""
-    taken: list[Stretch] = []
+    corpus: Corpus, candidates: Iterable[Extent], tokens: float, documents: int
+) -> list[Extent]:
+    """Takes candidates until they hold `tokens` and, if few enough suffice, `documents` that
+    have several sentences."""
+    taken: list[Extent] = []
     most = max(documents, sum(entry.documents for _, entry in corpus.shards) // 4)
     for shard, start, end in candidates:
         if tokens <= 0 and (documents <= 0 or len(taken) >= most):
             break
-        taken.append(Stretch(shard, start, end))
+        taken.append(Extent(shard, start, end))
         first, last = np.searchsorted(corpus.column(shard, "sentences"), [start, end])
         tokens, documents = tokens - (end - start), documents - int(last - first > 1)
     return taken
@@ -199,29 +207,30 @@ def _shuffle(count: int, most: int) -> list[int]:
     return permute(np.arange(min(count, most)), count, fold(0, Salt.HOLDOUT)).tolist()
 
 
-def _long_documents(corpus: Corpus, longer_than: float) -> list[Stretch]:
+def _long_documents(corpus: Corpus, longer_than: float) -> list[Extent]:
     found = []
-    for shard, _, tokens in corpus.stretches:
+    for shard, _, tokens in corpus.extents:
         if tokens > longer_than:
             bounds = corpus.column(shard, "documents")
             # Each long document holds one of these places, so the others need not be read.
             places = np.arange(0, tokens, max(1, int(longer_than)))
             for at in np.unique(np.searchsorted(bounds, places, side="right")):
                 if bounds[at] - bounds[at - 1] > longer_than:
-                    found.append(Stretch(shard, *bounds[at - 1 : at + 1].tolist()))
+                    found.append(Extent(shard, *bounds[at - 1 : at + 1].tolist()))
     return [found[number] for number in _shuffle(len(found), len(found))]
 
 
-def _shuffled_documents(corpus: Corpus) -> Iterator[Stretch]:
+def _shuffled_documents(corpus: Corpus) -> Iterator[Extent]:
     edges = np.cumsum([0, *(entry.documents for _, entry in corpus.shards)])
-    for number in _shuffle(int(edges[-1]), MOST_DOCUMENTS):
+    for number in _shuffle(int(edges[-1]), _MOST_DOCUMENTS):
         shard = int(np.searchsorted(edges, number, side="right")) - 1
-        yield Stretch(
+        yield Extent(
             shard, *corpus.column(shard, "documents")[number - edges[shard] :][:2].tolist()
         )
 
 
-def _tails(corpus: Corpus, documents: list[Stretch], share: float) -> list[Stretch]:
+def _tails(corpus: Corpus, documents: list[Extent], share: float) -> list[Extent]:
+    """Takes the last `share` of each document, from a sentence's start if one is near."""
     held = []
     for shard, start, end in documents:
         sentences = corpus.column(shard, "sentences")
@@ -229,7 +238,7 @@ def _tails(corpus: Corpus, documents: list[Stretch], share: float) -> list[Stret
         boundary = int(sentences[np.searchsorted(sentences, cut, side="right") - 1])
         cut = boundary if boundary > start and cut - boundary <= end - cut else cut
         if cut > start:
-            held.append(Stretch(shard, cut, end))
+            held.append(Extent(shard, cut, end))
     if held:
         log.warning(
             f"The long documents ({len(held)}) are too few to hold out whole, so the last "

@@ -1,4 +1,7 @@
-"""What a task hands to the input pipeline: examples, as lengths first and as tokens later."""
+"""What a task gives the data loader: examples, first as lengths and only later as tokens.
+
+Every host plans the whole batch from the lengths, and then reads only its own rows' tokens.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +14,7 @@ from bertjax.tokenizer.frame import Marked
 
 @dataclass(frozen=True)
 class Picks:
-    """Some examples of one source, with the hashes that decide all that is random about them."""
+    """The examples drawn from one source for a step, with the hashes that seed their randomness."""
 
     index: np.ndarray
     key: np.ndarray
@@ -33,7 +36,7 @@ class Marks:
 
 @dataclass(frozen=True)
 class Sequences:
-    """Sequences laid end to end, with one value for each token in every array."""
+    """Concatenated sequences. `tokens`, `types` and each column have a value for each token."""
 
     tokens: np.ndarray
     types: np.ndarray | None = None
@@ -43,7 +46,7 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Draft:
-    """What is known of each sequence before a token is read. It is enough to plan the rows."""
+    """The sizes of some sequences, which are enough to plan the rows, and a way to read them."""
 
     lengths: np.ndarray
     fill: Callable[[np.ndarray], Sequences]
@@ -55,20 +58,25 @@ class Draft:
 
 
 class Examples(Protocol):
+    """A source of examples that can be read in any order."""
+
     def __len__(self) -> int: ...
 
     def draft(self, picks: Picks) -> Draft:
-        """Must depend on `picks` alone: that is what makes resuming exact."""
+        """Returns the picked examples. For an exact resume, this must depend on `picks` alone."""
 
 
 def positions_within(lengths: np.ndarray) -> np.ndarray:
-    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    """Numbers the elements of concatenated lists from 0: [2, 3] gives [0, 1, 0, 1, 2]."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
 class MarkedExamples:
-    """Each example is one or more sequences, which fill the table "marks". With `predicts`, the
-    table "lm" holds every token's neighbour: 1 for the next, and -1 for the one before."""
+    """A fine-tuning set in memory. Each example is one or more `Marked` sequences.
+
+    Their marks fill the batch's table "marks". With `predicts`, the table "lm" holds each token's
+    neighbour as a label: 1 for the next token, and -1 for the previous one.
+    """
 
     def __init__(self, examples: Iterable[Sequence[Marked]], predicts: int = 0) -> None:
         groups = list(examples)
@@ -121,20 +129,17 @@ class MarkedExamples:
 
 
 class _Ranges:
-    """Where each of some lists lies once they are laid end to end."""
+    """The index ranges of some lists after they are concatenated."""
 
     def __init__(self, sizes: list[int]) -> None:
         self.sizes = np.array(sizes, np.int64)
         self._starts = np.cumsum(self.sizes) - self.sizes
 
     def of(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The places of the chosen lists' elements, and which of the chosen each belongs to."""
+        """Returns the indices of the chosen lists' elements, and each one's rank in `chosen`."""
         sizes = self.sizes[chosen]
         whose = np.repeat(np.arange(len(chosen)), sizes)
         return self._starts[chosen][whose] + positions_within(sizes), whose
-
-
-# MERGED: Overlapping windows over a text that is longer than a model reads.
 
 
 class Window(NamedTuple):
@@ -147,9 +152,10 @@ class Window(NamedTuple):
 
 
 def windows(count: int, size: int, stride: int, direction: str) -> list[Window]:
-    """Windows that start `stride` apart and keep each token once, where it sees the most.
+    """Covers `count` tokens with overlapping windows of `size`, which start `stride` apart.
 
-    A stride above the size would skip tokens, so it is capped.
+    Each token's output is kept once, from the window in which the token has the most context. A
+    stride above the size would skip tokens, so it is capped.
     """
     stride = min(stride, size)
     starts = list(range(0, max(count - size, 0) + stride, stride))

@@ -1,4 +1,8 @@
-"""Randomness without state: hashes of coordinates, vectorised."""
+"""The order of the examples, and the stateless random numbers that all batching uses.
+
+Each random choice is a hash of its coordinates, such as seed, epoch and index. So any step can be
+computed without the earlier ones, and a checkpoint needs no state of a data loader.
+"""
 
 import bisect
 import enum
@@ -12,9 +16,49 @@ from bertjax.batching.examples import Picks
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 
+_MIXTURE_PERIOD = 2**16
+
+
+class Order:
+    """An endless stream of examples that mixes sources by weight, reshuffling each per epoch."""
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        weights: Sequence[float],
+        seed: int,
+        phase: int = 0,
+        stages: Sequence[int] = (),
+    ) -> None:
+        """`stages` has the position in the stream at which each masking stage begins."""
+        self._stages = stages
+        self._sizes, self._key = sizes, fold(seed, Salt.ORDER, phase)
+        shares = np.asarray(weights, float) / sum(weights)
+        self._turns = np.maximum(1, np.round(shares * _MIXTURE_PERIOD)).astype(np.int64)
+        # Each source's turns are spaced evenly through one period, so every batch has the mix.
+        source = np.repeat(np.arange(len(sizes)), self._turns)
+        turn = np.concatenate([np.arange(count) for count in self._turns])
+        by_time = np.argsort((turn + 0.5) / self._turns[source], kind="stable")
+        self._source, self._turn = source[by_time], turn[by_time]
+
+    def picks(self, start: int, count: int) -> list[tuple[int, np.ndarray, Picks]]:
+        """Returns (source, positions in the batch, picks) for `count` examples from `start`."""
+        period, within = np.divmod(np.arange(start, start + count), len(self._source))
+        stage = bisect.bisect(self._stages, start) - 1 if self._stages else None
+        found = []
+        for source in np.unique(self._source[within]).tolist():
+            places = np.flatnonzero(self._source[within] == source)
+            drawn = period[places] * self._turns[source] + self._turn[within[places]]
+            epoch, rank = np.divmod(drawn, self._sizes[source])
+            epoch_key = fold(self._key, source, epoch)
+            index = permute(rank, self._sizes[source], epoch_key)
+            picks = Picks(index, fold(epoch_key, Salt.EXAMPLE, index), epoch_key, stage)
+            found.append((source, places, picks))
+        return found
+
 
 class Salt(enum.IntEnum):
-    """One for each decision. Stored runs resume on these values, so they never change."""
+    """A constant for each kind of random choice. Stored runs rely on these, so none may change."""
 
     ORDER = 1
     EXAMPLE = 2
@@ -31,14 +75,8 @@ class Salt(enum.IntEnum):
     WINDOW = 13
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
-    x = (x ^ (x >> np.uint64(30))) * _FIRST
-    x = (x ^ (x >> np.uint64(27))) * _SECOND
-    return x ^ (x >> np.uint64(31))
-
-
 def fold(state: ArrayLike, *coordinates: ArrayLike) -> np.ndarray:
-    """64 well-mixed bits for each element of the broadcast arguments."""
+    """Hashes coordinates into `state`: 64 bits for each element of the broadcast arguments."""
     hashed = np.atleast_1d(state).astype(np.uint64, copy=False)
     for coordinate in coordinates:
         step = _mix((np.atleast_1d(coordinate).astype(np.uint64) + np.uint64(1)) * _GOLDEN)
@@ -46,13 +84,20 @@ def fold(state: ArrayLike, *coordinates: ArrayLike) -> np.ndarray:
     return hashed
 
 
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's finalizer."""
+    x = (x ^ (x >> np.uint64(30))) * _FIRST
+    x = (x ^ (x >> np.uint64(27))) * _SECOND
+    return x ^ (x >> np.uint64(31))
+
+
 def uniform(hashed: np.ndarray) -> np.ndarray:
-    """Floats in [0, 1)."""
+    """Turns hashes into floats in [0, 1)."""
     return (hashed >> np.uint64(11)) * 2.0**-53
 
 
 def below(hashed: np.ndarray, limit: ArrayLike) -> np.ndarray:
-    """Integers in [0, limit)."""
+    """Turns hashes into integers in [0, limit)."""
     return (hashed % np.asarray(limit).astype(np.uint64)).astype(np.int64)
 
 
@@ -73,51 +118,3 @@ def permute(index: np.ndarray, size: int, key: np.ndarray) -> np.ndarray:
         value[pending] = (left << half) | right
         pending = pending[value[pending] >= size]
     return value.astype(np.int64)
-
-
-# MERGED: Which example stands at each place of the endless, shuffled stream that a run reads.
-
-MIXTURE_PERIOD = 2**16
-
-
-class Order:
-    """Interleaves sources by weight. Each is shuffled anew for each of its own epochs."""
-
-    def __init__(
-        self,
-        sizes: Sequence[int],
-        weights: Sequence[float],
-        seed: int,
-        phase: int = 0,
-        stages: Sequence[int] = (),
-    ) -> None:
-        """`stages` has the place at which each stage begins."""
-        self._stages = stages
-        self._sizes, self._key = sizes, fold(seed, Salt.ORDER, phase)
-        shares = np.asarray(weights, float) / sum(weights)
-        self._turns = np.maximum(1, np.round(shares * MIXTURE_PERIOD)).astype(np.int64)
-        # Each source's turns are spaced evenly through one period, so every batch has the mix.
-        source = np.repeat(np.arange(len(sizes)), self._turns)
-        turn = np.concatenate([np.arange(count) for count in self._turns])
-        by_time = np.argsort((turn + 0.5) / self._turns[source], kind="stable")
-        self._source, self._turn = source[by_time], turn[by_time]
-
-    def picks(self, start: int, count: int) -> list[tuple[int, np.ndarray, Picks]]:
-        """For each source in a stretch of the stream: its number, its places there, its picks."""
-        period, within = np.divmod(np.arange(start, start + count), len(self._source))
-        stage = bisect.bisect(self._stages, start) - 1 if self._stages else None
-        found = []
-        for source in np.unique(self._source[within]).tolist():
-            places = np.flatnonzero(self._source[within] == source)
-            drawn = period[places] * self._turns[source] + self._turn[within[places]]
-            epoch, rank = np.divmod(drawn, self._sizes[source])
-            epoch_key = fold(self._key, source, epoch)
-            index = permute(rank, self._sizes[source], epoch_key)
-            found.append(
-                (
-                    source,
-                    places,
-                    Picks(index, fold(epoch_key, Salt.EXAMPLE, index), epoch_key, stage),
-                )
-            )
-        return found

@@ -1,4 +1,8 @@
-"""Plans where each sequence lies in a batch, from lengths alone, the same on every host."""
+"""Packs sequences into rows by their lengths alone, so every host makes the same plan.
+
+Steps need different numbers of rows. Each is padded up to a shape bucket, so that few shapes are
+ever compiled.
+"""
 
 import bisect
 import math
@@ -8,37 +12,41 @@ from typing import NamedTuple
 
 import numpy as np
 
-BUCKET_GROWTH = 1.125
-TABLE_MULTIPLE = 8
-MOST_SHAPES = 8
+_BUCKET_GROWTH = 1.125
+_TABLE_MULTIPLE = 8
+_MOST_SHAPES = 8
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How a step's sequences are arranged in rows."""
+
     length: int
     """Tokens in a row."""
     shards: int = 1
-    """Parts that each micro-batch's rows are shared out in."""
+    """Data-parallel shards, among which each micro-batch's rows are divided."""
     accumulation: int = 1
+    """Micro-batches in a step."""
     pack: bool = True
+    """Whether several sequences may share a row."""
     shape_cost: float = math.inf
-    """The rows that one more shape must save in the mean step, to be worth compiling."""
+    """How many rows a further shape bucket must save per step, to be worth compiling."""
 
 
 class Shape(NamedTuple):
-    """The room in one shard of one micro-batch."""
+    """The size of one shard of one micro-batch: its rows, and each table's room for marks."""
 
     rows: int
     slots: dict[str, int]
 
 
 class Plan(NamedTuple):
-    """Each sequence's place, and the room that this takes."""
+    """Where each sequence goes, and the shape that the step needs."""
 
     micro: np.ndarray
     shard: np.ndarray
     row: np.ndarray
-    """Counted within the shard."""
+    """The row within the shard."""
     offset: np.ndarray
     needs: Shape
     most_rows: int
@@ -48,7 +56,7 @@ class Plan(NamedTuple):
 def plan(
     lengths: np.ndarray, owner: np.ndarray, slots: Mapping[str, np.ndarray], layout: Layout
 ) -> Plan:
-    """An example's sequences stay in one micro-batch. Nothing is dropped or put off."""
+    """Places every sequence. Those with one `owner` (an example) share a micro-batch."""
     if not 0 < lengths.min() <= lengths.max() <= layout.length:
         raise ValueError(
             f"Sequences of {lengths.min()} to {lengths.max()} tokens do not suit rows of "
@@ -72,7 +80,7 @@ def plan(
 
 
 def best_fit(lengths: np.ndarray, capacity: int) -> tuple[list[int], list[int]]:
-    """Each sequence's row and offset: longest first, into the fullest row that has room."""
+    """Returns each sequence's row and offset, by best-fit decreasing."""
     sizes = lengths.tolist()
     rows, offsets = [0] * len(sizes), [0] * len(sizes)
     spaces: list[tuple[int, int]] = []
@@ -85,8 +93,11 @@ def best_fit(lengths: np.ndarray, capacity: int) -> tuple[list[int], list[int]]:
 
 
 def usual_shapes(plans: Iterable[Plan], cost: float = math.inf) -> list[Shape]:
-    """By ascending rows. The last holds every one of a sample of steps, and nearly every other.
-    Each of the others saves that sample's mean step more than `cost` rows."""
+    """Chooses shape buckets from a sample of steps, in ascending order of rows.
+
+    The last holds every sampled step, with a margin. Each smaller one is added only if it saves the
+    mean step more than `cost` rows.
+    """
     needs, most_rows = zip(*((plan.needs, plan.most_rows) for plan in plans), strict=True)
     needed = [shape.rows for shape in needs]
 
@@ -98,18 +109,18 @@ def usual_shapes(plans: Iterable[Plan], cost: float = math.inf) -> list[Shape]:
 
     # Spare rows cost far more than spare slots.
     counts = [min(room(needed, 3), max(most_rows))]
-    while len(counts) < MOST_SHAPES:
+    while len(counts) < _MOST_SHAPES:
         best = min(sorted(set(needed)), key=lambda rows: spent(*counts, rows))
         if spent(*counts) - spent(*counts, best) <= cost:
             break
         counts.append(best)
     slots = {name: room([shape.slots[name] for shape in needs], 4) for name in needs[0].slots}
-    slots = {name: -(-size // TABLE_MULTIPLE) * TABLE_MULTIPLE for name, size in slots.items()}
+    slots = {name: -(-size // _TABLE_MULTIPLE) * _TABLE_MULTIPLE for name, size in slots.items()}
     return [Shape(rows, slots) for rows in sorted(counts)]
 
 
 def bucket(usual: Sequence[Shape], needs: Shape, most_rows: int) -> Shape:
-    """The first shape that is large enough, of the usual ones and then of a fixed ladder."""
+    """Returns the smallest bucket that holds `needs`: a usual one, or else an overflow one."""
 
     def holds(shape: Shape) -> bool:
         return needs.rows <= shape.rows and all(needs.slots[k] <= n for k, n in shape.slots.items())
@@ -121,5 +132,6 @@ def bucket(usual: Sequence[Shape], needs: Shape, most_rows: int) -> Shape:
 
 
 def next_rung(shape: Shape, most_rows: int) -> Shape:
-    rows = min(math.ceil(shape.rows * BUCKET_GROWTH), max(shape.rows, most_rows))
-    return Shape(rows, {k: math.ceil(size * BUCKET_GROWTH) for k, size in shape.slots.items()})
+    """Returns the next overflow bucket, which is an eighth larger."""
+    rows = min(math.ceil(shape.rows * _BUCKET_GROWTH), max(shape.rows, most_rows))
+    return Shape(rows, {k: math.ceil(size * _BUCKET_GROWTH) for k, size in shape.slots.items()})

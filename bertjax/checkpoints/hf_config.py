@@ -92,7 +92,7 @@ def read_task(config: Json, model: ModelConfig, hf_class: HfClass | None) -> Tas
     names = [kind.name for kind in kinds if kind.problem_type == problem]
     if stored and stored.kind in names:
         return dataclasses.replace(stored, labels=labels)
-    if not hf_class.heads:  # A language model that was only pretrained.
+    if hf_class.task == "CausalLM":  # It was only pretrained.
         return None
     _check_type(config, hf_class.dropout_key, int | float)
     dropout = config.get(hf_class.dropout_key)

@@ -1,4 +1,4 @@
-"""A fixed-size cache of keys and values, as a plain pytree. M is its capacity in tokens."""
+"""The KV cache for generation, as a plain pytree. M is its capacity in tokens."""
 
 from typing import NamedTuple
 
@@ -11,13 +11,15 @@ from bertjax.config import ModelConfig
 
 
 class LayerCache(NamedTuple):
-    """Heads come before positions, so that a step's products read the cache as it lies."""
+    """One layer's keys and values. Heads come before positions, so decoding needs no transpose."""
 
     keys_RHMK: Array
     values_RHMK: Array
 
 
 class Cache(NamedTuple):
+    """Every layer's keys and values, with the sequence id of each cached token."""
+
     layers: tuple[LayerCache, ...]
     sequence_ids_RM: Array
     filled: Array
@@ -37,4 +39,5 @@ def empty_cache(model: ModelConfig, rows: int, capacity: int, dtype: DTypeLike) 
 
 
 def append(stored: Array, new: Array, filled: Array | int, axis: int) -> Array:
+    """Writes `new` into `stored` after the first `filled` entries along an axis."""
     return jax.lax.dynamic_update_slice_in_dim(stored, new, filled, axis)

@@ -1,4 +1,7 @@
-"""Between a transformer's layers and a head: a mix of the layers, and a BiLSTM."""
+"""Optional features between the transformer and a head, as in ELMo.
+
+They are a mix of several layers, a BiLSTM, and the states of a right-to-left partner model.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,7 +19,7 @@ from bertjax.models.transformer import Transformer
 
 
 class Features(nn.Module):
-    """Takes the states of the chosen layers. It works in float32, since it is small."""
+    """Combines the chosen layers' states and runs any BiLSTM, in float32 since it is small."""
 
     model: ModelConfig
     head: HeadConfig
@@ -34,8 +37,8 @@ class Features(nn.Module):
         x_RLD = jnp.concatenate(states, -1) if join else jnp.stack(states).sum(0)
         for index in range(self.head.lstm_layers if self.head.kind == "bilstm" else 0):
             x_RLD = drop_features(x_RLD, noise, index + 1, self.head.dropout)
-            onward = Lstm(self.lstm_size, name=f"lstm_{index}_forward")(x_RLD, sequence_ids_RL)
-            back = Lstm(self.lstm_size, name=f"lstm_{index}_backward")
+            onward = _Lstm(self.lstm_size, name=f"lstm_{index}_forward")(x_RLD, sequence_ids_RL)
+            back = _Lstm(self.lstm_size, name=f"lstm_{index}_backward")
             x_RLD = jnp.concatenate(
                 [onward, back(x_RLD[:, ::-1], sequence_ids_RL[:, ::-1])[:, ::-1]], -1
             )
@@ -47,6 +50,7 @@ class Features(nn.Module):
 
     @property
     def width(self) -> int:
+        """The number of output features."""
         if self.head.kind == "bilstm":
             return 2 * self.lstm_size
         return self.state_size * (len(self.head.layers) if self.head.combine == "concat" else 1)
@@ -60,8 +64,8 @@ class Features(nn.Module):
         return [jnp.zeros((1, 1, self.state_size))] * len(self.head.layers), jnp.ones((1, 1), int)
 
 
-class Lstm(nn.Module):
-    """Reads packed rows, and starts afresh with each sequence, which Flax's own RNN cannot."""
+class _Lstm(nn.Module):
+    """An LSTM over packed rows. Unlike Flax's RNN, it resets its state at each new sequence."""
 
     size: int
 
@@ -74,9 +78,10 @@ class Lstm(nn.Module):
         def step(state: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
             given_RG, goes_on_R1 = inputs
             hidden, cell = jnp.where(goes_on_R1, state, 0)
-            admit, keep, new, show = jnp.split(given_RG + hidden @ recurrent, 4, -1)
-            cell = nn.sigmoid(keep) * cell + nn.sigmoid(admit) * jnp.tanh(new)
-            hidden = nn.sigmoid(show) * jnp.tanh(cell)
+            gates_RG = given_RG + hidden @ recurrent
+            input_gate, forget_gate, new, output_gate = jnp.split(gates_RG, 4, -1)
+            cell = nn.sigmoid(forget_gate) * cell + nn.sigmoid(input_gate) * jnp.tanh(new)
+            hidden = nn.sigmoid(output_gate) * jnp.tanh(cell)
             return jnp.stack([hidden, cell]), hidden
 
         by_position = (given_RLG.swapaxes(0, 1), goes_on_RL1.swapaxes(0, 1))
@@ -84,11 +89,9 @@ class Lstm(nn.Module):
         return jax.lax.scan(step, start, by_position)[1].swapaxes(0, 1)
 
 
-# MERGED: A right-to-left transformer beside a left-to-right one, with their states joined as in
-# MERGED: ELMo.
-
-
 class Partner(Transformer):
+    """A right-to-left transformer beside a left-to-right one. It is stored as a head."""
+
     @nn.nowrap
     def sample_inputs(self) -> tuple[Array]:
         return (jnp.zeros((1, 1), jnp.int32),)
@@ -106,8 +109,11 @@ def joined_states(
     noise: Noise | None,
     summed_up: bool,
 ) -> list[Array]:
-    """Each layer's states beside the partner's. Only at a sequence's first token has the partner
-    read all of it, so with `summed_up` that state stands at every position."""
+    """Runs the partner, and concatenates its states to the model's, layer by layer.
+
+    The partner has read a whole sequence only at the first token. With `summed_up`, that token's
+    state is used at every position.
+    """
     output: Any = partner.apply({"params": params}, *rows, noise=noise, keep_states=True)
     first_RL1 = (jnp.arange(rows[1].shape[1]) - rows[1])[..., None]
     theirs = [jnp.take_along_axis(x, first_RL1, 1) if summed_up else x for x in output.states]

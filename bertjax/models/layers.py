@@ -1,7 +1,8 @@
-"""The transformer's parts.
+"""The transformer's parts: embeddings, attention, the feed-forward block, and a layer.
 
-R rows, L positions in a row, D hidden features, F feed-forward features, H heads, K features of
-a head, V vocabulary.
+A name's suffix gives its array's shape: R rows, L positions in a row, M key positions, D hidden
+features, F feed-forward features, H heads, K features of a head, V vocabulary, S data-parallel
+shards, T marks in a shard (the positions that a head reads).
 """
 
 import functools
@@ -37,10 +38,12 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def activate(model: ModelConfig, x: Array) -> Array:
+    """Applies the model's activation, in float32."""
     return ACTIVATIONS[model.activation](x.astype(jnp.float32)).astype(x.dtype)
 
 
 def initializer(model: ModelConfig, residual: bool = False) -> nn.initializers.Initializer:
+    """Returns the weights' initializer. `residual` is for the last matrix of a branch."""
     std = model.init_std
     if residual and model.scale_residual_init:
         std /= math.sqrt(2 * model.layers)
@@ -75,6 +78,7 @@ def biased(backend: Backend, x: Array, bias: Array) -> Array:
 
 
 def dense(model: ModelConfig, backend: Backend, x: Array, features: int, name: str) -> Array:
+    """Creates and applies a dense layer, inside a compact module."""
     kernel, bias = Dense(model, x.shape[-1:], (features,), name=name)()
     return biased(backend, product(backend, x, kernel), bias)
 
@@ -93,24 +97,28 @@ class LayerNorm(nn.Module):
 
 
 def layer_norm(model: ModelConfig, backend: Backend, x: Array, name: str) -> Array:
+    """Creates and applies a layer norm, inside a compact module."""
     return normalize(x, LayerNorm(model, name=name)(), backend.dtype)
 
 
 class Stream(NamedTuple):
-    """The residual stream. A branch is not added, nor a norm applied, until the stream is read, so
-    that one pass over memory can do both."""
+    """The residual stream, with a pending branch to add and a pending norm to apply.
+
+    Both wait until the stream is read, so that one fused kernel can do them in one pass.
+    """
 
     x_RLD: Array
     branch: Branch | None = None
     norm: Norm | None = None
 
     def value(self, backend: Backend) -> Array:
+        """Returns the stream with its pending branch added and its pending norm applied."""
         if self.norm is None:
             return add(self.x_RLD, self.branch)
         return backend.add_norm(*self, backend.dtype, None)[1]
 
     def fork(self, backend: Backend, pre_norm: Norm | None) -> tuple[Array, Array]:
-        """The stream's value, and the input of a branch that starts here."""
+        """Returns the stream's value, and the input of a branch that starts here."""
         if pre_norm:
             return backend.add_norm(self.x_RLD, self.branch, pre_norm, backend.dtype, "sum")
         if self.norm:
@@ -119,6 +127,8 @@ class Stream(NamedTuple):
 
 
 class Embeddings(nn.Module):
+    """The sum of the token, position and token-type embeddings, then any norm, and dropout."""
+
     model: ModelConfig
     backend: Backend
 
@@ -136,7 +146,7 @@ class Embeddings(nn.Module):
         x_RLD = jnp.take(table("tokens", model.vocab_size), tokens_RL, 0)
         x_RLD += jnp.take(table("positions", model.max_positions, position_init), positions_RL, 0)
         if model.token_types:
-            # With so few rows, a lookup's gradient would be a crowded scatter; this one is a sum.
+            # With so few rows, a gather's gradient is a contended scatter. A select's is a sum.
             chosen_RLT1 = (types_RL[..., None] == jnp.arange(model.token_types))[..., None]
             x_RLD += jnp.where(chosen_RLT1, table("types", model.token_types), 0).sum(-2)
         x_RLD = place(x_RLD, "hidden")
@@ -156,23 +166,28 @@ class Context(NamedTuple):
 
     sequence_ids_RL: Array
     key_ids_RM: Array
-    """The same ids, or with a cache those of all its columns."""
+    """The keys' sequence ids: the same ids, or with a cache those of every cached token."""
     cache_filled: Array | int
     slots_ST: Array | None = None
-    """If given, the layer's output is wanted only at these places."""
+    """If given, the layer's output is computed only at these slots."""
 
     def narrow(self, x_RL: Array) -> Array:
+        """Gathers the values at `slots_ST`, or returns them all if there are no slots."""
         return x_RL if self.slots_ST is None else at_slots(x_RL, self.slots_ST)
 
 
 def at_slots(x_RL: Array, slots_ST: Array) -> Array:
-    """[R, L, ...] to [S, T, ...], where each of S shards reads T places in its own rows."""
+    """Gathers [R, L, ...] into [S, T, ...]. A slot is row * L + position, within its shard."""
     by_shard = x_RL.reshape(len(slots_ST), -1, *x_RL.shape[2:])
     return jax.vmap(lambda x, slots: x[slots])(by_shard, slots_ST)
 
 
 class Attention(nn.Module):
-    """Returns the output's product and bias, the weights if they are kept, and the new cache."""
+    """Multi-head self-attention.
+
+    Returns the output projection with its bias not yet added, the attention weights if
+    `keep_weights`, and the updated cache.
+    """
 
     model: ModelConfig
     backend: Backend
@@ -195,7 +210,7 @@ class Attention(nn.Module):
         else:
             kernel_D3HK = jnp.stack([kernel.astype(backend.dtype) for kernel, _ in parts], 1)
             bias_3HK = jnp.stack([bias for _, bias in parts])
-            # A GPU's product can add a bias only along one axis. That axis cannot be shared out.
+            # A GPU's product can add a bias only along one axis. That axis cannot be sharded.
             shape = bias_3HK.shape if backend.shares_heads else (-1,)
             qkv = product(backend, x_RLD, kernel_D3HK.reshape(model.hidden, *shape))
             qkv = biased(backend, qkv, bias_3HK.reshape(shape))
@@ -224,7 +239,7 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    """Returns the output's product and bias."""
+    """The two-layer MLP. Returns the output projection with its bias not yet added."""
 
     model: ModelConfig
     backend: Backend
@@ -240,13 +255,15 @@ class FeedForward(nn.Module):
             return activate(model, biased(backend, x_RLF, bias_F))
 
         if backend.dtype != jnp.float32 and not (backend.scan or backend.remat):
-            # Or the backward pass would read float32 values that are quicker to compute again.
+            # Recomputing the float32 intermediates is quicker than storing them.
             activated = jax.checkpoint(activated)
         x_RLF = activated(backend.place(product(backend, x_RLD, up_DF), "features"), up_bias_F)
         return product(backend, x_RLF, down_FD), down_bias_D
 
 
 class Layer(nn.Module):
+    """One transformer block: attention, then feed-forward, each with a residual and a norm."""
+
     model: ModelConfig
     backend: Backend
     spec: AttentionSpec
@@ -274,6 +291,6 @@ class Layer(nn.Module):
         x_RLD, input_RLD = stream.fork(backend, norm if pre_norm else None)
         stream = joined(x_RLD, FeedForward(model, backend, name="feed_forward")(input_RLD), norm, 2)
         if backend.scan or backend.remat:
-            # These keep each layer's input for the backward pass, so it had better be one array.
+            # Both store each layer's input for the backward pass, and one array is smallest.
             stream = Stream(stream.value(backend))
         return stream, weights, cache

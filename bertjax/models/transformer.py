@@ -18,18 +18,20 @@ from bertjax.models.cache import Cache, append
 from bertjax.models.layers import Context, Embeddings, Layer, LayerNorm, Stream, at_slots
 
 # A scan stores whatever its backward pass reads, and the compiler cannot fuse any of it away. So it
-# keeps only what is dear to compute, and repeats the norms, activations, softmax and dropout.
-KEPT = policies.save_from_both_policies(
+# keeps only the costly results, and recomputes the norms, activations, softmax and dropout.
+_KEPT = policies.save_from_both_policies(
     policies.dots_saveable, policies.save_only_these_names(KERNEL_RESULTS)
 )
 
 
 def attention_specs(model: ModelConfig) -> tuple[AttentionSpec, ...]:
-    """Each layer's attention. The kernels, the cache and the scan all go by this alone."""
+    """Describes each layer's attention, for the kernels, the cache and the scan."""
     return (AttentionSpec(model.direction, dropout=model.attention_dropout),) * model.layers
 
 
 class Output(NamedTuple):
+    """What the transformer returns. hidden_RLD is the last layer's output, after any final norm."""
+
     hidden_RLD: Array
     states: tuple[Array, ...] = ()
     """On request: the embeddings, then each layer's output. The last is hidden_RLD."""
@@ -42,9 +44,10 @@ class Output(NamedTuple):
 
 
 class Transformer(nn.Module):
-    """Reads packed rows. Attention stays within a sequence id, and dropout needs `noise`.
+    """The embeddings and the stack of layers, over packed rows.
 
-    With tokens alone, each row is one whole sequence.
+    A token attends only to tokens with its own sequence id. Given tokens alone, each row is one
+    sequence. Dropout is applied only if `noise` is given.
     """
 
     model: ModelConfig
@@ -75,7 +78,7 @@ class Transformer(nn.Module):
         )
         context = Context(sequence_ids_RL, key_ids, filled)
         if cache and tokens_RL.shape[1] == 1:
-            # A step of decoding is too small for a kernel of its own to repay its launch.
+            # One decoding step is too small to repay the launch of a fused norm kernel.
             backend = dataclasses.replace(backend, add_norm=norm.reference)
 
         embed = Embeddings(model, backend, name="embeddings")
@@ -137,7 +140,7 @@ class Transformer(nn.Module):
             outputs: Any = layer.apply({"params": params}, stream, context, at, None)
             return outputs[0]
 
-        policy = None if self.backend.remat else KEPT
+        policy = None if self.backend.remat else _KEPT
         step = jax.checkpoint(apply, prevent_cse=False, policy=policy, static_argnums=(0,))
 
         def group(stream: Stream, scanned: tuple[list[Any], Array]) -> tuple[Stream, None]:
@@ -155,6 +158,6 @@ def _at(noise: Noise | None, layer: Array | int) -> Noise | None:
 
 
 def flops_per_token(model: ModelConfig, length: int, predicted_share: float) -> float:
-    """Forward and backward, counting attention over the whole length, as PaLM's MFU does."""
+    """A training step's FLOPs per token. As in PaLM's MFU, attention spans the whole length."""
     layer = 4 * model.hidden**2 + 2 * model.hidden * (model.feed_forward_size + length)
     return 6 * (model.layers * layer + predicted_share * model.hidden * (model.vocab_size or 0))

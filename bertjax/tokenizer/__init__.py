@@ -1,1 +1,1 @@
-"""Loading, training and exporting tokenizers, and splitting sentences."""
+"""Loading, training and exporting tokenizers, framing texts, and splitting sentences."""

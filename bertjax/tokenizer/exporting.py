@@ -95,6 +95,7 @@ def _post_processor(tokenizer: Tokenizer, model: ModelConfig, task: TaskSpec | N
 
 
 def _settings(tokenizer: Tokenizer, model: ModelConfig, task: TaskSpec | None) -> Spec:
+    """The content of tokenizer_config.json."""
     typed = model.token_types > 1 and (model.direction == "both" or task is not None)
     roles = dataclasses.asdict(tokenizer.specials) | {"pad": pad_id(tokenizer, task)}
     if model.direction != "both":

@@ -1,4 +1,7 @@
-"""Finds the tokenizer in a local folder or file, and holds it to the user's settings."""
+"""Loads a tokenizer that bertjax or another tool saved.
+
+Other tools' files may not state the casing or the special tokens, which are then inferred.
+"""
 
 import codecs
 import contextlib
@@ -18,7 +21,6 @@ from sentencepiece import sentencepiece_model_pb2
 from bertjax.config import TokenizerConfig, TokenizerKind
 from bertjax.errors import UserError
 from bertjax.io import buckets, files
-from bertjax.io.files import read_json
 from bertjax.io.models import locate, model_files
 from bertjax.tokenizer.pipeline import (
     END_OF_WORD,
@@ -35,88 +37,7 @@ from bertjax.tokenizer.spiece import Spiece
 from bertjax.tokenizer.tokenizer import KIND, RECORD, VERSION, Specials, Tokenizer
 from bertjax.upgrades import added_fields
 
-# MERGED: Reads the plain vocabulary files: vocab.txt, vocab.json and merges.txt.
-
-logger = logging.getLogger(__name__)
-
-
-def read_vocab_txt(path: Path) -> dict[str, int]:
-    """A piece's id is its line's number, from 0. Of two equal lines, text gets the later."""
-    lines = _lines(path)
-    later = Counter(lines)
-    vocab, wasted = {}, []
-    for index, line in enumerate(lines):
-        later[line] -= 1
-        # Spaces put an earlier twin out of reach of any text, and it keeps its id.
-        vocab[line + " " * later[line]] = index
-        if later[line] or not line:
-            wasted.append(index + 1)
-    if wasted:
-        logger.warning(
-            f"{path} has {len(wasted)} blank or repeated lines, the first at line {wasted[0]}. "
-            "Each still takes an id; remove them if the model was trained without them."
-        )
-    return vocab
-
-
-def read_merges(path: Path, vocab: dict[str, int]) -> list[tuple[str, str]]:
-    merges = []
-    for number, line in enumerate(_lines(path), 1):
-        if not line or (number == 1 and line.startswith("#version")):
-            continue
-        left, _, right = line.partition(" ")
-        if not all(piece in vocab for piece in (left, right, left + right)):
-            raise UserError(
-                f"{path}, line {number}: {line[:80]!r} is not two pieces of the vocabulary that "
-                "join into a third. Give the merges that were made with this vocabulary."
-            )
-        merges.append((left, right))
-    made = {left + right for left, right in merges}
-    unmade = [
-        piece
-        for piece in vocab
-        if piece not in made
-        and any(piece[:cut] in vocab and piece[cut:] in vocab for cut in range(1, len(piece)))
-    ]
-    if unmade:
-        logger.warning(
-            f"No merge in {path} makes {len(unmade):,} of the vocabulary's pieces, such as "
-            f"{unmade[0]!r}, so no text gets their ids. Check that the file is whole."
-        )
-    return merges
-
-
-def without_gaps(vocab: dict[str, Any], path: Path) -> dict[str, int]:
-    """Fills unused ids with pieces that no text can produce, since they hold a space."""
-    ids = list(vocab.values())
-    for piece, index in vocab.items():
-        if type(index) is not int or not 0 <= index < 2 * len(ids):
-            raise UserError(
-                f"{path} is not a vocabulary: {piece[:80]!r} has {str(index)[:80]!r} for its id. "
-                f"Give a whole number below {2 * len(ids):,}, with no quotation marks."
-            )
-    if not ids or len(set(ids)) < len(ids):
-        raise UserError(f"{path} is not a vocabulary: it should give each piece an id of its own.")
-    gaps = sorted(set(range(max(ids))) - set(ids))
-    return vocab | {f"[gap {index}]": index for index in gaps}
-
-
-def _lines(path: Path) -> list[str]:
-    content = files.read_settings(path)
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
-    # splitlines and strip would also act on U+2028 and its like, which can be pieces.
-    lines = [line.strip(" \t\r") for line in text.split("\n" if "\n" in text else "\r")]
-    while lines and not lines[-1]:
-        lines.pop()
-    return lines
-
-
-# MERGED: Reads tokenizers that other tools wrote, and works out their casing and special tokens.
+log = logging.getLogger(__name__)
 
 # Tried in order, for a role that the folder's settings do not name.
 _SPELLINGS = {
@@ -128,11 +49,136 @@ _SPELLINGS = {
     "eos": ("<|endoftext|>", "</s>"),
 }
 
+_MERGES_OF = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
+_SEARCH_ORDER = (RECORD, "tokenizer.json", "vocab.txt", *_MERGES_OF, "*.model")
+_DEFAULTS = TokenizerConfig()
 
-def from_tokenizer_json(path: Path) -> Tokenizer:
-    spec, settings = read_json(path), _settings(path.parent)
+
+def find_tokenizer(name: str, config: TokenizerConfig) -> Tokenizer:
+    """Loads the tokenizer of a Hub id, a model folder, a run or a token store."""
+    path = locate(name, weights=False).path
+    return load_tokenizer(path / "tokenizer" if (path / "tokenizer").is_dir() else path, config)
+
+
+def load_tokenizer(path: Path, config: TokenizerConfig = _DEFAULTS) -> Tokenizer:
+    """Loads a tokenizer's folder or file, and checks its casing against `config`."""
+    file = _find(buckets.local_copy(path))
+    tokenizer = _read(file)
+    _check_embedding_rows(tokenizer, file)
+    if config.nfc and not tokenizer.nfc:
+        tokenizer = _with_nfc(tokenizer)
+    for name in Casing._fields:
+        asked, actual = getattr(config, name), getattr(tokenizer, name)
+        if asked is not None and asked != actual:
+            raise UserError(
+                f"tokenizer.{name} is {asked}, but the tokenizer in {path} was made with "
+                f"{actual}, so its ids would be wrong. Leave the setting out, or train a new "
+                "vocabulary."
+            )
+    return tokenizer
+
+
+def check_source_survives(source: str, tokenizer: Tokenizer, folder: Path) -> None:
+    """Raises if saving a tokenizer in `folder` would replace the `source` that it was read from."""
+    if not folder.exists():
+        return
+    with contextlib.suppress(UserError):
+        if load_tokenizer(folder).fingerprint == tokenizer.fingerprint:
+            return  # The folder is left as it is.
+    path = locate(source, weights=False).path
+    files.check_inputs_survive([folder], [path / "tokenizer", *model_files(source)])
+
+
+def _find(path: Path) -> Path:
+    """Returns the file to read, of those in a tokenizer's folder."""
+    if path.is_file():
+        # Only the record knows the casing of the standard files that were saved with it.
+        record = path.with_name(RECORD)
+        ours = record.is_file() and path.name in files.read_json(record).get("files", ())
+        return record if ours else path
+    if not path.is_dir():
+        raise UserError(f"{path} does not exist. Give a tokenizer's folder or file.")
+    for pattern in _SEARCH_ORDER:
+        found = sorted(path.glob(pattern))
+        if len(found) > 1:
+            names = ", ".join(file.name for file in found)
+            raise UserError(f"{path} holds several tokenizers ({names}). Give one of the files.")
+        if found:
+            return found[0]
+    raise UserError(
+        f"{path} holds no tokenizer. Give a folder with tokenizer.json, vocab.txt, vocab.json "
+        "and merges.txt, or a SentencePiece .model file."
+    )
+
+
+def _read(file: Path) -> Tokenizer:
+    if file.name == RECORD:
+        return _read_saved(file)
+    if file.suffix == ".model":
+        return _from_sentencepiece(file)
+    for vocab, merges in _MERGES_OF.items():
+        if file.name in (vocab, merges):
+            return _from_merges(file.with_name(vocab), file.with_name(merges))
+    if file.suffix != ".json":
+        return _from_vocab_txt(file)
+    if not isinstance(files.read_json(file).get("model"), dict):
+        raise UserError(f"{file} is not a tokenizer. Give a tokenizer.json, or its folder.")
+    return _from_tokenizer_json(file)
+
+
+def _read_saved(path: Path) -> Tokenizer:
+    """Reads bertjax's own format, and checks its fingerprint."""
+    record = files.read_record(path, KIND, VERSION)
+    changed = UserError(
+        f"The tokenizer in {path.parent} has changed since it was saved. Restore its files, or "
+        f"remove {RECORD} to read them as they are."
+    )
+    try:
+        specials = Specials(**added_fields(Specials) | record["specials"])
+        stored = added_fields(Casing) | record
+        casing = Casing(*(stored[name] for name in Casing._fields))
+        engine: Pipeline | Spiece
+        if "spiece.model" in record["files"]:
+            engine = Spiece(
+                files.read_settings(path.with_name("spiece.model")), casing, specials.mask
+            )
+        else:
+            engine = Pipeline(files.read_json(path.with_name("tokenizer.json")))
+        tokenizer = Tokenizer(record["kind"], specials, *casing, engine)
+        if tokenizer.fingerprint != record["fingerprint"]:
+            raise changed
+    except (KeyError, TypeError, ValueError, RuntimeError):
+        raise changed from None
+    return tokenizer
+
+
+def _check_embedding_rows(tokenizer: Tokenizer, file: Path) -> None:
+    """Compares the size with config.json's: a line gained or lost shifts every later id."""
+    config = file.with_name("config.json")
+    rows = files.read_json(config).get("vocab_size") if config.is_file() else None
+    if not isinstance(rows, int):
+        return
+    sizes = f"{file} has {tokenizer.vocab_size} pieces, but {config} has {rows} embedding rows."
+    if tokenizer.vocab_size > rows:
+        raise UserError(f"{sizes} Give the vocabulary that the model was trained with.")
+    if tokenizer.vocab_size < rows and file.suffix == ".txt":
+        log.warning(f"{sizes} Unless the rest are padding, the file has lost lines.")
+
+
+def _with_nfc(tokenizer: Tokenizer) -> Tokenizer:
+    engine = tokenizer.engine
+    if isinstance(engine, Spiece):
+        engine = Spiece(engine.model, engine.casing._replace(nfc=True), tokenizer.specials.mask)
+    else:
+        chain = [{"type": "NFC"}, *steps(engine.spec["normalizer"])]
+        engine = Pipeline(engine.spec | {"normalizer": {"type": "Sequence", "normalizers": chain}})
+    return dataclasses.replace(tokenizer, nfc=True, engine=engine)
+
+
+def _from_tokenizer_json(path: Path) -> Tokenizer:
+    spec, settings = files.read_json(path), _settings(path.parent)
     if isinstance(spec["model"].get("vocab"), dict):
-        spec["model"]["vocab"] = without_gaps(spec["model"]["vocab"], path)
+        spec["model"]["vocab"] = _without_gaps(spec["model"]["vocab"], path)
     try:
         # The round trip validates the file, and brings an old one up to today's layout.
         spec = json.loads(tokenizers.Tokenizer.from_str(json.dumps(spec)).to_str())
@@ -141,17 +187,17 @@ def from_tokenizer_json(path: Path) -> Tokenizer:
     return _from_spec(spec, settings, path)
 
 
-def from_vocab_txt(path: Path) -> Tokenizer:
-    vocab, settings = read_vocab_txt(path), _settings(path.parent)
+def _from_vocab_txt(path: Path) -> Tokenizer:
+    vocab, settings = _read_vocab_txt(path), _settings(path.parent)
     lowercase = not _uses(vocab, lambda piece: piece != piece.lower())
     casing = Casing(lowercase, lowercase and not _uses(vocab, _has_accent), nfc=False)
     spec = assemble("wordpiece", vocab, [], casing, _spelling("unk", settings, vocab))
     return _from_spec(spec, settings, path)
 
 
-def from_merges(vocab_path: Path, merges_path: Path) -> Tokenizer:
-    vocab = without_gaps(read_json(vocab_path), vocab_path)
-    merges, settings = read_merges(merges_path, vocab), _settings(vocab_path.parent)
+def _from_merges(vocab_path: Path, merges_path: Path) -> Tokenizer:
+    vocab = _without_gaps(files.read_json(vocab_path), vocab_path)
+    merges, settings = _read_merges(merges_path, vocab), _settings(vocab_path.parent)
     if any(piece.endswith(END_OF_WORD) for piece in vocab):
         lowercase = not _uses(vocab, lambda piece: piece != piece.lower())
         casing = Casing(lowercase, lowercase, nfc=False)
@@ -162,7 +208,7 @@ def from_merges(vocab_path: Path, merges_path: Path) -> Tokenizer:
     return _from_spec(spec, settings, vocab_path)
 
 
-def from_sentencepiece(path: Path) -> Tokenizer:
+def _from_sentencepiece(path: Path) -> Tokenizer:
     settings = _settings(path.parent)
     schema: Any = sentencepiece_model_pb2
     types = schema.ModelProto.SentencePiece
@@ -193,6 +239,7 @@ def from_sentencepiece(path: Path) -> Tokenizer:
 
 
 def _from_spec(spec: Spec, settings: Spec, path: Path) -> Tokenizer:
+    """Builds a tokenizer from a tokenizer.json's content and the `settings` beside it."""
     model, kind = spec["model"], _kind(spec, path)
     # Each of these would make the ids, or the text, something other than what was asked for.
     spec.update(truncation=None, padding=None)
@@ -232,7 +279,7 @@ def _kind(spec: Spec, path: Path) -> TokenizerKind:
 
 
 def _unknown_piece(model: Spec, kind: TokenizerKind, path: Path) -> str | None:
-    """Checks that every text can be encoded: the library drops what it has no piece for."""
+    """Returns the unknown token. Refuses a vocabulary with which the library would drop text."""
     if kind == "byte-bpe":
         # Bytes that UTF-8 never uses are missing from some released vocabularies.
         unused = set("ÀÁõö÷øùúûüýþÿ")
@@ -289,13 +336,13 @@ def _has_accent(piece: str) -> bool:
 
 
 def _settings(folder: Path) -> Spec:
-    """What the files beside a vocabulary say about it."""
+    """Merges the tokenizer's settings from the JSON files in a folder."""
     settings: Spec = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         if (folder / name).is_file():
-            settings |= read_json(folder / name)
+            settings |= files.read_json(folder / name)
     if "added_tokens_decoder" not in settings and (folder / "added_tokens.json").is_file():
-        added = read_json(folder / "added_tokens.json")
+        added = files.read_json(folder / "added_tokens.json")
         settings["added_tokens_decoder"] = {i: {"content": piece} for piece, i in added.items()}
     return settings
 
@@ -341,128 +388,78 @@ def _specials(settings: Spec, vocab: dict[str, int], unk: str | None) -> Special
     return Specials(**{role: vocab[piece] for role, piece in spellings.items() if piece})
 
 
-_MERGES_OF = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
-_SEARCH_ORDER = (RECORD, "tokenizer.json", "vocab.txt", *_MERGES_OF, "*.model")
-_DEFAULTS = TokenizerConfig()
+def _read_vocab_txt(path: Path) -> dict[str, int]:
+    """Maps each line to its number, from 0. Of two equal lines, the later one encodes text."""
+    lines = _lines(path)
+    later = Counter(lines)
+    vocab, wasted = {}, []
+    for index, line in enumerate(lines):
+        later[line] -= 1
+        # Spaces put an earlier twin out of reach of any text, and it keeps its id.
+        vocab[line + " " * later[line]] = index
+        if later[line] or not line:
+            wasted.append(index + 1)
+    if wasted:
+        log.warning(
+            f"{path} has {len(wasted)} blank or repeated lines, the first at line {wasted[0]}. "
+            "Each still takes an id; remove them if the model was trained without them."
+        )
+    return vocab
 
 
-def load_tokenizer(path: Path, config: TokenizerConfig = _DEFAULTS) -> Tokenizer:
-    """Of `config`, only lowercase, strip_accents and nfc matter here."""
-    file = _find(buckets.local_copy(path))
-    tokenizer = _read(file)
-    _check_embedding_rows(tokenizer, file)
-    if config.nfc and not tokenizer.nfc:
-        tokenizer = _with_nfc(tokenizer)
-    for name in Casing._fields:
-        asked, actual = getattr(config, name), getattr(tokenizer, name)
-        if asked is not None and asked != actual:
+def _read_merges(path: Path, vocab: dict[str, int]) -> list[tuple[str, str]]:
+    """Reads BPE merges, and checks them against the vocabulary."""
+    merges = []
+    for number, line in enumerate(_lines(path), 1):
+        if not line or (number == 1 and line.startswith("#version")):
+            continue
+        left, _, right = line.partition(" ")
+        if not all(piece in vocab for piece in (left, right, left + right)):
             raise UserError(
-                f"tokenizer.{name} is {asked}, but the tokenizer in {path} was made with "
-                f"{actual}, so its ids would be wrong. Leave the setting out, or train a new "
-                "vocabulary."
+                f"{path}, line {number}: {line[:80]!r} is not two pieces of the vocabulary that "
+                "join into a third. Give the merges that were made with this vocabulary."
             )
-    return tokenizer
+        merges.append((left, right))
+    made = {left + right for left, right in merges}
+    unmade = [
+        piece
+        for piece in vocab
+        if piece not in made
+        and any(piece[:cut] in vocab and piece[cut:] in vocab for cut in range(1, len(piece)))
+    ]
+    if unmade:
+        log.warning(
+            f"No merge in {path} makes {len(unmade):,} of the vocabulary's pieces, such as "
+            f"{unmade[0]!r}, so no text gets their ids. Check that the file is whole."
+        )
+    return merges
 
 
-def _find(path: Path) -> Path:
-    if path.is_file():
-        # Only the record knows the casing of the standard files that were saved with it.
-        record = path.with_name(RECORD)
-        ours = record.is_file() and path.name in files.read_json(record).get("files", ())
-        return record if ours else path
-    if not path.is_dir():
-        raise UserError(f"{path} does not exist. Give a tokenizer's folder or file.")
-    for pattern in _SEARCH_ORDER:
-        found = sorted(path.glob(pattern))
-        if len(found) > 1:
-            names = ", ".join(file.name for file in found)
-            raise UserError(f"{path} holds several tokenizers ({names}). Give one of the files.")
-        if found:
-            return found[0]
-    raise UserError(
-        f"{path} holds no tokenizer. Give a folder with tokenizer.json, vocab.txt, vocab.json "
-        "and merges.txt, or a SentencePiece .model file."
-    )
+def _without_gaps(vocab: dict[str, Any], path: Path) -> dict[str, int]:
+    """Fills unused ids with pieces that no text can produce, since they hold a space."""
+    ids = list(vocab.values())
+    for piece, index in vocab.items():
+        if type(index) is not int or not 0 <= index < 2 * len(ids):
+            raise UserError(
+                f"{path} is not a vocabulary: {piece[:80]!r} has {str(index)[:80]!r} for its id. "
+                f"Give a whole number below {2 * len(ids):,}, with no quotation marks."
+            )
+    if not ids or len(set(ids)) < len(ids):
+        raise UserError(f"{path} is not a vocabulary: it should give each piece an id of its own.")
+    gaps = sorted(set(range(max(ids))) - set(ids))
+    return vocab | {f"[gap {index}]": index for index in gaps}
 
 
-def _read(file: Path) -> Tokenizer:
-    if file.name == RECORD:
-        return _read_saved(file)
-    if file.suffix == ".model":
-        return from_sentencepiece(file)
-    for vocab, merges in _MERGES_OF.items():
-        if file.name in (vocab, merges):
-            return from_merges(file.with_name(vocab), file.with_name(merges))
-    if file.suffix != ".json":
-        return from_vocab_txt(file)
-    if not isinstance(files.read_json(file).get("model"), dict):
-        raise UserError(f"{file} is not a tokenizer. Give a tokenizer.json, or its folder.")
-    return from_tokenizer_json(file)
-
-
-def _read_saved(path: Path) -> Tokenizer:
-    record = files.read_record(path, KIND, VERSION)
-    changed = UserError(
-        f"The tokenizer in {path.parent} has changed since it was saved. Restore its files, or "
-        f"remove {RECORD} to read them as they are."
-    )
+def _lines(path: Path) -> list[str]:
+    content = files.read_settings(path)
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        specials = Specials(**added_fields(Specials) | record["specials"])
-        stored = added_fields(Casing) | record
-        casing = Casing(*(stored[name] for name in Casing._fields))
-        engine: Pipeline | Spiece
-        if "spiece.model" in record["files"]:
-            engine = Spiece(
-                files.read_settings(path.with_name("spiece.model")), casing, specials.mask
-            )
-        else:
-            engine = Pipeline(files.read_json(path.with_name("tokenizer.json")))
-        tokenizer = Tokenizer(record["kind"], specials, *casing, engine)
-        if tokenizer.fingerprint != record["fingerprint"]:
-            raise changed
-    except (KeyError, TypeError, ValueError, RuntimeError):
-        raise changed from None
-    return tokenizer
-
-
-def _check_embedding_rows(tokenizer: Tokenizer, file: Path) -> None:
-    """A line gained or lost in vocab.txt shifts every later id, and only the count shows it."""
-    config = file.with_name("config.json")
-    rows = files.read_json(config).get("vocab_size") if config.is_file() else None
-    if not isinstance(rows, int):
-        return
-    sizes = f"{file} has {tokenizer.vocab_size} pieces, but {config} has {rows} embedding rows."
-    if tokenizer.vocab_size > rows:
-        raise UserError(f"{sizes} Give the vocabulary that the model was trained with.")
-    if tokenizer.vocab_size < rows and file.suffix == ".txt":
-        logger.warning(f"{sizes} Unless the rest are padding, the file has lost lines.")
-
-
-def _with_nfc(tokenizer: Tokenizer) -> Tokenizer:
-    engine = tokenizer.engine
-    if isinstance(engine, Spiece):
-        engine = Spiece(engine.model, engine.casing._replace(nfc=True), tokenizer.specials.mask)
-    else:
-        chain = [{"type": "NFC"}, *steps(engine.spec["normalizer"])]
-        engine = Pipeline(engine.spec | {"normalizer": {"type": "Sequence", "normalizers": chain}})
-    return dataclasses.replace(tokenizer, nfc=True, engine=engine)
-
-
-# MERGED: The tokenizer that a model's name stands for.
-
-
-def find_tokenizer(name: str, config: TokenizerConfig) -> Tokenizer:
-    """The tokenizer of a model, a run or a token store, or one that was saved alone."""
-    path = locate(name, weights=False).path
-    return load_tokenizer(path / "tokenizer" if (path / "tokenizer").is_dir() else path, config)
-
-
-def check_source_survives(source: str, tokenizer: Tokenizer, folder: Path) -> None:
-    """Raises if saving a tokenizer in `folder` would replace the `source` that it was read from."""
-    if not folder.exists():
-        return
-    with contextlib.suppress(UserError):
-        if load_tokenizer(folder).fingerprint == tokenizer.fingerprint:
-            return  # The folder is left as it is.
-    path = locate(source, weights=False).path
-    files.check_inputs_survive([folder], [path / "tokenizer", *model_files(source)])
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+    # splitlines and strip would also act on U+2028 and its like, which can be pieces.
+    lines = [line.strip(" \t\r") for line in text.split("\n" if "\n" in text else "\r")]
+    while lines and not lines[-1]:
+        lines.pop()
+    return lines

@@ -1,4 +1,4 @@
-"""Runs a tokenizer.json with the `tokenizers` library."""
+"""Builds and runs a tokenizer.json with the `tokenizers` library."""
 
 import json
 from collections.abc import Sequence
@@ -13,19 +13,22 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from bertjax.config import TokenizerKind
 from bertjax.errors import UserError
 
-# MERGED: What a tokenizer makes of a text, and how its pieces relate to the text's words.
-
 SPACE_MARKER = "▁"
 
 _UNSPACED = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 )
-_MARKS = regex.compile(r"\p{M}*")
+_COMBINING = regex.compile(r"\p{M}*")
+
+Spec = dict[str, Any]
+
+CONTINUATION = "##"
+END_OF_WORD = "</w>"
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """One entry for each piece, in each list."""
+    """A tokenized text. Each list has one entry for each token."""
 
     ids: list[int]
     offsets: list[tuple[int, int]]
@@ -33,49 +36,17 @@ class Encoding:
     word_starts: list[bool]
 
 
-def with_marks(text: str, end: int) -> int:
-    """Moves a span's end past combining marks, which accent stripping leaves out of offsets."""
-    marks = _MARKS.match(text, end)
-    return marks.end() if marks else end
+class Casing(NamedTuple):
+    """How a text is normalized before it is tokenized."""
 
-
-def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
-    """A span of pieces as a reader would mark it: with its accents, and without outer spaces."""
-    span = text[start : with_marks(text, end)]
-    start += len(span) - len(span.lstrip())
-    return start, start + len(span.strip())
-
-
-def marked_word_starts(
-    text: str, pieces: Sequence[str], offsets: Sequence[tuple[int, int]]
-) -> list[bool]:
-    """Word starts for SentencePiece, which has no word index.
-
-    A word starts at white space. In a script without spaces every piece is a word, or else
-    whole-word masking would hide whole sentences.
-    """
-    starts = []
-    previous, reached = "", 0
-    for piece, (start, end) in zip(pieces, offsets, strict=True):
-        if not previous or piece.startswith(SPACE_MARKER):
-            starts.append(True)
-        elif previous.endswith(SPACE_MARKER) or start < reached:
-            starts.append(False)
-        else:
-            around = text[max(start - 1, 0) : start + 1]
-            spaced = around[:1].isspace() or around[1:].isspace()
-            starts.append(
-                spaced or (bool(_UNSPACED.search(around)) and with_marks(text, start) == start)
-            )
-        previous, reached = piece, end
-    return starts
-
-
-Spec = dict[str, Any]
+    lowercase: bool
+    strip_accents: bool
+    nfc: bool
 
 
 class Pipeline:
-    """`spec` is the content of a tokenizer.json whose ids have no gaps."""
+    """A tokenizer that the `tokenizers` library runs. `spec` is a tokenizer.json's content,
+    whose ids have no gaps."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
@@ -113,7 +84,7 @@ class Pipeline:
     def _encoding(self, text: str, result: tokenizers.Encoding) -> Encoding:
         ids, offsets = result.ids, result.offsets
         if is_sentencepiece(self.spec):
-            return Encoding(ids, offsets, marked_word_starts(text, result.tokens, offsets))
+            return Encoding(ids, offsets, sentencepiece_word_starts(text, result.tokens, offsets))
         words = result.word_ids
         return Encoding(ids, offsets, [a != b for a, b in zip(words, [-1, *words], strict=False)])
 
@@ -126,7 +97,7 @@ class Pipeline:
         return decoder.decode(pieces) if decoder else " ".join(pieces)
 
     def identity(self) -> Any:
-        """Everything that decides ids, and nothing that is only a way of writing it."""
+        """What the fingerprint hashes: every setting that affects ids, in a canonical form."""
         model = self.spec["model"]
         return {
             "pieces": self.pieces,
@@ -139,6 +110,7 @@ class Pipeline:
         }
 
     def files(self) -> dict[str, bytes]:
+        """The content of each file that saving writes."""
         files = {"tokenizer.json": json.dumps(self.spec, ensure_ascii=False)}
         model = self.spec["model"]
         if model["type"] == "WordPiece":
@@ -148,6 +120,7 @@ class Pipeline:
 
 
 def model_pieces(model: Spec) -> list[str]:
+    """The vocabulary of a tokenizer.json's model, in the order of its ids."""
     vocab = model["vocab"]
     if isinstance(vocab, dict):
         return sorted(vocab, key=vocab.__getitem__)
@@ -166,8 +139,8 @@ def steps(component: Spec | None) -> list[Spec]:
 
 def is_sentencepiece(spec: Spec) -> bool:
     model = spec["model"]
-    marks_spaces = any(step["type"] == "Metaspace" for step in steps(spec["pre_tokenizer"]))
-    return model["type"] == "Unigram" or marks_spaces or bool(model.get("byte_fallback"))
+    has_metaspace = any(step["type"] == "Metaspace" for step in steps(spec["pre_tokenizer"]))
+    return model["type"] == "Unigram" or has_metaspace or bool(model.get("byte_fallback"))
 
 
 def _settings(value: Any) -> Any:
@@ -197,41 +170,6 @@ def _out_of_reach(spec: Spec, hidden: dict[str, str]) -> Spec:
     return spec | {"model": model, "added_tokens": added}
 
 
-# MERGED: Assembles the tokenizer.json of each kind from standard components.
-
-CONTINUATION = "##"
-END_OF_WORD = "</w>"
-
-
-class Casing(NamedTuple):
-    """What is done to text before it is cut into pieces."""
-
-    lowercase: bool
-    strip_accents: bool
-    nfc: bool
-
-
-def normalizer(casing: Casing, *, bert: bool) -> normalizers.Normalizer | None:
-    """With `bert`, also drops control characters and sets Chinese characters apart."""
-    chain: list[normalizers.Normalizer] = [normalizers.NFC()] if casing.nfc else []
-    if bert or casing.lowercase or casing.strip_accents:
-        chain.append(
-            normalizers.BertNormalizer(
-                clean_text=bert,
-                handle_chinese_chars=bert,
-                strip_accents=casing.strip_accents,
-                lowercase=casing.lowercase,
-            )
-        )
-    return normalizers.Sequence(chain) if len(chain) > 1 else next(iter(chain), None)
-
-
-def pre_tokenizer(kind: TokenizerKind) -> pre_tokenizers.PreTokenizer:
-    if kind == "byte-bpe":
-        return pre_tokenizers.ByteLevel(add_prefix_space=False)
-    return pre_tokenizers.BertPreTokenizer()
-
-
 def assemble(
     kind: TokenizerKind,
     vocab: dict[str, int],
@@ -239,7 +177,7 @@ def assemble(
     casing: Casing,
     unk: str | None,
 ) -> dict[str, Any]:
-    """The content of a tokenizer.json, as yet without special tokens."""
+    """Builds a tokenizer.json's content from standard components, without special tokens."""
     if kind == "wordpiece":
         library = tokenizers.Tokenizer(models.WordPiece(vocab, unk_token=unk or "[UNK]"))
         library.decoder = decoders.WordPiece(CONTINUATION, cleanup=False)
@@ -263,6 +201,27 @@ def assemble(
     return json.loads(library.to_str())
 
 
+def normalizer(casing: Casing, *, bert: bool) -> normalizers.Normalizer | None:
+    """Builds the normalizer. BERT's also drops control characters and spaces out Chinese ones."""
+    chain: list[normalizers.Normalizer] = [normalizers.NFC()] if casing.nfc else []
+    if bert or casing.lowercase or casing.strip_accents:
+        chain.append(
+            normalizers.BertNormalizer(
+                clean_text=bert,
+                handle_chinese_chars=bert,
+                strip_accents=casing.strip_accents,
+                lowercase=casing.lowercase,
+            )
+        )
+    return normalizers.Sequence(chain) if len(chain) > 1 else next(iter(chain), None)
+
+
+def pre_tokenizer(kind: TokenizerKind) -> pre_tokenizers.PreTokenizer:
+    if kind == "byte-bpe":
+        return pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return pre_tokenizers.BertPreTokenizer()
+
+
 def added_token(
     index: int, content: str, *, special: bool = True, lstrip: bool = False
 ) -> dict[str, Any]:
@@ -276,3 +235,41 @@ def added_token(
         "normalized": not special,
         "special": special,
     }
+
+
+def past_accents(text: str, end: int) -> int:
+    """Moves a span's end past combining marks, which accent stripping leaves out of offsets."""
+    accents = _COMBINING.match(text, end)
+    return accents.end() if accents else end
+
+
+def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
+    """Adjusts a span of tokens' characters to include final accents and exclude outer spaces."""
+    span = text[start : past_accents(text, end)]
+    start += len(span) - len(span.lstrip())
+    return start, start + len(span.strip())
+
+
+def sentencepiece_word_starts(
+    text: str, pieces: Sequence[str], offsets: Sequence[tuple[int, int]]
+) -> list[bool]:
+    """Word starts for SentencePiece, which has no word index.
+
+    A word starts at white space. In a script without spaces every piece is a word, or else
+    whole-word masking would hide whole sentences.
+    """
+    starts = []
+    previous, reached = "", 0
+    for piece, (start, end) in zip(pieces, offsets, strict=True):
+        if not previous or piece.startswith(SPACE_MARKER):
+            starts.append(True)
+        elif previous.endswith(SPACE_MARKER) or start < reached:
+            starts.append(False)
+        else:
+            around = text[max(start - 1, 0) : start + 1]
+            spaced = around[:1].isspace() or around[1:].isspace()
+            starts.append(
+                spaced or (bool(_UNSPACED.search(around)) and past_accents(text, start) == start)
+            )
+        previous, reached = piece, end
+    return starts

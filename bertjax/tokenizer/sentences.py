@@ -23,6 +23,9 @@ _DOTTED = regex.compile(r"(?:\p{L}{1,2}\.)+\p{L}{1,2}|[\p{LC}\p{Arabic}]")
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
 _NUMBERING = regex.compile(r"[\d.]+|[IVX]+")
 
+BRACKETS = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"}
+"""The Penn Treebank's spellings of brackets."""
+
 _REACH = 150
 """How far from a stop the rules look, in characters."""
 _THAI_SENTENCE = 60
@@ -68,11 +71,12 @@ def sentence_starts(text: str, *, wrapped: bool = True) -> list[int]:
 
 
 def line_starts(text: str) -> list[int]:
-    """The same for text that has one sentence a line."""
+    """The index of each line's first character, for text with one sentence a line."""
     return [match.start() for match in _LINE.finditer(text)]
 
 
 def ends_with_stop(line: str) -> bool:
+    """Whether a line ends with sentence-final punctuation."""
     return _ENDED.search(line.rstrip()[-12:]) is not None
 
 
@@ -87,6 +91,7 @@ def _candidates(wrapped: bool, thai: bool) -> regex.Pattern[str]:
 
 
 def _ends_here(text: str, match: regex.Match[str], start: int, wrapped: bool) -> bool:
+    """Whether a candidate really ends the sentence that began at `start`."""
     stop, closers, gap = match.group("stop", "closers", "gap")
     at, end = match.span()
     if gap.count("\n") > wrapped:
@@ -122,8 +127,3 @@ def _is_abbreviation(word: str, following: str, opens: bool) -> bool:
     if lower in _SELDOM_LAST or (word != "I" and _DOTTED.fullmatch(word)):
         return following not in _OPENERS
     return lower in _BEFORE_NUMBER and following[:1].isdigit()
-
-
-# MERGED: How the Penn Treebank spells the brackets within its sentences.
-
-BRACKETS = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"}

@@ -1,4 +1,4 @@
-"""Runs a SentencePiece model with the `sentencepiece` library."""
+"""Runs a SentencePiece model with its own library, and converts it to a tokenizer.json."""
 
 import hashlib
 import itertools
@@ -19,14 +19,17 @@ from bertjax.tokenizer.pipeline import (
     Encoding,
     Spec,
     added_token,
-    marked_word_starts,
     normalizer,
+    sentencepiece_word_starts,
 )
 from bertjax.upgrades import added_to_hash
 
+_SCHEMA: Any = sentencepiece_model_pb2
+_PIECE = _SCHEMA.ModelProto.SentencePiece
+
 
 class Spiece:
-    """`model` is the content of a .model file. `casing` is applied before it sees the text."""
+    """A tokenizer that `sentencepiece` runs, after `casing`. `model` is a .model file's content."""
 
     def __init__(self, model: bytes, casing: Casing, mask: int | None) -> None:
         self._arguments = (model, casing, mask)
@@ -63,7 +66,7 @@ class Spiece:
         if plain != text and not text.isascii():
             spans = [*self._aligner.encode(text).offsets, (len(text), len(text))]
             offsets = [(spans[a][0], spans[b - 1][1] if b > a else spans[a][0]) for a, b in offsets]
-        return Encoding(result["ids"], offsets, marked_word_starts(text, pieces, offsets))
+        return Encoding(result["ids"], offsets, sentencepiece_word_starts(text, pieces, offsets))
 
     def decode(self, ids: Sequence[int]) -> str:
         # The library would drop control tokens, and spell the unknown one as a question mark.
@@ -89,13 +92,8 @@ class Spiece:
         return {"spiece.model": self.model}
 
 
-# MERGED: Rewrites a SentencePiece model, with its casing, as a tokenizer.json.
-
-_SCHEMA: Any = sentencepiece_model_pb2
-_PIECE = _SCHEMA.ModelProto.SentencePiece
-
-
 def spiece_spec(engine: Spiece) -> Spec:
+    """Returns the content of a tokenizer.json that gives the model's ids, for export."""
     proto = _SCHEMA.ModelProto.FromString(engine.model)
     library = tokenizers.Tokenizer(_model(proto))
     library.normalizer = _normalizer(proto.normalizer_spec, engine)

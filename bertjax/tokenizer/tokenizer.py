@@ -11,8 +11,7 @@ from typing import Any
 from bertjax.config import TokenizerKind
 from bertjax.errors import UserError
 from bertjax.io import files
-from bertjax.tokenizer.pipeline import Encoding as Encoding
-from bertjax.tokenizer.pipeline import Pipeline, added_token
+from bertjax.tokenizer.pipeline import Encoding, Pipeline, added_token
 from bertjax.tokenizer.spiece import Spiece
 
 KIND = "tokenizer"
@@ -22,7 +21,7 @@ RECORD = "bertjax_tokenizer.json"
 
 @dataclass(frozen=True)
 class Specials:
-    """The id that plays each role, if the vocabulary has one."""
+    """The id of each special token, or None if the vocabulary lacks it."""
 
     pad: int | None = None
     unk: int | None = None
@@ -34,7 +33,7 @@ class Specials:
 
 @dataclass(frozen=True, eq=False)
 class Tokenizer:
-    """Made by `load_tokenizer` or `train_tokenizer`."""
+    """Turns text into token ids and back. `load_tokenizer` and `train_tokenizer` make one."""
 
     kind: TokenizerKind
     specials: Specials
@@ -45,6 +44,7 @@ class Tokenizer:
 
     @property
     def vocab_size(self) -> int:
+        """The number of tokens, special ones included."""
         return len(self.engine.pieces)
 
     @cached_property
@@ -54,16 +54,19 @@ class Tokenizer:
 
     @property
     def separator(self) -> int | None:
-        """What follows each document in a token store."""
+        """The id that follows each document in a token store."""
         return self.specials.sep if self.specials.eos is None else self.specials.eos
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for two tokenizers only if they write the same token store."""
+        """A hash that two tokenizers share only if they write the same token store."""
         return files.digest({"engine": self.engine.identity(), "separator": self.separator})
 
     def encode(self, text: str, allow: Collection[str] = ()) -> Encoding:
-        """Adds and cuts nothing. A special token's spelling is plain text unless in `allow`."""
+        """Tokenizes a text, without adding special tokens or truncating.
+
+        A special token's spelling, such as [MASK], is ordinary text unless it is listed in `allow`.
+        """
         if not allow:
             return self.encode_batch([text])[0]
         allowed = self._allowed(allow)
@@ -93,6 +96,7 @@ class Tokenizer:
         return {spelling: known[spelling] for spelling in allow}
 
     def encode_batch(self, texts: Iterable[str]) -> list[Encoding]:
+        """Tokenizes several texts, as `encode` does."""
         batch = list(texts)
         for text in batch:
             if not text.isascii():
@@ -100,11 +104,11 @@ class Tokenizer:
         return self.engine.encode(batch)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Spells out special tokens and tidies nothing. Half a character becomes U+FFFD."""
+        """Returns the ids' text, special tokens included. Part of a character becomes U+FFFD."""
         return self.engine.decode([self._checked(index) for index in ids])
 
     def piece(self, id: int) -> str:
-        """The vocabulary's own spelling, with any marker such as ## or Ġ."""
+        """Returns a token as the vocabulary spells it, with any prefix such as ## or Ġ."""
         return self.engine.pieces[self._checked(id)]
 
     def _checked(self, index: int) -> int:
@@ -116,6 +120,7 @@ class Tokenizer:
         return int(index)
 
     def save(self, folder: Path) -> None:
+        """Writes the tokenizer's files into a folder."""
         contents = self.engine.files()
         record = {
             "kind": self.kind,
@@ -134,31 +139,13 @@ class Tokenizer:
             files.write_record(folder / RECORD, KIND, VERSION, record)
 
 
-def utf8(text: str) -> bytes:
-    """Refuses lone surrogates, which undecodable arguments and broken JSON escapes leave."""
-    try:
-        return text.encode()
-    except UnicodeEncodeError as error:
-        near = text[max(error.start - 20, 0) : error.end + 20]
-        raise UserError(
-            f"The text is not valid Unicode near {near!a}. Give it as UTF-8, with no half of a "
-            "surrogate pair."
-        ) from None
-
-
-def _extend(whole: Encoding, part: Encoding, shift: int) -> None:
-    whole.ids.extend(part.ids)
-    whole.offsets.extend((start + shift, end + shift) for start, end in part.offsets)
-    whole.word_starts.extend(part.word_starts)
-
-
-# MERGED: Adds control tokens to a tokenizer, without changing the ids of any text.
-
-
 def with_control_tokens(
     tokenizer: Tokenizer, spellings: Sequence[str]
 ) -> tuple[Tokenizer, tuple[int, ...]]:
-    """The tokenizer with any of these that it lacks, and the ids of them all."""
+    """Adds any of these special tokens that are missing. Returns the tokenizer and their ids.
+
+    No text's ids change.
+    """
     engine = tokenizer.engine
     new = [spelling for spelling in spellings if spelling not in engine.pieces]
     if isinstance(engine, Spiece):
@@ -180,3 +167,21 @@ def _with_pieces(model: bytes, spellings: Sequence[str]) -> bytes:
     for spelling in spellings:
         proto.pieces.add(piece=spelling, type=messages.ModelProto.SentencePiece.CONTROL)
     return proto.SerializeToString()
+
+
+def utf8(text: str) -> bytes:
+    """Encodes a text as UTF-8. Refuses lone surrogates, such as broken JSON escapes leave."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        near = text[max(error.start - 20, 0) : error.end + 20]
+        raise UserError(
+            f"The text is not valid Unicode near {near!a}. Give it as UTF-8, with no half of a "
+            "surrogate pair."
+        ) from None
+
+
+def _extend(whole: Encoding, part: Encoding, shift: int) -> None:
+    whole.ids.extend(part.ids)
+    whole.offsets.extend((start + shift, end + shift) for start, end in part.offsets)
+    whole.word_starts.extend(part.word_starts)

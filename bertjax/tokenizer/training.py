@@ -22,93 +22,12 @@ from bertjax.tokenizer.pipeline import CONTINUATION, END_OF_WORD, SPACE_MARKER, 
 from bertjax.tokenizer.spiece import Spiece
 from bertjax.tokenizer.tokenizer import Specials, Tokenizer, utf8
 
-# MERGED: Draws a bounded sample of text from every source, in one pass.
-
 # This share of the sample is split evenly among the sources. The rest goes by their size.
 _RESERVED_SHARE = 0.25
 _LEAST_QUOTA = 16
 _LONGEST_CHUNK = 2000
 
-
-@dataclass
-class _Reservoir:
-    """Chunks under random keys. Those with the lowest keys leave first."""
-
-    heap: list[tuple[float, bytes]] = field(default_factory=list)
-    size: int = 0
-
-    def add(self, key: float, chunk: bytes) -> None:
-        heapq.heappush(self.heap, (key, chunk))
-        self.size += len(chunk)
-
-    def pop(self) -> tuple[float, bytes]:
-        key, chunk = heapq.heappop(self.heap)
-        self.size -= len(chunk)
-        return key, chunk
-
-    def shrink(self, limit: int) -> None:
-        while self.size > limit:
-            self.pop()
-
-
-def sample_text(sources: Sequence[Iterable[str]], megabytes: float) -> list[str]:
-    """Short stretches from all through every source: all the text, if it fits."""
-    budget = int(megabytes * 1e6)
-    quota = int(budget * _RESERVED_SHARE / max(len(sources), 1))
-    if quota < _LEAST_QUOTA:
-        enough = len(sources) * _LEAST_QUOTA / _RESERVED_SHARE / 1e6
-        raise UserError(
-            f"A sample of {megabytes} MB is too small to draw on {len(sources)} sources. Raise "
-            f"tokenizer.sample_megabytes above {enough:g}."
-        )
-    length = min(max(budget // 500, 32), _LONGEST_CHUNK)
-    keys = random.Random(0)
-    reserved: list[bytes] = []
-    shared, room = _Reservoir(), budget
-    for source in sources:
-        own = _Reservoir()
-        for chunk in _chunks(source, length):
-            own.add(keys.random(), utf8(chunk))
-            while own.size > quota and len(own.heap) > 1:
-                shared.add(*own.pop())
-                shared.shrink(room)
-        if own.size > quota:
-            # Among thousands of sources, one chunk is already more than a fair share.
-            key, whole = own.pop()
-            fitting = whole[:quota].decode(errors="ignore")
-            head = fitting[: _break(fitting, 0, len(fitting))].encode()
-            own.add(key, head)
-            shared.add(key, whole[len(head) :])
-        reserved += [chunk for _, chunk in own.heap]
-        room -= own.size
-        shared.shrink(room)
-    return [chunk.decode() for chunk in (*reserved, *(chunk for _, chunk in shared.heap))]
-
-
-def _chunks(texts: Iterable[str], length: int) -> Iterator[str]:
-    """Cuts long texts and joins short ones, so that a chunk's cost does not depend on layout."""
-    pending = ""
-    for text in texts:
-        if pending and len(pending) + len(text) >= length:
-            yield pending
-            pending = ""
-        start = 0
-        while len(text) - start > length:
-            end = _break(text, start, start + length)
-            yield text[start:end]
-            start = end
-        pending += ("\n" if pending and text else "") + text[start:]
-    if pending:
-        yield pending
-
-
-def _break(text: str, start: int, limit: int) -> int:
-    """Where to cut: before the last space, which belongs to the word after it."""
-    last = max(text.rfind(" ", start, limit), text.rfind("\n", start, limit))
-    return last if last > start else limit
-
-
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SPELLINGS = {
     "pad": "[PAD]",
@@ -126,7 +45,7 @@ _LEAST_COVERAGE = 0.9
 
 
 def train_tokenizer(sources: Sequence[Iterable[str]], config: TokenizerConfig) -> Tokenizer:
-    """Reads each source once, and keeps only a sample of it."""
+    """Learns a tokenizer from a sample of the sources, each of which is read once."""
     kind, size = config.kind, config.vocab_size
     casing = Casing(bool(config.lowercase), bool(config.strip_accents), bool(config.nfc))
     names = {role: name for role, name in _SPELLINGS.items() if role != _NEEDLESS_ROLE.get(kind)}
@@ -155,7 +74,7 @@ def train_tokenizer(sources: Sequence[Iterable[str]], config: TokenizerConfig) -
         engine = Pipeline(spec)
     tokenizer = Tokenizer(kind, specials, *casing, engine)
     if tokenizer.vocab_size < size:
-        logger.warning(
+        log.warning(
             f"The text supports only {tokenizer.vocab_size} of the {size} pieces asked for, so "
             f"the vocabulary has {tokenizer.vocab_size}."
         )
@@ -165,7 +84,7 @@ def train_tokenizer(sources: Sequence[Iterable[str]], config: TokenizerConfig) -
 def _train_merges(
     kind: TokenizerKind, sample: list[str], size: int, specials: list[str]
 ) -> tuple[dict[str, int], list[tuple[str, str]]]:
-    """BPE, which also finds WordPiece's vocabulary."""
+    """Learns a vocabulary and merges by BPE. WordPiece uses the vocabulary alone."""
     if kind == "byte-bpe":
         symbols = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     else:
@@ -189,7 +108,7 @@ def _train_merges(
 def _word_alphabet(
     kind: TokenizerKind, sample: list[str], room: int
 ) -> tuple[list[str], list[str]]:
-    """The symbols that merges start from, and the sample with only what can be merged."""
+    """Returns BPE's initial symbols, and the sample without the characters that never merge."""
     counts = _count_characters(sample)
     words = pipeline.pre_tokenizer(kind).pre_tokenize_str
     normalizer = pipeline.normalizer(Casing(False, False, False), bert=True)
@@ -214,7 +133,7 @@ def _word_alphabet(
             "use tokenizer.kind byte-bpe."
         )
     if len(kept) < len(counts):
-        logger.warning(
+        log.warning(
             f"The {len(counts) - len(kept)} rarest of {len(counts)} characters ({lost:.3%} of the "
             "text) are left out and become [UNK]. A larger tokenizer.vocab_size keeps more."
         )
@@ -262,7 +181,7 @@ def _train_unigram(sample: list[str], size: int) -> bytes:
 
 
 def _with_round_scores(model: bytes) -> bytes:
-    """Sums of 256ths are exact in float32, so sentencepiece and tokenizers break ties alike."""
+    """Rounds scores to 256ths, whose float32 sums are exact, so both libraries break ties alike."""
     schema: Any = sentencepiece_model_pb2
     proto = schema.ModelProto.FromString(model)
     for row in proto.pieces:
@@ -278,7 +197,7 @@ def _count_characters(sample: list[str]) -> Counter[str]:
 
 
 def _commonest(counts: Counter[str], costs: dict[str, int], room: int) -> list[str]:
-    """The characters that earn a place among `room` pieces."""
+    """Returns the commonest characters that fit in `room` vocabulary entries."""
     kept, used, covered, wanted = [], 0, 0, _WANTED_COVERAGE * counts.total()
     for character in sorted(counts, key=lambda character: (-counts[character], character)):
         used += costs[character]
@@ -287,3 +206,81 @@ def _commonest(counts: Counter[str], costs: dict[str, int], room: int) -> list[s
         kept.append(character)
         covered += counts[character]
     return kept
+
+
+def sample_text(sources: Sequence[Iterable[str]], megabytes: float) -> list[str]:
+    """Draws short chunks from every source by reservoir sampling: all the text, if it fits."""
+    budget = int(megabytes * 1e6)
+    quota = int(budget * _RESERVED_SHARE / max(len(sources), 1))
+    if quota < _LEAST_QUOTA:
+        enough = len(sources) * _LEAST_QUOTA / _RESERVED_SHARE / 1e6
+        raise UserError(
+            f"A sample of {megabytes} MB is too small to draw on {len(sources)} sources. Raise "
+            f"tokenizer.sample_megabytes above {enough:g}."
+        )
+    length = min(max(budget // 500, 32), _LONGEST_CHUNK)
+    keys = random.Random(0)
+    reserved: list[bytes] = []
+    shared, room = _Reservoir(), budget
+    for source in sources:
+        own = _Reservoir()
+        for chunk in _chunks(source, length):
+            own.add(keys.random(), utf8(chunk))
+            while own.size > quota and len(own.heap) > 1:
+                shared.add(*own.pop())
+                shared.shrink(room)
+        if own.size > quota:
+            # Among thousands of sources, one chunk is already more than a fair share.
+            key, whole = own.pop()
+            fitting = whole[:quota].decode(errors="ignore")
+            head = fitting[: _break(fitting, 0, len(fitting))].encode()
+            own.add(key, head)
+            shared.add(key, whole[len(head) :])
+        reserved += [chunk for _, chunk in own.heap]
+        room -= own.size
+        shared.shrink(room)
+    return [chunk.decode() for chunk in (*reserved, *(chunk for _, chunk in shared.heap))]
+
+
+@dataclass
+class _Reservoir:
+    """A heap of chunks under random keys. The lowest key is evicted first."""
+
+    heap: list[tuple[float, bytes]] = field(default_factory=list)
+    size: int = 0
+
+    def add(self, key: float, chunk: bytes) -> None:
+        heapq.heappush(self.heap, (key, chunk))
+        self.size += len(chunk)
+
+    def pop(self) -> tuple[float, bytes]:
+        key, chunk = heapq.heappop(self.heap)
+        self.size -= len(chunk)
+        return key, chunk
+
+    def shrink(self, limit: int) -> None:
+        while self.size > limit:
+            self.pop()
+
+
+def _chunks(texts: Iterable[str], length: int) -> Iterator[str]:
+    """Yields chunks of about `length` characters, by cutting long texts and joining short ones."""
+    pending = ""
+    for text in texts:
+        if pending and len(pending) + len(text) >= length:
+            yield pending
+            pending = ""
+        start = 0
+        while len(text) - start > length:
+            end = _break(text, start, start + length)
+            yield text[start:end]
+            start = end
+        pending += ("\n" if pending and text else "") + text[start:]
+    if pending:
+        yield pending
+
+
+def _break(text: str, start: int, limit: int) -> int:
+    """Returns where to cut: before the last space, which belongs to the word after it."""
+    last = max(text.rfind(" ", start, limit), text.rfind("\n", start, limit))
+    return last if last > start else limit

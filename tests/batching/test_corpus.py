@@ -40,8 +40,8 @@ def test_a_few_books_among_many_articles_are_held_out_in_proportion(tmp_path):
 def test_titles_alone_do_not_count_as_the_documents_that_nsp_needs(tmp_path):
     corpus = Corpus([write_store(tmp_path, numbered_documents([[4], [4], [2, 2]] * 20))])
     held = hold_out(corpus, 0.02, documents=2)[1]
-    sentences = sum(len(block.sentence_starts) for block in held.structure())
-    assert sentences - len(held.stretches) == 2
+    sentences = sum(len(block.sentence_starts) for block in held.boundaries())
+    assert sentences - len(held.extents) == 2
 
 
 def test_a_single_document_gives_up_its_end_and_says_so(tmp_path, caplog):

@@ -18,11 +18,11 @@ def test_a_host_reads_only_its_own_rows_from_beyond_32_bits(tmp_path, monkeypatc
     # Writing into the holes shows that the rows come from those very places.
     with (tmp_path / "shards/0/tokens.bin").open("r+b") as file:
         for number, start in enumerate(starts.tolist(), 1):
-            for stretch in corpus.stretches:
-                if start < stretch.end - stretch.start:
+            for extent in corpus.extents:
+                if start < extent.end - extent.start:
                     break
-                start -= stretch.end - stretch.start
-            file.seek(2 * (stretch.start + start))
+                start -= extent.end - extent.start
+            file.seek(2 * (extent.start + start))
             file.write(np.uint16(number).tobytes())
     tokens = large_store.host_rows(tmp_path, "gpt2", 999).tokens[0]
     assert sorted(tokens[tokens > 0]) == sorted(tokens[tokens[:, 0] > 0, 0])

@@ -220,6 +220,8 @@ def test_import_then_export_gives_back_the_same_model(
     result = run_export(source, out)
     assert result["left_out"] == []
     assert [result["architecture"]] == transformers.AutoConfig.from_pretrained(source).architectures
+    has_task = "bertjax_task" in json.loads((out / "config.json").read_text())
+    assert has_task == ("Classification" in result["architecture"])
     assert_same_tensors(*(load_file(folder / "model.safetensors") for folder in (out, source)))
     tokens = torch.arange(20)[None] * 7
     outputs = [load_whole(result["architecture"], folder)(tokens)[0] for folder in (out, source)]
@@ -289,13 +291,14 @@ class WithSwitch(ModelConfig):
 
 @pytest.mark.parametrize("preset", ["bert-base", "gpt", "gpt2"])
 def test_a_switch_that_the_family_does_not_map_is_exported_only_when_off(monkeypatch, preset):
-    monkeypatch.setattr("bertjax.export.classes.ARCHITECTURE", (*ARCHITECTURE, "rotary"))
     plain = load_config(preset).model
+    usual = class_for(plain, ["mlm"])
+    monkeypatch.setattr("bertjax.export.classes.ARCHITECTURE", (*ARCHITECTURE, "rotary"))
     off, on = (WithSwitch(**vars(plain), rotary=value) for value in (False, True))
     with pytest.raises(UserError, match=r"does not map model\.rotary"):
         class_for(off, ["mlm"])  # Nothing says yet which value is off.
     monkeypatch.setitem(upgrades.ADDED, "ModelConfig", {"rotary": False})
-    assert class_for(off, ["mlm"]) == class_for(plain, ["mlm"])
+    assert class_for(off, ["mlm"]) == usual
     with pytest.raises(UserError, match=r"model\.rotary is True, where it needs False"):
         class_for(on, ["mlm"])
 

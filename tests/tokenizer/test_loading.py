@@ -111,7 +111,7 @@ def test_a_released_sentencepiece_model_matches_its_library(hub_file):
     assert tokenizer.encode("a</s>", allow=["</s>"]).ids == [*oracle.encode("a"), 1]
 
 
-def test_pitfall_5_sentencepiece_user_symbols_and_settings(prose, tmp_path):
+def test_sentencepiece_specials_are_named_by_settings_and_never_matched(prose, tmp_path):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(prose),
@@ -132,7 +132,7 @@ def test_pitfall_5_sentencepiece_user_symbols_and_settings(prose, tmp_path):
     assert (tokenizer.vocab_size, tokenizer.specials.mask) == (121, 120)
 
 
-def test_pitfall_5_a_unigram_tokenizer_json_cannot_match_its_specials(tmp_path):
+def test_a_unigram_tokenizer_json_cannot_match_its_specials(tmp_path):
     vocab = [("<unk>", 0.0), ("</s>", 0.0), *((c, -5.0) for c in "▁a</s>")]
     library = tokenizers.Tokenizer(tokenizers.models.Unigram(vocab, unk_id=0))
     library.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
@@ -147,7 +147,7 @@ def test_pitfall_5_a_unigram_tokenizer_json_cannot_match_its_specials(tmp_path):
     assert tokenizer.encode("word").ids == [9]
 
 
-def test_pitfall_7_only_newlines_end_a_line(tmp_path):
+def test_only_newlines_end_a_line(tmp_path):
     content = "[UNK]\n\u2028\n##\u2028\ncat\n\x85\n\x0c\n\u3000\ndog\n"
     tokenizer = load_tokenizer(write(tmp_path, {"vocab.txt": content}))
     assert tokenizer.encode("cat dog").ids == [3, 7]
@@ -155,7 +155,7 @@ def test_pitfall_7_only_newlines_end_a_line(tmp_path):
     assert (tmp_path / "saved" / "vocab.txt").read_bytes() == content.encode()
 
 
-def test_pitfall_7_the_chinese_vocabulary(hub_file, tmp_path):
+def test_berts_chinese_vocabulary_keeps_its_ids(hub_file, tmp_path):
     from_lines = Path(hub_file("google-bert/bert-base-chinese", "vocab.txt"))
     from_json = Path(hub_file("google-bert/bert-base-chinese", "tokenizer.json"))
     hub_file("google-bert/bert-base-chinese", "tokenizer_config.json")
@@ -166,7 +166,7 @@ def test_pitfall_7_the_chinese_vocabulary(hub_file, tmp_path):
     assert (tmp_path / "vocab.txt").read_bytes() == from_lines.read_bytes()
 
 
-def test_pitfall_7_repeated_and_blank_lines_keep_their_ids(tmp_path, caplog):
+def test_repeated_and_blank_lines_keep_their_ids(tmp_path, caplog):
     content = "[UNK]\ncat\n\ncat\n\ndog\n"
     load_tokenizer(write(tmp_path, {"vocab.txt": content})).save(tmp_path / "saved")
     assert "3 blank or repeated lines, the first at line 2" in caplog.text
@@ -174,7 +174,7 @@ def test_pitfall_7_repeated_and_blank_lines_keep_their_ids(tmp_path, caplog):
     assert (tmp_path / "saved" / "vocab.txt").read_text() == content
 
 
-def test_pitfall_7_the_count_is_checked_against_the_embedding(tmp_path, caplog):
+def test_the_count_is_checked_against_the_embedding(tmp_path, caplog):
     write(tmp_path, {"vocab.txt": "[UNK]\na\nb\n", "config.json": {"vocab_size": 2}})
     with pytest.raises(UserError, match=r"has 3 pieces.*has 2 embedding rows"):
         load_tokenizer(tmp_path)
@@ -205,13 +205,13 @@ def test_vocab_txt_as_editors_save_it(tmp_path, encoding, newline, last_newlines
         (["e"], {"do_lower_case": True, "strip_accents": False}, (True, False)),
     ],
 )
-def test_pitfall_1_casing_is_read_or_else_inferred(tmp_path, pieces, settings, expected):
+def test_casing_is_read_or_else_inferred(tmp_path, pieces, settings, expected):
     write(tmp_path, {"vocab.txt": "\n".join(["[UNK]", *pieces]), "tokenizer_config.json": settings})
     tokenizer = load_tokenizer(tmp_path, TokenizerConfig(kind="byte-bpe", vocab_size=1))
     assert (tokenizer.lowercase, tokenizer.strip_accents) == expected
 
 
-def test_pitfall_5_settings_name_special_and_added_tokens(tmp_path):
+def test_settings_name_special_and_added_tokens(tmp_path):
     added = {"3": {"content": "<e>", "special": True}, "4": {"content": "covid"}}
     settings = {"unk_token": "oov", "sep_token": {"content": "end"}, "added_tokens_decoder": added}
     write(tmp_path, {"vocab.txt": "oov\nend\na\n", "tokenizer_config.json": settings})

@@ -25,7 +25,7 @@ def test_text_that_fits_is_kept_whole(nested):
 
 
 @pytest.mark.parametrize("one_line", [True, False])
-def test_pitfall_8_the_sample_comes_from_all_through_a_source(one_line):
+def test_the_sample_comes_from_all_through_a_source(one_line):
     lines = [f"part{part} " * 10 for part in range(10) for _ in range(2000)]
     sample = sample_text([["".join(lines)] if one_line else lines], 0.1)
     assert 0.99e5 < size(sample) <= 1e5
@@ -57,7 +57,7 @@ def test_a_sample_too_small_for_its_sources_is_refused():
         sample_text([["a"]] * 1000, 0.01)
 
 
-def test_pitfall_8_memory_does_not_grow_with_the_corpus():
+def test_memory_does_not_grow_with_the_corpus():
     def peak(megabytes):
         tracemalloc.start()
         sample_text([(f"{line:09} " * 1000 for line in range(megabytes * 100))], 16)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from bertjax.config import TokenizerConfig, TokenizerKind
 from bertjax.errors import UserError
 from bertjax.tokenizer.loading import load_tokenizer
-from bertjax.tokenizer.pipeline import with_marks
+from bertjax.tokenizer.pipeline import past_accents
 
 UNCASED = "google-bert/bert-base-uncased"
 CASED = "google-bert/bert-base-cased"
@@ -49,7 +49,7 @@ def words(tokenizer, text):
     return [text[a:b] for a, b in zip(starts, [*starts[1:], len(text)], strict=True)]
 
 
-def test_pitfall_1_casing_comes_from_the_checkpoint(released, released_tokenizer):
+def test_casing_comes_from_the_checkpoint(released, released_tokenizer):
     assert released_tokenizer(MULTILINGUAL).encode("한국 Zürich").ids == [48556, 19985]
     with pytest.raises(UserError, match=r"tokenizer\.lowercase is True.*Leave the setting out"):
         load_tokenizer(released(MULTILINGUAL), TokenizerConfig(lowercase=True))
@@ -57,7 +57,7 @@ def test_pitfall_1_casing_comes_from_the_checkpoint(released, released_tokenizer
         load_tokenizer(released(UNCASED), TokenizerConfig(lowercase=True, strip_accents=False))
 
 
-def test_pitfall_2_released_vocabularies_treat_accents_as_they_always_did(released_tokenizer):
+def test_released_vocabularies_treat_accents_as_they_always_did(released_tokenizer):
     assert pieces(released_tokenizer(UNCASED), "ガス schön") == ["カ", "##ス", "sc", "##hon"]
     multilingual = released_tokenizer(MULTILINGUAL)
     assert multilingual.decode(multilingual.encode("ガス").ids) == "ガス"
@@ -73,7 +73,7 @@ def test_pitfall_2_released_vocabularies_treat_accents_as_they_always_did(releas
         ({"lowercase": True, "strip_accents": True}, "zurich カス"),
     ],
 )
-def test_pitfall_2_new_vocabularies_save_two_switches(trained, tmp_path, kind, settings, expected):
+def test_new_vocabularies_save_two_switches(trained, tmp_path, kind, settings, expected):
     trained(kind, **settings).save(tmp_path)
     tokenizer = load_tokenizer(tmp_path)
     assert tokenizer.decode(tokenizer.encode("Zürich ガス").ids) == expected
@@ -81,9 +81,7 @@ def test_pitfall_2_new_vocabularies_save_two_switches(trained, tmp_path, kind, s
     assert tokenizer.strip_accents == ("strip_accents" in settings)
 
 
-def test_pitfall_3_nfc_is_off_unless_asked_for_and_then_recorded(
-    released, released_tokenizer, tmp_path
-):
+def test_nfc_is_off_unless_asked_for_and_then_recorded(released, released_tokenizer, tmp_path):
     plain = released_tokenizer(CASED)
     assert plain.encode("caf\u00e9").ids == [20583]
     assert plain.encode("cafe\u0301").ids == [17287, 28310]
@@ -97,7 +95,7 @@ def test_pitfall_3_nfc_is_off_unless_asked_for_and_then_recorded(
 
 
 @every_kind
-def test_pitfall_3_nfc_in_every_kind(trained, tmp_path, kind):
+def test_nfc_works_in_every_kind(trained, tmp_path, kind):
     trained(kind).save(tmp_path)
     composed, decomposed = "sch\u00f6n 東", "scho\u0308n 東"
     assert trained(kind).encode(composed).ids != trained(kind).encode(decomposed).ids
@@ -106,16 +104,16 @@ def test_pitfall_3_nfc_in_every_kind(trained, tmp_path, kind):
         assert tokenizer.encode(decomposed).offsets[-1][1] == len(decomposed)
 
 
-def test_pitfall_4_offsets_are_code_points_of_the_original(released_tokenizer):
+def test_offsets_are_code_points_of_the_original(released_tokenizer):
     multilingual, uncased = released_tokenizer(MULTILINGUAL), released_tokenizer(UNCASED)
     assert pieces(multilingual, "東京タワーへ") == ["東", "京", "タ", "##ワー", "##へ"]
     assert multilingual.encode("東京タワーへ").offsets == [(0, 1), (1, 2), (2, 3), (3, 5), (5, 6)]
     assert uncased.encode("İzmir  cafe\u0301").offsets[-1] == (7, 11)
-    assert with_marks("İzmir  cafe\u0301", 11) == 12
+    assert past_accents("İzmir  cafe\u0301", 11) == 12
     assert released_tokenizer(GPT2).encode("a🙂b").offsets == [(0, 1), (1, 2), (1, 2), (2, 3)]
 
 
-def test_pitfall_4_unknown_words(released_tokenizer):
+def test_a_word_that_is_unspellable_or_too_long_is_unknown(released_tokenizer):
     uncased = released_tokenizer(UNCASED)
     assert pieces(uncased, "good🙂") == ["[UNK]"]
     assert pieces(uncased, "a\U00020000b") == ["a", "[UNK]", "b"]
@@ -123,14 +121,14 @@ def test_pitfall_4_unknown_words(released_tokenizer):
     assert pieces(uncased, "a" * 101) == ["[UNK]"]
 
 
-def test_pitfall_4_sentencepiece_offsets_survive_normalizing_and_bytes(trained):
+def test_sentencepiece_offsets_survive_normalizing_and_bytes(trained):
     assert trained("sentencepiece").encode("🙂b").offsets == [(0, 1)] * 4 + [(1, 2)]
     # Stripping turns the syllable into three letters of three bytes, and drops the accent.
     tokenizer = trained("sentencepiece", lowercase=True, strip_accents=True)
     assert tokenizer.encode("한E\u0301!").offsets == [(0, 1)] * 9 + [(1, 2), (3, 4)]
 
 
-def test_pitfall_5_special_spellings_are_plain_text(released_tokenizer):
+def test_special_spellings_are_plain_text(released_tokenizer):
     uncased, gpt2 = released_tokenizer(UNCASED), released_tokenizer(GPT2)
     assert uncased.encode("a [SEP] b").ids == [1037, 1031, 19802, 1033, 1038]
     assert gpt2.encode("a<|endoftext|>b").ids == [64, 27, 91, 437, 1659, 5239, 91, 29, 65]
@@ -143,14 +141,14 @@ def test_pitfall_5_special_spellings_are_plain_text(released_tokenizer):
 
 
 @every_kind
-def test_pitfall_5_an_allowed_mask_takes_the_place_of_a_word(trained, kind):
+def test_an_allowed_mask_takes_the_place_of_a_word(trained, kind):
     tokenizer = trained(kind)
     expected = [*pieces(tokenizer, "Zürich"), "[MASK]", *pieces(tokenizer, ". [SEP]")]
     assert pieces(tokenizer, "Zürich [MASK]. [SEP]", allow=["[MASK]"]) == expected
     assert "[SEP]" not in expected
 
 
-def test_pitfall_6_gpt2_gives_back_the_text(released_tokenizer):
+def test_gpt2_gives_back_the_text(released_tokenizer):
     gpt2 = released_tokenizer(GPT2)
     assert gpt2.decode(np.array([64, 837, 275, 466, 299, 470])) == "a , b do n't"
     assert [e.ids for e in gpt2.encode_batch(["Paris", " Paris"])] == [[40313], [6342]]
@@ -160,7 +158,7 @@ def test_pitfall_6_gpt2_gives_back_the_text(released_tokenizer):
 
 @given(text=texts)
 @example(text="  a\0 <0x41> ▅ \n\n")
-def test_pitfall_6_any_text_round_trips(released_tokenizer, trained, text):
+def test_any_text_round_trips(released_tokenizer, trained, text):
     for tokenizer in released_tokenizer(GPT2), trained("byte-bpe"):
         assert tokenizer.decode(tokenizer.encode(text).ids) == text
     tokenizer = trained("sentencepiece")

@@ -73,7 +73,7 @@ def test_a_new_vocabulary_serves_either_objective(trained, kind):
 
 
 @every_kind
-def test_pitfall_8_long_lines_are_used_and_a_small_corpus_is_reported(kind, caplog, capfd):
+def test_long_lines_are_used_and_a_small_corpus_is_reported(kind, caplog, capfd):
     names = ["alpha", "omicron", "zebus"]
     documents = ["".join(f"{name} {n} " for n in range(3000))[:20_000] for name in names]
     tokenizer = train(documents, kind, 30_000)

@@ -86,7 +86,7 @@ def test_a_true_pair_follows_on_and_a_random_one_is_from_elsewhere(
             assert halves[1][0] in sentence_starts
 
 
-def test_pitfall_23_the_only_piece_is_always_the_one_target(tmp_path):
+def test_the_only_piece_is_always_the_one_target(tmp_path):
     examples = examples_of(tmp_path, [[1]], 128, nsp=False)
     for seed in range(1000):
         assert read(examples, seed=seed)[0].target.tolist() == [False, True, False]
@@ -119,7 +119,7 @@ def wikipedia(data_path, tmp_path_factory):
 
 
 @pytest.mark.parametrize("whole_word", [False, True])
-def test_pitfall_23_the_shares_on_real_text(wikipedia, tmp_path, whole_word):
+def test_masking_has_the_papers_shares_on_real_text(wikipedia, tmp_path, whole_word):
     tokenizer = wikipedia[1]
     examples = MaskedExamples(*wikipedia, ObjectiveConfig(whole_word=whole_word), 128, tmp_path)
     drawn = read(examples, count=6000)
