@@ -231,7 +231,7 @@ def _cut(block: Boundaries, budget: int, short_share: float) -> Chunks:
 def _pair_segments(chunks: Chunks, picks: Picks, nsp: bool) -> _Segments:
     """Splits each chunk at a sentence, and replaces the second segment half the time.
 
-    A chunk within one sentence stays a single segment: calling it random would unbalance the labels.
+    A chunk within one sentence stays one segment: calling it random would unbalance the labels.
     """
     start, end = chunks.starts[picks.index], chunks.ends[picks.index]
     split = end.copy()

@@ -1,7 +1,7 @@
 """The last of a thousand hosts, far into a store of 2^33 tokens."""
 
 import numpy as np
-from benchmarks import large_store
+from scripts import large_store
 
 from bertjax.batching.corpus import Corpus
 
