@@ -1,9 +1,9 @@
 """The last of a thousand hosts, far into a store of 2^33 tokens."""
 
 import numpy as np
-from scripts import large_store
 
 from bertjax.batching.corpus import Corpus
+from scripts import large_store
 
 
 def test_a_host_reads_only_its_own_rows_from_beyond_32_bits(tmp_path, monkeypatch):
