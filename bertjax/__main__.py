@@ -1,4 +1,4 @@
-"""The bertjax program. It imports little, so that Ctrl-C is heeded from the start."""
+"""The bertjax program. It imports little, so that Ctrl-C works from the start."""
 
 import os
 import signal
@@ -16,7 +16,7 @@ def _main() -> int:
 
 
 def _repeat_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
-    """Python drops a Ctrl-C that lands in a finalizer, or in JAX's garbage collection callback."""
+    """Resends a Ctrl-C that Python dropped, in a finalizer or in JAX's garbage collection hook."""
     if unraisable.exc_type is KeyboardInterrupt:
         threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGINT]).start()
     else:

@@ -1,4 +1,4 @@
-"""Configs from TOML presets and TOML files."""
+"""Loads a pretraining config from a shipped preset or a TOML file, with `extends`."""
 
 import importlib.util
 import tomllib
@@ -14,17 +14,22 @@ from bertjax.upgrades import dotted
 
 
 def shipped_folder(name: str) -> Path:
-    """configs/ or benchmarks/: inside the package once installed, and beside it in a checkout."""
+    """Returns a folder such as configs/: in the package once installed, beside it in a checkout."""
     spec = importlib.util.find_spec(f"bertjax.{name}")
     return Path(spec.origin).parent if spec and spec.origin else Path(__file__).parents[1] / name
 
 
 def preset_names() -> list[str]:
+    """Returns the names that --config and `load_config` accept in place of a file."""
     return sorted(path.stem for path in shipped_folder("configs").glob("*.toml"))
 
 
 def load_config(name: str | Path, **overrides: Any) -> PretrainConfig:
-    """A preset or a TOML file, with changes: load_config("gpt2", model={"dropout": 0.0})."""
+    """Returns the pretraining config of a preset or a TOML file, with some fields changed.
+
+    Each keyword is a field of `PretrainConfig`. A dict changes part of a group, as in
+    `load_config("gpt2", steps=1000, model={"dropout": 0.0})`.
+    """
     table: dict[str, Any] = {}
     preset, given = "", set(dotted(merge({}, overrides)))
     for shipped, layer in _layers(str(name), Path(), ()):
@@ -35,7 +40,7 @@ def load_config(name: str | Path, **overrides: Any) -> PretrainConfig:
 
 
 def _layers(name: str, base: Path, seen: tuple[Path, ...]) -> list[tuple[str, dict[str, Any]]]:
-    """The tables that a file extends and then its own, each with its preset's name or ""."""
+    """Returns the tables that a file extends, then its own: each with its preset's name or ""."""
     if shipped := name in preset_names():
         path = shipped_folder("configs") / f"{name}.toml"
     elif not (path := base / Path(name).expanduser()).is_file():
@@ -51,6 +56,7 @@ def _layers(name: str, base: Path, seen: tuple[Path, ...]) -> list[tuple[str, di
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Reads a TOML file in UTF-8, or in the UTF-16 that PowerShell writes."""
     content = files.read_settings(path)
     try:
         utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
@@ -65,6 +71,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Merges nested tables, the changes winning. A hyphen in a key becomes an underscore."""
     merged = dict(base)
     for key, value in changes.items():
         key = key.replace("-", "_")

@@ -55,7 +55,7 @@ class Flag(NamedTuple):
 
     @property
     def takes_several(self) -> bool:
-        return tuple in map(typing.get_origin, (self.hint, *typing.get_args(self.hint)))
+        return typing.get_origin(self.hint) is tuple
 
     @property
     def is_switch(self) -> bool:
@@ -77,7 +77,8 @@ class Flag(NamedTuple):
 
 def flags_of(config: Any, prefix: str = "") -> list[Flag]:
     """Returns a flag for each field of a config, with the config's values as the defaults."""
-    kind, own, nested = type(config), [], []
+    kind: Any = type(config)
+    own, nested = [], []
     hints, texts = typing.get_type_hints(kind), field_texts(kind)
     group_text = " ".join(kind.__doc__.split()) if prefix else ""
     for name in (field.name for field in dataclasses.fields(config)):

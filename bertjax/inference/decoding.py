@@ -15,8 +15,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from bertjax.config import Sampling
-from bertjax.inference.network import Network, centring_shift, float32_logits
-from bertjax.kernels.cross_entropy import output_table
+from bertjax.inference.network import Network
+from bertjax.kernels.cross_entropy import centring_shift, float32_logits, output_table
 from bertjax.models.cache import Cache, empty_cache
 from bertjax.sharding import rules
 

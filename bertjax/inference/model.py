@@ -57,7 +57,8 @@ __all__ = ["AttentionMaps", "Candidate", "Generation", "Model", "Prediction", "S
 
 log = logging.getLogger(__name__)
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 Inputs = Iterable[Input] | Rows
 """Several texts: a list, a Series, an array, or a table with one in each row."""
 TaskInput = str | tuple[str, str] | Mapping[str, object]

@@ -9,9 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
 
 from bertjax.config import ComputeConfig, ModelConfig
 from bertjax.config.training import Kernels
@@ -142,14 +140,3 @@ class Network:
                 f"{purpose} needs a masked language model's head, and {self.name} has none (no "
                 "cls.predictions tensors). Give a BERT that was saved with it."
             )
-
-
-def float32_logits(features: Array, table_VD: Array) -> Array:
-    """Unpadded logits for inference, accumulated in float32. `table_VD` is from `output_table`."""
-    return jnp.einsum("...d,vd->...v", features, table_VD, preferred_element_type=jnp.float32)
-
-
-def centring_shift(table_VD: Array, dtype: DTypeLike) -> Array:
-    """The vector that `output_table` takes from every row. Its product with the features restores
-    the true logits."""
-    return table_VD.mean(0) * (dtype != jnp.float32)

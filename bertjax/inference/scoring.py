@@ -15,8 +15,8 @@ from bertjax.errors import UserError
 from bertjax.inference import inputs
 from bertjax.inference.forward import Reader
 from bertjax.inference.inputs import Input, Tokenized
-from bertjax.inference.network import Network, float32_logits
-from bertjax.kernels.cross_entropy import cross_entropy, output_table
+from bertjax.inference.network import Network
+from bertjax.kernels.cross_entropy import cross_entropy, float32_logits, output_table
 from bertjax.tasks.pretraining import MaskedHead
 from bertjax.tasks.task import Params
 
