@@ -27,6 +27,7 @@ class BenchConfig:
     """What `bertjax bench` times."""
 
     workloads: tuple[Workload, ...] = get_args(Workload)
+    """The workloads to time. docs/performance.md describes each."""
     data: tuple[str, ...] = ("builtin:python-docs",)
     """The text to work on."""
     glue: str | None = None
