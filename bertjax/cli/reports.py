@@ -137,26 +137,6 @@ def _zero_shot(result: Result) -> str:
     return "\n".join(lines)
 
 
-def prediction(result: Result | str) -> str:
-    """One line, so that line N belongs to input N."""
-    if isinstance(result, str):
-        return result
-    sure = f"  {result['probability']:.1%}" if "probability" in result else ""
-    if "error" in result:
-        text = f"error: {result['error']}"
-    elif "answer" in result:
-        text = (result["answer"] or "(no answer)") + sure
-    elif "entities" in result:
-        text = "  ".join(f"{each['text']} [{each['label']}]" for each in result["entities"])
-    elif "labels" in result:
-        text = "  ".join(f"{x} {result['probabilities'][x]:.1%}" for x in result["labels"])
-    elif "choice" in result:
-        text = f"{result['label']}: {result['choice']}{sure}"
-    else:
-        text = _cell(result["label"]) + sure
-    return " ".join(text.splitlines()) or "(none)"
-
-
 def _sweep(result: Result) -> list[str]:
     metric, settings = result["metric"], result["sweep"]
     axes = [key for key in ("learning_rate", "batch_size", "epochs") if key in settings[0]]

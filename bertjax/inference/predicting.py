@@ -18,7 +18,8 @@ from bertjax.inference.network import Network
 from bertjax.inference.scoring import score_reader
 from bertjax.labelled.benchmark import Benchmark
 from bertjax.labelled.items import Dataset, Item, label_key, model_name
-from bertjax.labelled.unknown_tokens import report_unknown_tokens
+from bertjax.labelled.unknown_tokens import OTHER_MODEL
+from bertjax.prepare.unknown_tokens import report_unknown_tokens
 from bertjax.tasks.kind import InputForm
 from bertjax.tasks.kinds import check_setting_applies, kind_named
 from bertjax.tasks.labelled import Encoded, LabelledTask, Prediction, Scored, Setting
@@ -77,7 +78,9 @@ class Predictor:
                 counts.update(tokens=len(tokens), unknown=int(np.sum(tokens == unknown)))
             yield cast(Prediction, task.predict(*scored))
         report_long_texts(counts, "inputs", task.setting.spec.length)
-        report_unknown_tokens(counts["unknown"], counts["tokens"], "the inputs")
+        report_unknown_tokens(
+            counts["unknown"], counts["tokens"], "the inputs", OTHER_MODEL, stop=False
+        )
 
 
 def encoded(task: LabelledTask, items: Iterable[Item]) -> Iterator[tuple[Item, Encoded]]:

@@ -11,6 +11,7 @@ import pytest
 
 import bertjax
 from bertjax.checkpoints.steps import saved_steps
+from bertjax.cli.main import main
 from bertjax.config import EvaluateConfig, TaskSpec
 from bertjax.errors import Stopped, UserError
 from bertjax.finetune.dev_scores import DevScorer
@@ -227,6 +228,15 @@ def test_from_scratch_takes_no_weights_and_a_run_that_learns_nothing_says_so(
     assert "always predicting" in result["learned_nothing"] and "learned nothing" in caplog.text
     assert unchanged_parts(config.model, config.out) == set()
     assert params_of(config.out)["heads"]["classifier"]["dense"]["kernel"].shape == (64, 3)
+
+
+def test_the_command_suggests_predicting_only_if_something_was_learned(monkeypatch, capsys):
+    result = {"out": "run", "task": "classify", "data": "dev", "n": 2, "finished": True}
+    result |= {"metric": "accuracy", "accuracy": 0.5, "step": 1, "last_step": 1}
+    for more in ({}, {"learned_nothing": "it gives every text no label"}):
+        monkeypatch.setattr(bertjax.finetune, "run", lambda config, more=more: result | more)
+        assert main(["finetune"]) == 0
+        assert ("Next:" in capsys.readouterr().err) == (not more)
 
 
 def test_a_head_is_continued_in_its_own_order_or_not_at_all():
