@@ -31,7 +31,6 @@ from bertjax.config.pretraining import (
 )
 from bertjax.config.pretraining import CorpusFormat as CorpusFormat
 from bertjax.config.pretraining import TokenizerKind as TokenizerKind
-from bertjax.config.reading import Kind as Kind
 from bertjax.config.reading import Reading as Reading
 from bertjax.config.training import (
     CheckpointConfig,
