@@ -176,7 +176,8 @@ def _printed_container(text: str) -> list[Any] | dict[Any, Any] | None:
     """The list or dict that JSON, Python, NumPy, pandas or PyTorch printed. None for other text."""
     text = text.strip()
     if series := re.fullmatch(r"((?:.+\n)+)(?:Name: .*)?dtype: \w+", text):
-        return dict((*line.rsplit(None, 1), "")[:2] for line in series[1].splitlines())
+        lines = (line.rpartition(" ") for line in series[1].splitlines())
+        return {name.strip(): value for name, _, value in lines}
     # Scalars print as np.int64(1), np.True_ or tensor(1., device='cuda:0').
     text = re.sub(r"\b(?:np\.\w+|tensor)\(('[^']*'|[\w.+-]+)(?:,[^()]*)?\)", r"\1", text)
     text = re.sub(r"\bnp\.(True|False)_", r"\1", text)

@@ -130,12 +130,13 @@ def _from_table(
         decimal=reading.decimal,
         choice_label=reading.choice_label or like.choice_label,
     )
-    labelled, stored_names = Labelled(list(items.values())), ()
+    labelled = Labelled(list(items.values()))
+    stored_names = tuple(table.class_names.get(columns.labels[0], ()) if columns.labels else ())
     if schema.read_labels:
         # A model from before keep_labels has "all", which says nothing about this file.
         keep = (*reading.keep_labels, *(name for name in like.keep_labels if name != "all"))
         settings = replace(read_as, keep_labels=keep)
-        if stored_names := tuple(table.class_names.get(columns.labels[0], ())):
+        if stored_names:
             # The file itself says that each of these is one class.
             settings = replace(settings, label_separator="none", keep_labels=keep + stored_names)
         rows = LabelCells(items, cells, settings, like.decimal)
