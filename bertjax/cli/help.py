@@ -97,17 +97,21 @@ def completion_script(shell: str) -> str:
         for name, text in _SWITCHES.items():
             parser.add_argument(name, action="store_true", help=text)
         for flag in command.flags:
-            action: Any = parser.add_argument(
-                flag.name,
-                choices=flag.choices or None,
-                nargs="?" if flag.is_switch else "*" if flag.takes_several else None,
-                help=flag.text.replace("%", "%%"),
-            )
-            if flag.is_path:
-                action.nargs = None
-                action.complete = configs if flag.field == "config" else shtab.FILE
+            _add_flag(parser, flag, configs if flag.field == "config" else shtab.FILE)
         if any(flag.is_path and flag.takes_several for flag in command.flags):
             # After a flag that takes several paths, shtab's bash script would offer no more flags.
-            action = parser.add_argument("paths", nargs="*")
+            action: Any = parser.add_argument("paths", nargs="*")
             action.complete = shtab.FILE
     return shtab.complete(root, shell)
+
+
+def _add_flag(parser: argparse.ArgumentParser, flag: Flag, paths: object) -> None:
+    text = flag.text.replace("%", "%%")
+    if flag.is_switch and flag.default != "True":
+        parser.add_argument(flag.name, action="store_true", help=text)
+    elif flag.is_path:
+        action: Any = parser.add_argument(flag.name, help=text)
+        action.complete = paths
+    else:
+        count = "*" if flag.takes_several else None
+        parser.add_argument(flag.name, choices=flag.choices or None, nargs=count, help=text)
