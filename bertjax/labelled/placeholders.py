@@ -14,7 +14,7 @@ RARE = 0.08
 _NO_VALUE = re.compile(r"#?n/a|n\.a\.?|nan|nat|null|<na>|\\n|#[\w/]+[!?]|#n[vb]|#n/[db]|\(blank\)")
 _MARK = re.compile(r"[-–—−?._*/]+")
 _WORD = re.compile(r"na|none|nil|unknown|unk|missing|undefined|unlabell?ed|no label|tbd|todo|empty")
-_CODE = re.compile(r"-1|-9+|-100+|99+")
+_CODE = re.compile(r"-1|-9{1,9}|-10{2,9}|9{2,9}")
 _SUMMARY = re.compile(
     r"(grand |sub-? ?|overall )?(totals?|sum|average|avg|mean|median)( score)?|overall|totale?|"
     r"summe|gesamt(summe|ergebnis)?|mittelwert|durchschnitt|somme|moyenne|total g[eé]n[eé]ral|"
@@ -45,7 +45,8 @@ def suspect_classes(counts: Counter[str], rows: int) -> set[str]:
         if _CODE.fullmatch(label):
             # -1 is a class beside 1 alone, or within a run of numbers such as -2 to 2.
             in_scale = str(int(label) - 1) in counts or set(counts) == {"-1", "1"}
-            return not in_scale and (rare or not has_numbers)
+            stands_apart = label.startswith("-") and str(int(label) + 1) not in counts
+            return not in_scale and (rare or stands_apart or not has_numbers)
         if _MARK.fullmatch(label):
             return not has_symbols  # As - is a class beside +.
         return bool(_NO_VALUE.fullmatch(label.casefold())) or (rare and counts[label] < usual / 2)
@@ -55,15 +56,17 @@ def suspect_classes(counts: Counter[str], rows: int) -> set[str]:
 
 
 def suspect_numbers(values: Sequence[float]) -> set[float]:
-    """The rare codes, such as -1 or 999, that lie outside the range of the other numbers."""
+    """The codes, such as -1 or 999, that lie outside the range of the other numbers."""
     codes = Counter(value for value in values if _CODE.fullmatch(f"{value:g}"))
     if not (others := [value for value in values if value not in codes]):
         return set()
     low, largest = min(others), max(map(abs, others))
+    # Beside only a few other values, as in -1, 0 and 1, a common one is a step of the scale.
+    most = len(values) * (0.5 if len(set(others)) > 3 else RARE)
     return {
         code
         for code, count in codes.items()
-        if count <= RARE * len(values) and (code < 0 <= low or abs(code) > 5 * max(largest, 1))
+        if count <= most and (code < 0 <= low or abs(code) > 5 * max(largest, 1))
     }
 
 

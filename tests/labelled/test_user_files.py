@@ -425,6 +425,12 @@ def test_a_real_label_that_looks_missing_needs_no_flag(read, kind, values):
     assert len(read(labelled(*values), kind).items) == len(values)
 
 
+@pytest.mark.parametrize("kind", ["classify", "regress"])
+def test_a_code_outside_the_scale_is_suspect_even_on_many_rows(read, kind):
+    with pytest.raises(UserError, match="--keep-labels -1"):
+        read(labelled(*[-1, 1, 2, 3, 4, 5] * 4), kind)
+
+
 def test_a_label_that_was_real_in_training_is_real_in_a_later_file(read):
     later = labelled(-1, *[0, 1] * 19)
     assert len(read(later, like=read(labelled(-1, 0, 1)).read_as).items) == 39
