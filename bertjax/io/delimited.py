@@ -20,6 +20,8 @@ LONGEST_CELL = 2**25
 _DELIMITERS = "\t,;|"
 _SPELLED = {"\\t": "\t", "tab": "\t", "comma": ",", "semicolon": ";", "space": " "}
 _SNIFFED_LINES, _SNIFFED_CHARACTERS = 100, 2**16
+_QUOTED_CELL = re.compile(r'(?<![^\n\t,;|])"(?:[^"]|"")*"(?![^\n\t,;|])')
+_PROSE = re.compile(r"[^\n\t,;|\d. ]+|, ")
 
 
 class Dialect(NamedTuple):
@@ -121,7 +123,7 @@ def parse_delimiter(spelling: str) -> str:
     return delimiter
 
 
-def find_delimiter(head: Sequence[str], usual: str, names: Sequence[str]) -> str:
+def find_delimiter(path: str, head: Sequence[str], usual: str, names: Sequence[str]) -> str:
     """The delimiter of a file's first lines, or the `usual` one if they are a single column.
 
     `names` are column names that the header may have.
@@ -130,11 +132,23 @@ def find_delimiter(head: Sequence[str], usual: str, names: Sequence[str]) -> str
 
     if not head:
         return usual
+    first = head[0].split(", ")
+    if sum(is_known(cell, names) for cell in first) >= min(2, len(first)):
+        return "," if len(first) > 1 else usual  # The header is "text, label", or only "text".
+    # clevercsv is shown the table's shape alone: the punctuation of prose makes it undecided.
     sample = "\n".join(head[:_SNIFFED_LINES])[:_SNIFFED_CHARACTERS]
-    found = clevercsv.Detector().detect(sample, delimiters=list(_DELIMITERS))
-    # In a single column, clevercsv takes the punctuation of a few texts for a delimiter.
-    if not found or not found.delimiter or is_known(head[0], names):
-        return usual
+    shape = _PROSE.sub("x", _QUOTED_CELL.sub("x", sample))
+    counts = {each: {line.count(each) for line in shape.split("\n")} for each in _DELIMITERS}
+    tied = [each for each in counts if len(counts[each]) == 1 and 0 not in counts[each]]
+    if len(tied) > 1 and "\t" not in tied:
+        raise UserError(
+            f"{path} splits as well at {tied[0]!r} as at {tied[1]!r}. Give --delimiter, or add a "
+            "header."
+        )
+    found = clevercsv.Detector().detect(shape, delimiters=list(_DELIMITERS))
+    if not found or not found.delimiter:
+        return tied[0] if tied else usual
+    # In a single column, it takes the punctuation of a few texts for a delimiter.
     rows = list(split_rows(enumerate(head), Dialect(found.delimiter)))
     return found.delimiter if sum(len(r.cells) > 1 for r in rows) > len(rows) / 2 else usual
 

@@ -122,7 +122,7 @@ def _open_delimited(path: str, reading: InputReading, names: Sequence[str]) -> T
     if spelled := reading.delimiter or (sep_line and sep_line[1]):
         delimiter = delimited.parse_delimiter(spelled)
     else:
-        delimiter = delimited.find_delimiter(head, usual, names)
+        delimiter = delimited.find_delimiter(path, head, usual, names)
     dialect = Dialect(delimiter, spaced=delimited.is_spaced(head, delimiter))
     are_rows = None
     if reading.quoting is not None:

@@ -1,12 +1,19 @@
 """Reads one sheet of an Excel or OpenDocument workbook into rows of cells."""
 
 import datetime
+import itertools
+import logging
 from pathlib import Path
 from typing import Any
 
 from bertjax.errors import UserError, first_line, some_of
 from bertjax.io import archives
+from bertjax.io.column_names import is_known
 from bertjax.io.delimited import RawRow
+
+logger = logging.getLogger(__name__)
+
+_HEADER_ROWS = 20
 
 
 class Number(str):
@@ -16,14 +23,14 @@ class Number(str):
 def read_sheet(path: Path, wanted: str | None) -> tuple[str, list[RawRow]]:
     """Returns a sheet's name and its rows, without its empty columns.
 
-    `wanted` is a name or a number from 1. It is needed if several visible sheets have content.
+    `wanted` is a name or a number from 1. It is needed if several visible sheets hold a table.
     """
     from python_calamine import CalamineError, CalamineWorkbook
 
     archives.check_size(path)
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-            name = _named(path, book.sheet_names, wanted) if wanted else _only_sheet(path, book)
+            name = _named(path, book.sheet_names, wanted) if wanted else _table_sheet(path, book)
             sheet = book.get_sheet_by_name(name)
             cells = [list(map(_as_shown, row)) for row in sheet.to_python()]
     except (CalamineError, OSError, OverflowError, ValueError) as error:
@@ -43,22 +50,31 @@ def _named(path: Path, names: list[str], wanted: str) -> str:
     raise UserError(f"{path} has no sheet {wanted}. Give --sheet with one of: {some_of(names)}.")
 
 
-def _only_sheet(path: Path, book: Any) -> str:
+def _table_sheet(path: Path, book: Any) -> str:
+    """The only visible sheet with content, or the longest if no other has a usual column name."""
     from python_calamine import SheetTypeEnum, SheetVisibleEnum
 
-    names = [
-        sheet.name
+    visible = (
+        book.get_sheet_by_name(sheet.name)
         for sheet in book.sheets_metadata
         if (sheet.typ, sheet.visible) == (SheetTypeEnum.WorkSheet, SheetVisibleEnum.Visible)
-        and book.get_sheet_by_name(sheet.name).height
-    ]
-    if not names:
+    )
+    sheets = {sheet.name: sheet for sheet in visible if sheet.height}
+    if not sheets:
         raise UserError(f"{path} has no rows on any visible sheet. Check that it was saved whole.")
-    if len(names) > 1:
-        raise UserError(
-            f"{path} has several sheets: {some_of(names)}. Give the one to read with --sheet."
+    longest = max(sheets, key=lambda name: sheets[name].height)
+    if others := [name for name in sheets if name != longest]:
+        tops = {name: sheet.to_python(nrows=_HEADER_ROWS) for name, sheet in sheets.items()}
+        named = [n for n in sheets if any(is_known(str(c)) for c in itertools.chain(*tops[n]))]
+        if named != [longest]:
+            raise UserError(
+                f"{path} has several sheets: {some_of(list(sheets))}. Give the one to read with "
+                "--sheet."
+            )
+        logger.warning(
+            "%s: the sheet %r is read, and not %s (see --sheet).", path, longest, some_of(others)
         )
-    return names[0]
+    return longest
 
 
 def _as_shown(value: Any) -> str:

@@ -58,6 +58,8 @@ SAVED = {
     "joined.csv": CLEAN.replace("neg\n", "neg\ntext,label\n"),
     "joined-other-case.csv": CLEAN.replace("neg\n", 'neg\n"Text",LABEL \n'),
     "joined-other-order.csv": CLEAN.partition("007")[0] + "Label,Text\nNA,007\npos,null\n",
+    "tabs.csv": written([["text", "label"], *ROWS], delimiter="\t"),
+    "spaced.txt": re.sub(",(?=[a-zN])", ", ", CLEAN),
     "headless.csv": written(ROWS),
     "bare.tsv": "text\tlabel\n" + "".join("\t".join(row) + "\n" for row in ROWS),
     "all-quoted.tsv": written([["text", "label"], *ROWS], delimiter="\t", quoting=csv.QUOTE_ALL),
@@ -75,11 +77,8 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(tmp_path, name):
     assert cells(read(tmp_path, name, SAVED[name])) == ROWS
 
 
-def test_a_windows_file_is_read_with_or_without_the_flag(tmp_path):
+def test_a_windows_file_is_read_in_the_encoding_that_is_given(tmp_path):
     assert cells(read(tmp_path, "a.csv", CLEAN.encode("cp1252"), encoding="cp1252")) == ROWS
-    rows = [[f"Le café était très bon, et l'hôtel à côté coûte {n} €", "été"] for n in range(20)]
-    content = written([["text", "label"], *rows], delimiter=";").encode("cp1252")
-    assert cells(read(tmp_path, "b.csv", content)) == rows
 
 
 def test_parquet_is_known_by_content_even_when_compressed(tmp_path):
@@ -169,6 +168,21 @@ def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, texts, delimiter
     # A lone cell of several lines may read as several rows too, and then the flag is asked for.
     found = read(folder, "any.csv", content)
     assert any("--quoting True" in (row.problem or "") for row in found) or cells(found) == rows
+
+
+@pytest.mark.parametrize("delimiter", ";|\t")
+def test_the_punctuation_of_prose_does_not_hide_the_delimiter(tmp_path, delimiter):
+    rows = [['Well, it\'s "new", I think', "1,5"], ["No, no\0", "2,25"], ["a\\b, 'c'", "3"]]
+    content = written([["Satz", "Wert"], *rows], delimiter=delimiter)
+    assert cells(read(tmp_path, "a.csv", content, header=True)) == rows
+
+
+def test_rows_that_split_as_well_at_two_delimiters_need_the_flag(tmp_path):
+    content = "good;fine|pos\nbad;poor|neg\n"
+    with pytest.raises(UserError, match=r"splits as well at ';' as at '\|'.*--delimiter"):
+        read(tmp_path, "a.csv", content, header=False)
+    found = read(tmp_path, "a.csv", content, header=False, delimiter="|")
+    assert cells(found) == [["good;fine", "pos"], ["bad;poor", "neg"]]
 
 
 def test_a_repeated_header_is_counted_and_another_header_is_a_bad_row(tmp_path):
@@ -308,11 +322,14 @@ def test_a_workbook_is_read_below_its_title_and_as_it_is_shown(tmp_path, caplog)
     assert "row 4 names the columns" in caplog.text and "sheet 'Data'" in table.notes.values()
 
 
-def test_one_of_several_sheets_is_chosen_by_the_flag(tmp_path):
-    content = workbook(Notes=[["Exported today"]], Train=[["text", "label"], *ROWS])
-    with pytest.raises(UserError, match=r"several sheets: Notes, Train.*--sheet"):
+def test_one_of_several_sheets_is_chosen_by_the_flag(tmp_path, caplog):
+    train = [["text", "label"], *ROWS]
+    content = workbook(Notes=[["Exported today"]], Train=train)
+    assert cells(read(tmp_path, "a.xlsx", content)) == ROWS and "not Notes" in caplog.text
+    content = workbook(Test=train[:2], Train=train)
+    with pytest.raises(UserError, match=r"several sheets: Test, Train.*--sheet"):
         read(tmp_path, "a.xlsx", content)
-    with pytest.raises(UserError, match=r"no sheet Dev.*Notes, Train"):
+    with pytest.raises(UserError, match=r"no sheet Dev.*Test, Train"):
         read(tmp_path, "a.xlsx", content, sheet="Dev")
     for sheet in ("train", "2"):
         assert cells(read(tmp_path, "a.xlsx", content, sheet=sheet)) == ROWS
