@@ -93,8 +93,8 @@ def plain_frame(model: ModelConfig, tokenizer: Tokenizer) -> Frame:
 
 def task_frame(model: ModelConfig, tokenizer: Tokenizer, markers: Sequence[int]) -> Frame:
     """The frame of a labelled task. `markers` has the ids of MARKERS, if fine-tuning added them."""
-    parts = [(index,) for index in markers] or _template_ids(model, tokenizer)
-    return _frame(model, tokenizer, parts)
+    parts: list[tuple[int, ...]] = [(index,) for index in markers]
+    return _frame(model, tokenizer, parts or _template_ids(model, tokenizer))
 
 
 def needs_markers(model: ModelConfig, tokenizer: Tokenizer) -> bool:
