@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from bertjax.config import Reading
 from bertjax.errors import UserError, suggestion
 from bertjax.io import files
-from bertjax.io.tables import format_of, open_table
+from bertjax.io.file_formats import format_of
+from bertjax.io.tables import open_table
 from bertjax.io.text import head_text, numbered_lines
 from bertjax.labelled.conll import opens_as_conllu, read_columns, read_conll
 from bertjax.labelled.items import Dataset, Item
