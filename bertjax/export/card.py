@@ -24,7 +24,7 @@ from transformers import AutoTokenizer, {hf_class}
 
 name = {name}
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = {hf_class}.from_pretrained(name)
+model = {hf_class}.from_pretrained(name{options})
 inputs = tokenizer("Some text.", return_tensors="pt")
 """
 _PIPELINES = {
@@ -60,7 +60,9 @@ def model_card(
         "NFC": tokenizer.nfc,
     }
     example = _EXAMPLE.format(
-        hf_class=hf_class.name, name=json.dumps(repo or "path/to/this/folder")
+        hf_class=hf_class.name,
+        name=json.dumps(repo or "path/to/this/folder"),
+        options=", add_pooling_layer=False" * _lacks_pooler(model, hf_class),
     )
     # An encoder's multiple-choice class wants an axis for the choices.
     choices = hf_class.task == "MultipleChoice" and model.direction == "both"
@@ -99,9 +101,8 @@ heads: {model.heads}, positions: {model.max_positions:,})
 def usage_notes(model: ModelConfig, hf_class: HfClass, spec: TaskSpec | None) -> list[str]:
     """What a user of transformers must do by hand to get bertjax's outputs."""
     if spec is None:
-        lacks_pooler = not hf_class.heads and "heads/pooler/dense" in family_of(model).tensors
         note = "The model has no pooler. In transformers, give add_pooling_layer=False."
-        return [note] if lacks_pooler else []
+        return [note] if _lacks_pooler(model, hf_class) else []
     notes = {
         "The model was trained on both orders of a pair. In transformers, add the logits of the "
         "two.": spec.both_orders,
@@ -113,10 +114,15 @@ def usage_notes(model: ModelConfig, hf_class: HfClass, spec: TaskSpec | None) ->
     return [note for note, applies in notes.items() if applies]
 
 
+def _lacks_pooler(model: ModelConfig, hf_class: HfClass) -> bool:
+    """Whether transformers would add a pooler with random weights to the base model."""
+    return not hf_class.heads and "heads/pooler/dense" in family_of(model).tensors
+
+
 def _task(spec: TaskSpec) -> str:
+    benchmark = f" ({_code(spec.benchmark)})" if spec.benchmark else ""
     facts = {
-        "Task": kind_named(spec.kind).summary
-        + (f" ({_code(spec.benchmark)})" if spec.benchmark else ""),
+        "Task": kind_named(spec.kind).summary + benchmark,
         "Labels": ", ".join(map(_code, spec.labels)),
         "Length": f"{spec.length:,} tokens",
     }
