@@ -31,7 +31,9 @@ def main(folder: Path) -> None:
     for size, length, whole_word in ((256, 128, False), (256, 128, True), (64, 512, False)):
         with tempfile.TemporaryDirectory() as cache:
             objective = ObjectiveConfig(whole_word=whole_word)
-            examples = MaskedExamples(corpus, tokenizer, objective, length, Path(cache))
+            examples = MaskedExamples(
+                corpus, tokenizer, objective, length, Path(cache), config.model
+            )
             # The shapes that the preset's own run would choose here.
             layout = layout_for(config, make_mesh("data=1"), length, config.steps, pack=True)
             batches = Batches([examples], Order([len(examples)], [1], 0), size, layout)

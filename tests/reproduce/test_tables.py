@@ -59,7 +59,7 @@ def test_the_papers_averages_follow_from_their_other_values():
 
 def batch_of(config, prepared, cache):
     corpus, tokenizer = prepared
-    examples = default_task(config).examples(corpus, tokenizer, 64, cache)
+    examples = default_task(config).examples(corpus, tokenizer, 64, cache, config.model)
     return batches_of(examples, 600, 64).load(0).batch
 
 
