@@ -30,10 +30,10 @@ def run(config: GenerateConfig) -> Iterator[Generation]:
     prompts: Iterable[str] = [config.prompt or ""]
     if config.input is not None:
         reading = InputReading(**fields_of(TextReading, config))
-        prompts = read_texts(config.input, reading, prefer="prompt")
+        prompts = read_texts(config.input, reading)
         if jax.process_count() > 1:
             content = hashlib.sha256()
-            for prompt in read_texts(config.input, reading, prefer="prompt"):
+            for prompt in read_texts(config.input, reading):
                 content.update(json.dumps(prompt).encode())
             hosts.check_alike({"the input's hash": content.hexdigest()})
     model = load(config.model, **config.placement)

@@ -21,6 +21,7 @@ from bertjax.evaluate.protocol import read_bytes
 from bertjax.io import limits
 from bertjax.io.text import split_lines
 from bertjax.labelled.benchmarks import BENCHMARKS, read_split
+from bertjax.labelled.schemas import CLASSIFY
 from bertjax.labelled.squad import read_squad
 from bertjax.labelled.user_files import read_own
 from tests.prepare.test_readers import read_path
@@ -80,7 +81,7 @@ def test_every_kind_of_archive_is_held_to_its_size(monkeypatch, tmp_path):
     for read in (
         lambda: read_path(tmp_path / "a.gz"),
         lambda: read_path(tmp_path / "a.parquet"),
-        lambda: read_own(str(tmp_path / "a.parquet"), "classify", Reading()),
+        lambda: read_own(str(tmp_path / "a.parquet"), CLASSIFY, Reading()),
         lambda: read_bytes(tmp_path / "a.gz"),
         lambda: read_bytes(tmp_path / "a.zip"),
         lambda: read_split(BENCHMARKS["race"], str(tmp_path / "a.tar.gz"), "dev", None, None),
@@ -98,8 +99,8 @@ def test_deep_nesting_is_refused_wherever_it_is_read(tmp_path, depth):
     (tmp_path / "a.toml").write_text(f"data = {nested}")
     for read in (
         lambda: read_path(tmp_path / "a.jsonl"),
-        lambda: read_own(str(tmp_path / "a.jsonl"), "classify", Reading()),
-        lambda: read_own(str(tmp_path / "a.json"), "classify", Reading()),
+        lambda: read_own(str(tmp_path / "a.jsonl"), CLASSIFY, Reading()),
+        lambda: read_own(str(tmp_path / "a.json"), CLASSIFY, Reading()),
         lambda: read_squad(str(tmp_path / "a.json")),
         lambda: bertjax.load(str(tmp_path)),
         lambda: load_config(tmp_path / "a.toml"),

@@ -28,13 +28,13 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
 
 
 def bucket_path(address: str) -> Path:
-    """An etils path, which has what we use of pathlib's but for stat, resolve and rglob."""
+    """Returns an etils path, which acts as pathlib's does but has no stat, resolve or rglob."""
     _check_bucket(address.removeprefix(SCHEME).partition("/")[0])
     return literal_path(address)
 
 
 def literal_path(path: str | os.PathLike[str]) -> Path:
-    """An etils path, local or not, whose `glob` finds wildcards in the pattern alone.
+    """Returns an etils path, local or not, whose `glob` takes wildcards from the pattern alone.
 
     etils takes them from the folder's own name too, so Orbax would see no files in `a[1]/`.
     """
@@ -83,7 +83,7 @@ def _check_bucket(name: str) -> None:
 
 
 def listing(path: Path) -> dict[str, dict[str, Any]]:
-    """Every object under a folder by its relative name, or a file alone by the name ""."""
+    """Returns every object under a folder by its relative name, or one file by the name ""."""
     root = str(path).removeprefix(SCHEME).rstrip("/")
     found = _bucket_files().find(root, detail=True)
     return {
@@ -94,7 +94,7 @@ def listing(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def stamp(path: Path) -> str:
-    """It changes whenever the file's content does."""
+    """Returns a string that changes whenever an object's content does."""
     return _stamp(_bucket_files().info(str(path)))
 
 
@@ -108,8 +108,10 @@ def cache_folder(name: str) -> Path:
 
 
 def local_copy(path: Path) -> Path:
-    """A file or a folder under its own name, fetched once for each content. A local path, or one
-    that holds nothing, is returned as it is."""
+    """Returns a cached copy of a bucket's file or folder, fetched once for each content.
+
+    A local path, or one that holds nothing, is returned as it is.
+    """
     if not is_remote(path) or not (found := listing(path)):
         return path
     content = repr([path.name, [(name, _stamp(entry)) for name, entry in found.items()]])
@@ -121,7 +123,7 @@ def local_copy(path: Path) -> Path:
 def fetch(
     objects: dict[str, Path], folder: Path, check: Callable[[Path], None] = lambda draft: None
 ) -> None:
-    """Fills a folder of the cache, unless it is there. It appears only when it is whole."""
+    """Downloads objects into a folder of the cache, unless it exists, atomically."""
     if folder.exists():
         return
     if strays := [name for name in objects if ".." in Path(name).parts]:
@@ -145,7 +147,7 @@ def upload(file: Path, target: Path) -> None:
 
 
 def upload_folder(folder: Path, target: Path) -> None:
-    """Records go last, in the order in which they were written, since they say that it is whole."""
+    """Uploads a folder. Its records go last and in order, since they say that it is whole."""
     paths = [path for path in folder.rglob("*") if path.is_file()]
     for path in sorted(paths, key=lambda path: (_is_record(path.name), path.stat().st_mtime_ns)):
         upload(path, target / path.relative_to(folder).as_posix())
@@ -157,7 +159,7 @@ def copy_folder(folder: Path, target: Path) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    """Records go first, so that what a kill leaves behind does not pass for whole."""
+    """Removes a folder. Its records go first, so what a kill leaves does not pass for whole."""
     names = listing(folder)
     for records in (True, False):
         doomed = [str(folder / name) for name in names if _is_record(name) == records]

@@ -1,4 +1,7 @@
-"""The names of data sets: tfds:NAME[/CONFIG][:VERSION][#SPLIT] and hf:OWNER/NAME likewise."""
+"""Parses the names of data sets, and chooses the files and rows of a split or its slice.
+
+A name is tfds:NAME[/CONFIG][:VERSION][#SPLIT], or hf:OWNER/NAME with the same endings.
+"""
 
 import os
 import re
@@ -22,10 +25,14 @@ _FORMS = {
         "hf:OWNER/NAME[/CONFIG][:REVISION][#SPLIT], as in hf:nyu-mll/glue/mrpc",
     ),
 }
+_END = r"-?\d+(?:%|shard)?"
+_SLICE = re.compile(rf"([\w.-]+)(?:\[({_END})?:({_END})?\])?")
 
 
 @dataclass(frozen=True)
 class Address:
+    """A data set's name, parsed."""
+
     catalogue: str
     """tfds or hf."""
     name: str
@@ -33,18 +40,18 @@ class Address:
     version: str | None = None
     """For hf, a branch, a tag or a commit."""
     split: str | None = None
-    """Perhaps with a slice, or several joined by +."""
+    """A split's name, perhaps with a slice, or several joined by +."""
     is_folder: bool = False
     """Whether the name is the path of a folder that TFDS built."""
 
     def __str__(self) -> str:
         start = self.name if self.is_folder else f"{self.catalogue}:{self.name}"
-        marked = zip("/:#", (self.config, self.version, self.split), strict=True)
-        return start + "".join(mark + part for mark, part in marked if part)
+        separated = zip("/:#", (self.config, self.version, self.split), strict=True)
+        return start + "".join(sign + part for sign, part in separated if part)
 
 
 def find_address(entry: str) -> Address | None:
-    """None for an ordinary path."""
+    """Returns the data set that an entry of --data names, or None for an ordinary path."""
     catalogue, colon, rest = entry.partition(":")
     if colon and catalogue in _FORMS:
         pattern, form = _FORMS[catalogue]
@@ -64,14 +71,8 @@ def is_built(folder: Path) -> bool:
     return all(exists(folder / name) for name in TFDS_RECORDS)
 
 
-# MERGED: A data set's files by split, and the part of them that a split's name and slice choose.
-
-_END = r"-?\d+(?:%|shard)?"
-_SLICE = re.compile(rf"([\w.-]+)(?:\[({_END})?:({_END})?\])?")
-
-
 @dataclass(frozen=True)
-class Shard:
+class DataFile:
     """One file of a data set, or some of its rows. Making one reads none of it."""
 
     catalogue: str
@@ -79,11 +80,11 @@ class Shard:
     """The built folder, or the Hub's OWNER/NAME@COMMIT."""
     file: str
     size: int
-    """Bytes. For TFDS, a share of the split's."""
+    """The size in bytes. For TFDS, it is estimated from the split's."""
     stamp: str
     """The Hub's hash of the file, or a hash of TFDS's record of the data set."""
     rows: int | None = None
-    """Of the whole file, if they have been counted."""
+    """The number of rows in the whole file, if they have been counted."""
     part: tuple[int, int] | None = None
     """The first row to read and the one after the last, unless all are read."""
 
@@ -103,13 +104,15 @@ class Shard:
 
 @dataclass(frozen=True)
 class Listing:
-    splits: Mapping[str, Sequence[Shard]]
+    """A data set's files by split."""
+
+    splits: Mapping[str, Sequence[DataFile]]
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """For each column of class numbers."""
+    """The classes' names, for each column of class numbers."""
 
 
 def with_split(address: Address, listing: Listing, usual: str) -> Address:
-    """If no split was given, the usual one."""
+    """Returns the address with the `usual` split, unless it names one."""
     if address.split or usual in listing.splits:
         return replace(address, split=address.split or usual)
     raise UserError(f"{address} has no {usual} split. {other_splits(address, listing)}")
@@ -123,9 +126,12 @@ def other_splits(address: Address, listing: Listing) -> str:
     return remedy
 
 
-def choose(address: Address, listing: Listing, count: Callable[[Shard], int]) -> list[Shard]:
-    """`count` gives a file's rows, and is called only for a slice that needs them."""
-    chosen: list[Shard] = []
+def choose(address: Address, listing: Listing, count: Callable[[DataFile], int]) -> list[DataFile]:
+    """Returns the files of the address's split or slice.
+
+    `count` gives a file's rows, and is called only for a slice that needs them.
+    """
+    chosen: list[DataFile] = []
     for term in (address.split or "").split("+"):
         if not (match := _SLICE.fullmatch(term.strip())):
             raise UserError(
@@ -135,28 +141,30 @@ def choose(address: Address, listing: Listing, count: Callable[[Shard], int]) ->
         name, *ends = match.groups()
         if name not in listing.splits:
             raise UserError(f"{address} has no split {name}. {suggestion(name, listing.splits)}")
-        shards = listing.splits[name]
+        data_files = listing.splits[name]
         if all(end is None or end.endswith("shard") for end in ends):
             first, last = (int(end.removesuffix("shard")) if end else None for end in ends)
-            chosen += shards[first:last]
+            chosen += data_files[first:last]
         else:
-            counted = [s if s.rows is not None else replace(s, rows=count(s)) for s in shards]
+            counted = [s if s.rows is not None else replace(s, rows=count(s)) for s in data_files]
             chosen += _rows(counted, ends, address)
-    if not (chosen := [shard for shard in chosen if shard.rows != 0]):
+    if not (chosen := [file for file in chosen if file.rows != 0]):
         raise UserError(f"{address} holds no examples. Give another split, or a wider slice.")
     return chosen
 
 
-def _rows(shards: Sequence[Shard], ends: Sequence[str | None], address: Address) -> Iterator[Shard]:
-    counts = [shard.rows or 0 for shard in shards]
+def _rows(
+    data_files: Sequence[DataFile], ends: Sequence[str | None], address: Address
+) -> Iterator[DataFile]:
+    counts = [file.rows or 0 for file in data_files]
     wanted = range(sum(counts))[slice(*(_row(end, sum(counts), address) for end in ends))]
     before = 0
-    for shard, rows in zip(shards, counts, strict=True):
+    for file, rows in zip(data_files, counts, strict=True):
         start, stop = max(0, wanted.start - before), min(rows, wanted.stop - before)
         if stop - start == rows:
-            yield shard
+            yield file
         elif start < stop:
-            yield replace(shard, part=(start, stop), size=1 + shard.size * (stop - start) // rows)
+            yield replace(file, part=(start, stop), size=1 + file.size * (stop - start) // rows)
         before += rows
 
 
@@ -172,3 +180,6 @@ def _row(end: str | None, total: int, address: Address) -> int | None:
     # To the nearest row, as TFDS and the Hub's own library round.
     row = round(percent * total / 100)
     return total + row if percent < 0 else row
+
+
+Shard = DataFile

@@ -75,8 +75,9 @@ def is_json(head: str) -> bool:
     return bool(_JSON.match(head))
 
 
-def is_markup(source: Source, head: str) -> bool:
-    return source.foreign_kind == "markup" or bool(_MARKUP.match(head))
+def is_markup(head: str) -> bool:
+    """Whether a text starts as HTML or XML does."""
+    return bool(_MARKUP.match(head))
 
 
 def _is_table(head: str) -> bool:

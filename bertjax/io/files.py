@@ -1,4 +1,4 @@
-"""Writing that survives a kill, versioned JSON records, and ownership of output folders."""
+"""Paths, atomic writes that survive a kill, versioned JSON records, and locks on output folders."""
 
 import contextlib
 import ctypes
@@ -24,136 +24,10 @@ from bertjax.errors import DamagedError, LaterFormatError, UnreadableError, User
 from bertjax.io import buckets, limits
 from bertjax.io.buckets import is_remote as is_remote
 
-# MERGED: The system calls that replace a local file or folder whole: locks, renames and
-# MERGED: permissions.
-
 _LONGEST_NAME = 200
-"""Bytes. Most file systems allow 255, and a sibling's name is longer than the original."""
+"""The longest name, in bytes, that `sibling` extends. Most file systems allow 255."""
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _AT_FDCWD, _EXCHANGE = -100, 2
-
-
-def sibling(path: Path, purpose: str) -> Path:
-    """Returns the hidden path beside `path` that serves as its draft, its lock or the like."""
-    name = os.fsencode(path.name)
-    stem = path.name if len(name) <= _LONGEST_NAME else hashlib.sha256(name).hexdigest()
-    return path.with_name(f".{stem}.{purpose}")
-
-
-@contextlib.contextmanager
-def exclusive_file(path: Path, wait: bool) -> Iterator[BinaryIO]:
-    """Yields an empty file that no other writer holds, and removes it unless it was renamed.
-
-    Without `wait`, raises BlockingIOError if another writer holds it. A kill frees the lock.
-    """
-
-    def create(name: str, flags: int) -> int:
-        return os.open(name, flags & ~os.O_TRUNC | os.O_NOFOLLOW, 0o666)
-
-    while True:
-        with open(path, "wb", opener=create) as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            except OSError as error:
-                if error.errno not in _NO_LOCKS:
-                    raise
-                if ".unlocked-" not in path.name:  # A name of its own keeps writers apart too.
-                    path.unlink(missing_ok=True)
-                    path = path.with_suffix(f".unlocked-{secrets.token_hex(8)}{path.suffix}")
-                    continue
-            if not _is_at(file, path):
-                continue  # The writer before has renamed or removed it.
-            try:
-                file.truncate()
-                yield file
-            finally:
-                if _is_at(file, path):
-                    path.unlink()
-            return
-
-
-def _is_at(file: BinaryIO, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(file.fileno()), path.stat())
-    except FileNotFoundError:
-        return False
-
-
-def copy_permissions(old: Path, new: Path, also: int = 0) -> None:
-    """Gives `new` the owner, mode and access list of `old`, as far as the system allows, and the
-    mode bits `also`. Does nothing if there is no `old`."""
-    try:
-        status = old.stat()
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
-        with contextlib.suppress(OSError):
-            os.chown(new, owner, group)
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            access = "system.posix_acl_access"
-            os.setxattr(new, access, os.getxattr(old, access))
-    with contextlib.suppress(OSError):  # A mounted bucket has no modes.
-        new.chmod(stat.S_IMODE(status.st_mode) | also)
-
-
-def copy_tree_permissions(old: Path, new: Path) -> None:
-    """Copies permissions to each path in `new` from its namesake in `old`. Folders stay writable
-    for their owner, who could otherwise not move or delete them."""
-    for path in (new, *new.rglob("*")):
-        copy_permissions(old / path.relative_to(new), path, stat.S_IRWXU * path.is_dir())
-
-
-def replace_folder(draft: Path, folder: Path) -> None:
-    """Gives the draft the folder's name, and deletes the old folder afterwards.
-
-    Where the file system cannot exchange two names in one step, as on NFS, a kill between two
-    renames leaves the old folder whole under a hidden name, for `recover_folder`.
-    """
-    if not os.path.lexists(folder):
-        draft.rename(folder)
-    elif _exchange(draft, folder):
-        delete(draft)
-    else:
-        delete(aside := sibling(folder, "replaced"))
-        try:
-            folder.rename(aside)
-            draft.rename(folder)
-        finally:
-            recover_folder(folder)
-        # Under this name, half a folder would be recovered.
-        aside.rename(draft)
-        delete(draft)
-
-
-def recover_folder(folder: Path) -> None:
-    """Puts back a folder that a killed `replace_folder` had moved aside."""
-    if not os.path.lexists(folder) and os.path.lexists(aside := sibling(folder, "replaced")):
-        aside.rename(folder)
-
-
-def _exchange(one: Path, other: Path) -> bool:
-    """Swaps two names in one step, and returns whether that worked. Python has no such call."""
-    system, first, second = ctypes.CDLL(None), os.fsencode(one), os.fsencode(other)
-    if hasattr(system, "renameat2"):  # Linux
-        return system.renameat2(_AT_FDCWD, first, _AT_FDCWD, second, _EXCHANGE) == 0
-    return hasattr(system, "renamex_np") and system.renamex_np(first, second, _EXCHANGE) == 0
-
-
-def delete(folder: Path) -> None:
-    """Deletes a folder if there is one. Of a link, only the link goes."""
-    if folder.is_symlink():
-        folder.unlink()
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
-
-
 _claims: dict[Path, str | None] = {}
 """The marker of each bucket folder that this process holds, and what it has written there."""
 _CLAIMS_LOCK = threading.Lock()
@@ -167,7 +41,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 
 def any_path(path: str | os.PathLike[str]) -> Path:
-    """A local path, or one in a bucket."""
+    """Returns a local path, or a path in a bucket."""
     if is_remote(path):
         return buckets.bucket_path(os.fspath(path))
     if "://" in str(path):
@@ -186,7 +60,7 @@ def absolute(path: Path) -> Path:
 
 
 def reason(error: OSError) -> str:
-    """A bucket's errors carry no text of the system's."""
+    """Returns an error's cause in words. A bucket's errors have no `strerror`."""
     missing = isinstance(error, FileNotFoundError)
     return error.strerror or ("No such file or directory" if missing else str(error))
 
@@ -197,12 +71,12 @@ def is_missing(error: OSError) -> bool:
 
 
 def digest(value: Any) -> str:
-    """A content hash of anything that JSON can hold."""
+    """Returns a content hash of any value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """A number that is not finite becomes null, since JSON has no way to spell it."""
+    """Returns JSON, with null for any number that is not finite."""
     try:
         return json.dumps(value, indent=indent, allow_nan=False)
     except ValueError:
@@ -332,7 +206,7 @@ def check_replaceable(folder: Path) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    """Renames before deleting, so a kill never leaves half a folder under its own name."""
+    """Removes a folder. It is renamed first, so a kill never leaves half of it under its name."""
     if is_remote(folder):
         confirm_claims()
         buckets.remove_folder(folder)
@@ -353,7 +227,7 @@ def copy_folder(folder: Path, target: Path) -> None:
 
 
 def names_in(folder: Path) -> list[str]:
-    """The names in a folder, or none if it is missing. Unlike a glob, it hides no read error."""
+    """Returns the names in a folder, or none if it is missing. Unlike a glob, it hides no error."""
     with _reading(folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
         return sorted(path.name for path in folder.iterdir() if path.name)
     return []
@@ -374,7 +248,7 @@ def file_hash(path: Path) -> str:
 
 
 def read_settings(path: Path) -> bytes:
-    """A config or a vocabulary, whole."""
+    """Returns the bytes of a config or a vocabulary, within the limit on their size."""
     with _reading(path):
         if not is_remote(path):
             limits.check_settings_file(path)
@@ -398,6 +272,8 @@ def _json_object(content: bytes, path: Path) -> dict[str, Any]:
 
 
 class _Record(dict[str, Any]):
+    """A stored record, in which a missing key is reported as damage."""
+
     path: Path
 
     def __missing__(self, key: str) -> None:
@@ -405,6 +281,7 @@ class _Record(dict[str, Any]):
 
 
 def write_record(path: Path, kind: str, version: int, body: dict[str, Any]) -> None:
+    """Writes a JSON object atomically, with its kind and format version."""
     record = {"format": f"bertjax-{kind}", "version": version, **body}
     write_atomically(path, (to_json(record, indent=2) + "\n").encode())
 
@@ -435,13 +312,14 @@ def is_record(path: Path, kind: str) -> bool:
 
 
 def marker_of(folder: Path, kind: str) -> Path:
+    """Returns the hidden file that shows a folder to be bertjax's output of this kind."""
     return folder / f".bertjax-{kind}"
 
 
 def mark_folder(folder: Path, kind: str, record: str) -> None:
-    """Takes an output folder, which must be new, empty, or an earlier output of this kind.
+    """Creates an output folder with its marker. It must be new, empty, or an output of this kind.
 
-    `record` names the file that marks a finished folder; a hidden file marks an unfinished one.
+    `record` names the file that a finished folder has. An unfinished one has only the marker.
     """
     marker = marker_of(folder, kind)
     if not is_remote(folder):
@@ -465,9 +343,9 @@ def mark_folder(folder: Path, kind: str, record: str) -> None:
 
 @contextlib.contextmanager
 def claim_folder(folder: Path, kind: str, record: str) -> Iterator[None]:
-    """Marks a folder and holds it.
+    """Creates an output folder, and keeps other bertjax processes out of it.
 
-    A bucket has no lock that a dead process would let go of, so there the latest claim wins. It
+    A bucket has no lock that a dead process would release, so there the latest claim wins. It
     counts only from the first `confirm_claims`, so that a start which is refused stops nobody.
     """
     mark_folder(folder, kind, record)
@@ -483,7 +361,7 @@ def claim_folder(folder: Path, kind: str, record: str) -> Iterator[None]:
 
 
 def confirm_claims() -> None:
-    """Call it before writing to a folder that is held."""
+    """Raises if another process has claimed one of our bucket folders. Call it before writing."""
     with _CLAIMS_LOCK:
         for marker, token in list(_claims.items()):
             if token is None:
@@ -511,6 +389,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing(folder: Path | str) -> Iterator[None]:
+    """Turns a failure to write or to take a lock into a UserError that names the folder."""
     try:
         yield
     except (filelock.Timeout, BlockingIOError):
@@ -518,3 +397,124 @@ def writing(folder: Path | str) -> Iterator[None]:
     except OSError as error:
         cause = disk_fault(error) or f"{reason(error)}."
         raise UserError(f"Cannot write to {folder}: {cause}") from None
+
+
+def sibling(path: Path, purpose: str) -> Path:
+    """Returns the hidden path beside `path` that serves as its draft, its lock or the like."""
+    name = os.fsencode(path.name)
+    stem = path.name if len(name) <= _LONGEST_NAME else hashlib.sha256(name).hexdigest()
+    return path.with_name(f".{stem}.{purpose}")
+
+
+@contextlib.contextmanager
+def exclusive_file(path: Path, wait: bool) -> Iterator[BinaryIO]:
+    """Yields an empty file that no other writer holds, and removes it unless it was renamed.
+
+    Without `wait`, raises BlockingIOError if another writer holds it. A kill frees the lock.
+    """
+
+    def create(name: str, flags: int) -> int:
+        return os.open(name, flags & ~os.O_TRUNC | os.O_NOFOLLOW, 0o666)
+
+    while True:
+        with open(path, "wb", opener=create) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                if ".unlocked-" not in path.name:  # A name of its own keeps writers apart too.
+                    path.unlink(missing_ok=True)
+                    path = path.with_suffix(f".unlocked-{secrets.token_hex(8)}{path.suffix}")
+                    continue
+            if not _is_at(file, path):
+                continue  # The writer before has renamed or removed it.
+            try:
+                file.truncate()
+                yield file
+            finally:
+                if _is_at(file, path):
+                    path.unlink()
+            return
+
+
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def copy_permissions(old: Path, new: Path, also: int = 0) -> None:
+    """Gives `new` the owner, mode and access list of `old`, as far as the system allows, and the
+    mode bits `also`. Does nothing if there is no `old`."""
+    try:
+        status = old.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.chown(new, owner, group)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            access = "system.posix_acl_access"
+            os.setxattr(new, access, os.getxattr(old, access))
+    with contextlib.suppress(OSError):  # A mounted bucket has no modes.
+        new.chmod(stat.S_IMODE(status.st_mode) | also)
+
+
+def copy_tree_permissions(old: Path, new: Path) -> None:
+    """Copies permissions to each path in `new` from its namesake in `old`. Folders stay writable
+    for their owner, who could otherwise not move or delete them."""
+    for path in (new, *new.rglob("*")):
+        copy_permissions(old / path.relative_to(new), path, stat.S_IRWXU * path.is_dir())
+
+
+def replace_folder(draft: Path, folder: Path) -> None:
+    """Gives the draft the folder's name, and deletes the old folder afterwards.
+
+    Where the file system cannot exchange two names in one step, as on NFS, a kill between two
+    renames leaves the old folder whole under a hidden name, for `recover_folder`.
+    """
+    if not os.path.lexists(folder):
+        draft.rename(folder)
+    elif _exchange(draft, folder):
+        delete(draft)
+    else:
+        delete(aside := sibling(folder, "replaced"))
+        try:
+            folder.rename(aside)
+            draft.rename(folder)
+        finally:
+            recover_folder(folder)
+        # Under this name, half a folder would be recovered.
+        aside.rename(draft)
+        delete(draft)
+
+
+def recover_folder(folder: Path) -> None:
+    """Puts back a folder that a killed `replace_folder` had moved aside."""
+    if not os.path.lexists(folder) and os.path.lexists(aside := sibling(folder, "replaced")):
+        aside.rename(folder)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swaps two names in one step, and returns whether that worked. Python has no such call."""
+    system, first, second = ctypes.CDLL(None), os.fsencode(one), os.fsencode(other)
+    if hasattr(system, "renameat2"):  # Linux
+        return system.renameat2(_AT_FDCWD, first, _AT_FDCWD, second, _EXCHANGE) == 0
+    return hasattr(system, "renamex_np") and system.renamex_np(first, second, _EXCHANGE) == 0
+
+
+def delete(folder: Path) -> None:
+    """Deletes a folder if there is one. Of a link, only the link goes."""
+    if folder.is_symlink():
+        folder.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

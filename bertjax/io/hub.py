@@ -1,4 +1,4 @@
-"""Listing and fetching a Hub data set's Parquet files. None of its code is ever run."""
+"""Lists and fetches a Hub data set's Parquet files. None of the data set's code is ever run."""
 
 import contextlib
 import dataclasses
@@ -12,14 +12,17 @@ from typing import Any
 
 from bertjax.errors import UserError, first_line, some_of, suggestion
 from bertjax.io import files
-from bertjax.io.catalogues import Address, Listing, Shard
+from bertjax.io.catalogues import Address, DataFile, Listing
 
-# MERGED: Which of a Hub repository's files are a config's splits, and what its card calls the
-# MERGED: classes.
+logger = logging.getLogger(__name__)
+
+CONVERTED = "refs/convert/parquet"
+KIND = "hub-listing"
+_REMEDY = "Check the name and the network, and for a private or gated data set run hf auth login."
 
 Splits = dict[str, list[str]]
 Files = Callable[[str], Iterable[str]]
-"""The sorted paths under a folder."""
+"""A function that returns the sorted paths under a folder."""
 
 _PUSHED = re.compile(r"data/(?P<split>[\w.]+)-\d{5}-of-\d{5}[^/]*\.parquet")
 # A split of over 10,000 files is in parts.
@@ -27,8 +30,92 @@ _CONVERTED = re.compile(r"(?P<config>[^/]+)/(?P<split>[^/]+?)(-part\d+)?/\d+\.pa
 _NOT_DATA = re.compile(r"(.*/)?(\..*|README\.md|dataset_infos?\.json|dataset_dict\.json)")
 
 
+def list_splits(address: Address) -> Listing:
+    """Returns a data set's files by split, or the cached listing if the Hub does not answer."""
+    from huggingface_hub import constants
+
+    key = files.digest([address.name, address.config, address.version])
+    kept = Path(constants.HF_ASSETS_CACHE, "bertjax", f"{key[:32]}.json")
+    try:
+        listing = _ask(address)
+    except UserError:
+        raise
+    except Exception as error:  # The Hub's client raises those of its HTTP library too.
+        if not files.is_record(kept, KIND):
+            raise UserError(
+                f"The Hugging Face Hub did not give {address}. {_REMEDY} ({first_line(error)})"
+            ) from None
+        logger.info("The Hub did not give %s, so it is read as it was last listed.", address)
+        record = files.read_record(kept, KIND, 1)
+        splits = {
+            name: [DataFile(**s) for s in data_files]
+            for name, data_files in record["splits"].items()
+        }
+        return Listing(splits, record["class_names"])
+    with contextlib.suppress(OSError):  # A cache may be read-only, or shared by many workers.
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        files.write_record(kept, KIND, 1, dataclasses.asdict(listing))
+    return listing
+
+
+def fetch(file: DataFile) -> Path:
+    """Downloads a file to the Hub's cache, and returns its path. A cached file needs no network."""
+    import huggingface_hub
+
+    name, _, commit = file.home.partition("@")
+    try:
+        return Path(
+            huggingface_hub.hf_hub_download(name, file.file, repo_type="dataset", revision=commit)
+        )
+    except Exception as error:
+        raise UserError(f"Cannot fetch {file.name}. {_REMEDY} ({first_line(error)})") from None
+
+
+def _ask(address: Address) -> Listing:
+    from huggingface_hub import HfApi, RepoFile, errors
+
+    api, seen = HfApi(), {}
+
+    def info_of(revision: str | None) -> Any:
+        return api.dataset_info(
+            address.name, revision=revision, timeout=30, expand=["sha", "cardData"]
+        )
+
+    @functools.cache
+    def under(commit: str, folder: str) -> list[str]:
+        tree = api.list_repo_tree(
+            address.name, folder or None, recursive=True, revision=commit, repo_type="dataset"
+        )
+        try:
+            found = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+        except errors.EntryNotFoundError:
+            return []
+        for path, entry in found.items():
+            stamp = entry.lfs.sha256 if entry.lfs else entry.blob_id
+            seen[commit, path] = DataFile("hf", f"{address.name}@{commit}", path, entry.size, stamp)
+        return sorted(found)
+
+    info = info_of(address.version)
+    commit, card = info.sha, info.card_data.to_dict() if info.card_data else {}
+    config, splits = own_splits(address, card, functools.partial(under, commit))
+    if not splits:
+        # The Hub converts only the main branch, so its files cannot stand for another revision.
+        if address.version in (None, "main"):
+            with contextlib.suppress(errors.RevisionNotFoundError):
+                commit = info_of(CONVERTED).sha
+        config, splits = converted_splits(address, config, functools.partial(under, commit))
+    if not splits:
+        raise UserError(
+            f"{address} has no Parquet files that its card names, and the Hub has made none for "
+            f"this revision. Fetch its files with hf download {address.name} --repo-type dataset "
+            "--local-dir FOLDER, and give those."
+        )
+    data_files = {split: [seen[commit, path] for path in paths] for split, paths in splits.items()}
+    return Listing(data_files, class_names(card, config))
+
+
 def own_splits(address: Address, card: Mapping[str, Any], under: Files) -> tuple[str, Splits]:
-    """The config's name and its splits, or no splits if they are not all Parquet."""
+    """Returns the config's name and its splits, or no splits unless they are all Parquet."""
     configs = {str(each["config_name"]): each for each in _as_list(card.get("configs"))}
     if not configs:
         splits = _grouped(map(_PUSHED.fullmatch, under("data")))
@@ -47,7 +134,10 @@ def own_splits(address: Address, card: Mapping[str, Any], under: Files) -> tuple
 
 
 def converted_splits(address: Address, config: str, under: Files) -> tuple[str, Splits]:
-    """The same, where the Hub has converted the data. `config` is empty if it is still open."""
+    """Returns the config's name and its splits, among the files that the Hub has converted.
+
+    `config` is empty if the data set's card has not settled it.
+    """
     matches = [match for path in under(config) if (match := _CONVERTED.fullmatch(path))]
     if not matches:
         return config, {}
@@ -97,91 +187,3 @@ def _grouped(matches: Iterable[re.Match[str] | None]) -> Splits:
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
-
-
-logger = logging.getLogger(__name__)
-
-CONVERTED = "refs/convert/parquet"
-KIND = "hub-listing"
-_REMEDY = "Check the name and the network, and for a private or gated data set run hf auth login."
-
-
-def list_splits(address: Address) -> Listing:
-    """As the Hub has them now or, if it does not answer, as it had them last time."""
-    from huggingface_hub import constants
-
-    key = files.digest([address.name, address.config, address.version])
-    kept = Path(constants.HF_ASSETS_CACHE, "bertjax", f"{key[:32]}.json")
-    try:
-        listing = _ask(address)
-    except UserError:
-        raise
-    except Exception as error:  # The Hub's client raises those of its HTTP library too.
-        if not files.is_record(kept, KIND):
-            raise UserError(
-                f"The Hugging Face Hub did not give {address}. {_REMEDY} ({first_line(error)})"
-            ) from None
-        logger.info("The Hub did not give %s, so it is read as it was last listed.", address)
-        record = files.read_record(kept, KIND, 1)
-        splits = {name: [Shard(**s) for s in shards] for name, shards in record["splits"].items()}
-        return Listing(splits, record["class_names"])
-    with contextlib.suppress(OSError):  # A cache may be read-only, or shared by many workers.
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        files.write_record(kept, KIND, 1, dataclasses.asdict(listing))
-    return listing
-
-
-def fetch(shard: Shard) -> Path:
-    """The file in the Hub's cache. One that is there already needs no network."""
-    import huggingface_hub
-
-    name, _, commit = shard.home.partition("@")
-    try:
-        return Path(
-            huggingface_hub.hf_hub_download(name, shard.file, repo_type="dataset", revision=commit)
-        )
-    except Exception as error:
-        raise UserError(f"Cannot fetch {shard.name}. {_REMEDY} ({first_line(error)})") from None
-
-
-def _ask(address: Address) -> Listing:
-    from huggingface_hub import HfApi, RepoFile, errors
-
-    api, seen = HfApi(), {}
-
-    def info_of(revision: str | None) -> Any:
-        return api.dataset_info(
-            address.name, revision=revision, timeout=30, expand=["sha", "cardData"]
-        )
-
-    @functools.cache
-    def under(commit: str, folder: str) -> list[str]:
-        tree = api.list_repo_tree(
-            address.name, folder or None, recursive=True, revision=commit, repo_type="dataset"
-        )
-        try:
-            found = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
-        except errors.EntryNotFoundError:
-            return []
-        for path, entry in found.items():
-            stamp = entry.lfs.sha256 if entry.lfs else entry.blob_id
-            seen[commit, path] = Shard("hf", f"{address.name}@{commit}", path, entry.size, stamp)
-        return sorted(found)
-
-    info = info_of(address.version)
-    commit, card = info.sha, info.card_data.to_dict() if info.card_data else {}
-    config, splits = own_splits(address, card, functools.partial(under, commit))
-    if not splits:
-        # The Hub converts only the main branch, so its files cannot stand for another revision.
-        if address.version in (None, "main"):
-            with contextlib.suppress(errors.RevisionNotFoundError):
-                commit = info_of(CONVERTED).sha
-        config, splits = converted_splits(address, config, functools.partial(under, commit))
-    if not splits:
-        raise UserError(
-            f"{address} has no Parquet files that its card names, and the Hub has made none for "
-            f"this revision. Fetch its files with hf download {address.name} --repo-type dataset "
-            "--local-dir FOLDER, and give those."
-        )
-    shards = {split: [seen[commit, path] for path in paths] for split, paths in splits.items()}
-    return Listing(shards, class_names(card, config))

@@ -17,29 +17,30 @@ logger = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 100
 DOCUMENT_NAMES = ("content", "contents", "body", "document", "article", "rawcontent")
-_USUAL_NAMES = [
-    names.split() for names in TEXTS["classify"] if "+" not in names and "title" not in names
-]
+# Not "question" or the like, beside which the answer would be lost.
+_USUAL_NAMES = next(names.split() for names in TEXTS["classify"] if "review" in names.split())
 _OTHER_NAMES = {*IDS, "url", "title", *" ".join(LABELS["classify"]).split()}
 
 
-def read_texts(path: str, reading: InputReading, prefer: str | None = None) -> Iterator[str]:
+def read_texts(path: str, reading: InputReading) -> Iterator[str]:
     """Returns the texts of a file, in order, as a stream. A row that cannot be read is an error.
 
-    A table's texts are in the column that `reading` names, or else in `text`, or else in `prefer`,
-    or else in the one that `find_text_column` chooses.
+    A table's texts are in the column that `reading` names, or else in `text` or `prompt`, or else
+    in the one that `find_text_column` chooses.
     """
     form = format_of(path, reading)
-    if form in ("squad", "conll"):
-        name = "SQuAD" if form == "squad" else "CoNLL"
-        raise UserError(f"{path} is in {name}'s format. Give a text on each line, or in each row.")
+    if form == "conll":
+        raise UserError(f"{path} is in CoNLL's format. Give a text on each line, or in each row.")
     if len(reading.text_column) > 1:
         raise UserError("--text-column names several columns, and one is read. Give one.")
     table = plain_table(path, reading.encoding) if form == "text" else open_table(path, reading)
     given = next(iter(reading.text_column), None)
-    if given is None and prefer in table.columns and "text" not in table.columns:
-        given = prefer
-    return column_texts(table, table_text_column(table, given))
+    if given is None and "text" not in table.columns:
+        if form == "squad":
+            raise UserError(f"{path} is in SQuAD's format. Give a text in each line or row.")
+        given = "prompt" if "prompt" in table.columns else None
+    column = table_text_column(table, given)
+    return (cell_text(place, row, column) for place, row in checked_rows(table))
 
 
 def plain_table(path: str, encoding: str | None) -> Table:
@@ -59,13 +60,13 @@ def plain_table(path: str, encoding: str | None) -> Table:
     return Table(path, ("text",), rows)
 
 
-def column_texts(table: Table, column: str) -> Iterator[str]:
-    """Yields the text in each row's cell. An empty cell is an empty text."""
+def checked_rows(table: Table) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Yields each row's place and values, and raises at a row that cannot be read."""
     for row in table.rows():
         place = f"{table.place(row)},"
         if row.problem:
             raise UserError(f"{place} {row.problem}")
-        yield cell_text(place, row.values, column)
+        yield place, row.values
     if table.notes:
         logger.info("%s: %s.", table.path, "; ".join(table.notes.values()))
 
@@ -84,7 +85,7 @@ def cell_text(place: str, row: Mapping[str, Any], column: str, flag: str = "--te
     return value or ""
 
 
-def table_text_column(table: Table, given: str | None = None) -> str:
+def table_text_column(table: Table, given: str | None = None, flag: str = "--text-column") -> str:
     """Returns the name of the column that holds a table's texts."""
     rows = list(itertools.islice(table.rows(), SAMPLE_ROWS))
     if not rows:
@@ -93,7 +94,7 @@ def table_text_column(table: Table, given: str | None = None) -> str:
         raise UserError(f"{table.place(rows[0])}, {rows[0].problem}")
     first = {name: next((r[name] for r in sample if name in r), 0) for name in table.columns}
     is_text = {name: isinstance(value, str | None) for name, value in first.items()}
-    return find_text_column(table.path, is_text, sample, given)
+    return find_text_column(table.path, is_text, sample, given, flag)
 
 
 def find_text_column(
@@ -111,7 +112,7 @@ def find_text_column(
     if given is not None:
         return _given_column(place, list(is_text), given, flag)
     texts = [name for name in is_text if is_text[name]]
-    for names in (["text"], DOCUMENT_NAMES, *_USUAL_NAMES):
+    for names in (["text"], DOCUMENT_NAMES, _USUAL_NAMES):
         if found := [n for n in (is_text if names == ["text"] else texts) if key(n) in names]:
             break
     else:

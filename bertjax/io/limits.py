@@ -10,14 +10,15 @@ from typing import Any
 from bertjax.errors import UserError
 
 LONGEST_LINE = 2**28
-"""Characters of a line or an article that must be held whole."""
+"""The most characters in a line or an article that must be held whole."""
 LARGEST_SETTINGS = 2**28
-"""Bytes of a config, a vocabulary or a tokenizer."""
+"""The most bytes in a config, a vocabulary or a tokenizer."""
 DEEPEST = 100
+"""The most levels of nesting in JSON or TOML."""
 MOST_EXPANSION = 200
-"""Prose compresses three- to fivefold."""
+"""The largest ratio of unpacked to stored bytes. Prose compresses three- to fivefold."""
 FREE_EXPANSION = 2**26
-"""Bytes that any file may unpack to."""
+"""The bytes that any file may unpack to, whatever the ratio."""
 
 
 def check_length(characters: int, place: str) -> None:
@@ -37,7 +38,7 @@ def check_expansion(unpacked: int, stored: int, name: object) -> None:
 
 
 def check_settings_file(path: Path) -> None:
-    """A link to a device would be read without end."""
+    """Raises for a file over the limit, or for a device or pipe, which might never end."""
     if path.stat().st_size > LARGEST_SETTINGS or path.is_char_device() or path.is_fifo():
         raise UserError(
             f"{path} is not a plain file within the limit of {LARGEST_SETTINGS:,} bytes for a "
@@ -46,7 +47,7 @@ def check_settings_file(path: Path) -> None:
 
 
 def parse_json(text: str | bytes) -> Any:
-    """Any fault is a ValueError. Raw tabs in strings pass, since hand-made files have them."""
+    """Parses JSON, or raises ValueError. Raw tabs in strings pass, as hand-made files have them."""
     try:
         value = json.loads(text, strict=False)
     except RecursionError:

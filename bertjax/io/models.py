@@ -22,16 +22,29 @@ SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model"]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
 FLAX_FILES = ["flax_model.msgpack", "flax_model-*.msgpack"]
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+RUN_OUTPUTS = (
+    "config.json",
+    "metrics.jsonl",
+    "results.json",
+    "curves.png",
+    "checkpoints",
+    "tensorboard",
+    "profile",
+)
+"""What training writes in a run's folder, apart from its tokenizer and its token stores."""
 
 
 class Location(NamedTuple):
+    """Where a model is."""
+
     path: Path
     is_run: bool
     step: int | None = None
-    """From RUN@STEP."""
+    """The step that RUN@STEP names."""
 
 
 def locate(name: str, weights: bool = True) -> Location:
+    """Returns a model's folder, downloaded if need be. Without `weights`, they are not fetched."""
     path, step = files.any_path(name), None
     if not path.exists() and (match := re.fullmatch(r"(.+)@(\d+)", name)):
         path, step = files.any_path(match[1]), int(match[2])
@@ -86,22 +99,11 @@ def _without_bars() -> Iterator[None]:
         utils.enable_progress_bars()
 
 
-# MERGED: The files and folders that make up a model, which no command may write over.
-
-RUN_OUTPUTS = (
-    "config.json",
-    "metrics.jsonl",
-    "results.json",
-    "curves.png",
-    "checkpoints",
-    "tensorboard",
-    "profile",
-)
-"""What training writes in a run's folder, apart from its tokenizer and its token stores."""
-
-
 def model_files(name: str) -> Iterator[Path]:
-    """Other files in the model's folder, such as earlier predictions, are not listed."""
+    """Yields the files and folders of a model, which no command may write over.
+
+    Other files in its folder, such as earlier predictions, are not among them.
+    """
     path, is_run, _ = locate(name, weights=False)
     if is_run:
         yield from (path / each for each in (*RUN_OUTPUTS, "tokenizer"))

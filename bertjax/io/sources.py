@@ -1,195 +1,34 @@
-"""From paths, folders, globs and the names of data sets to the files of a corpus."""
+"""Finds the files of a corpus, from paths, folders, globs, buckets and the names of data sets."""
 
-import ast
 import functools
 import glob
 import hashlib
 import io
 import itertools
-import json
 import logging
 import os
 import re
-import sysconfig
-import textwrap
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from bertjax.errors import UserError, some_of, suggestion
-from bertjax.io import buckets, files, tfds
-from bertjax.io import hub as hub_files
-from bertjax.io.catalogues import Address, Listing, Shard, choose, find_address, with_split
-
-# MERGED: A corpus's files in a Cloud Storage bucket, listed in one go and read as streams.
+from bertjax.io import buckets, files, hub, python_docs, tfds
+from bertjax.io.catalogues import Address, DataFile, Listing, choose, find_address, with_split
 
 logger = logging.getLogger(__name__)
 
-BLOCK = 2**22
-"""Bytes in a request. Finding a file's format costs one."""
-
-
-def find_objects(pattern: str) -> dict[str, int]:
-    """The addresses and sizes that a file, folder or glob names, by the rules for local ones."""
-    from fsspec.utils import glob_translate
-
-    bucket, *parts = pattern.removeprefix(buckets.SCHEME).rstrip("/").split("/")
-    named = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
-    root, wild = "/".join([buckets.SCHEME + bucket, *named]), "/".join(parts[len(named) :])
-    found = buckets.listing(files.any_path(root))
-    if wild in found:
-        return {f"{root}/{wild}".rstrip("/"): int(found[wild]["size"])}
-    # A folder that exists is meant as it is spelt, as in "Project [2026]/*.txt".
-    while wild and any(name.startswith(first := wild.partition("/")[0] + "/") for name in found):
-        found = {k.removeprefix(first): x for k, x in found.items() if k.startswith(first)}
-        root, wild = f"{root}/{first[:-1]}", wild[len(first) :]
-    paths = sorted(map(PurePosixPath, found))
-    outputs = {path.parent for path in paths if path.name.startswith(".bertjax-")}
-    if not wild and PurePosixPath() in outputs:
-        raise UserError(f"{pattern} was written by bertjax. Give the text files themselves.")
-    outputs.discard(PurePosixPath())
-    for folder in sorted(outputs):
-        logger.info("Skipped %s/%s, which bertjax wrote.", root, folder)
-    fits = re.compile(glob_translate(wild or "**")).match
-    return {
-        f"{root}/{path}": int(found[str(path)]["size"])
-        for path in paths
-        if any(fits(str(up)) for up in (path, *path.parents[:-1]))
-        and outputs.isdisjoint(path.parents)
-        and not any(part.startswith((".", "__MACOSX", "__pycache__")) for part in path.parts)
-    }
-
-
-def open_file(name: str) -> BinaryIO:
-    """A local file or an object, which is fetched as it is read."""
-    if not files.is_remote(name):
-        return open(name, "rb")
-    address = str(files.any_path(name))
-    import fsspec
-
-    return fsspec.filesystem("gcs").open(address, "rb", block_size=BLOCK, cache_type="readahead")
-
-
-# MERGED: The English prose that ships with Python: a corpus that needs no download.
-
-NAME = "builtin:python-docs"
-
-# Tests, installed packages, generated tables, and parts that distributions often leave out.
-_LEFT_OUT = re.compile(
-    r"tests?|.*-packages|config-.*|__\w+__|encodings|ensurepip|idlelib|lib2to3|distutils"
-    r"|pydoc_data|tkinter|turtle.*|_sysconfigdata.*|sitecustomize\.py"
-)
-_CODE = re.compile(r">>>|^\s*(?:\.\.\.|\$ |[|+#])|::=|->|[-=*~]{4}|\S {4,}\S", re.MULTILINE)
-_PLAIN_WORD = re.compile(r"""[("']?[A-Za-z][a-z'’-]*[)"']?[.,;:?!]*""")
-
-
-@functools.cache
-def as_jsonl() -> bytes:
-    """A record for each pydoc topic, and for each standard-library module's docstrings."""
-    library = Path(sysconfig.get_path("stdlib"))
-    seen: set[str] = set()
-    records = []
-    for texts in (*_topics(library), *map(_docstrings, _modules(library))):
-        paragraphs = dict.fromkeys(p for text in texts for p in _prose(text) if p not in seen)
-        seen.update(paragraphs)
-        if paragraphs:
-            records.append(json.dumps({"text": "\n\n".join(paragraphs)}) + "\n")
-    return "".join(records).encode()
-
-
-def _topics(library: Path) -> Iterator[list[str]]:
-    for node in _parse(library / "pydoc_data" / "topics.py"):
-        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Dict):
-            yield from ([text] for _, text in sorted(ast.literal_eval(node.value).items()))
-
-
-def _modules(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if _LEFT_OUT.fullmatch(path.name):
-            continue
-        if path.is_dir():
-            yield from _modules(path)
-        elif path.suffix == ".py":
-            yield path
-
-
-def _parse(path: Path) -> list[ast.stmt]:
-    """Parsed, not imported: importing some modules opens a window or a browser."""
-    with warnings.catch_warnings(action="ignore"):
-        return ast.parse(path.read_bytes()).body if path.exists() else []
-
-
-def _docstrings(path: Path) -> Iterator[str]:
-    pending = _parse(path)[::-1]
-    while pending:
-        match pending.pop():
-            case ast.Expr(ast.Constant(str(text))):
-                first, _, rest = text.partition("\n")
-                yield f"{first.strip()}\n{textwrap.dedent(rest)}"
-            case ast.ClassDef(body=body):
-                pending.extend(body[::-1])
-            case ast.FunctionDef(body=body) | ast.AsyncFunctionDef(body=body):
-                pending.append(body[0])
-
-
-def _prose(text: str) -> Iterator[str]:
-    """The paragraphs that read as sentences, unwrapped."""
-    for paragraph in re.split(r"\n\s*\n", text):
-        words = paragraph.split()
-        if len(words) < 4 or words[-1][-1] not in ".:?!" or _CODE.search(paragraph):
-            continue
-        if sum(_PLAIN_WORD.fullmatch(word) is not None for word in words) >= 0.7 * len(words):
-            yield " ".join(words)
-
-
-# MERGED: What is done alike with the data sets of either catalogue.
-
-_SAMPLE_BYTES = 2**17
-
-
-def list_splits(address: Address) -> Listing:
-    return (hub_files if address.catalogue == "hf" else tfds).list_splits(address)
-
-
-def corpus_shards(address: Address) -> list[Shard]:
-    """Nothing is downloaded, so that each of many machines fetches only its share."""
-
-    def count(shard: Shard) -> int:
-        raise UserError(
-            f"The Hub does not list a file's rows, so {address} cannot be cut without fetching it "
-            "all. Slice a corpus by its files, as in train[:8shard]."
-        )
-
-    listing = list_splits(address)
-    address = with_split(address, listing, "train")
-    shards = choose(address, listing, count)
-    size = sum(shard.size for shard in shards) / 1e6
-    logger.info(f"{address}: {size:,.1f} MB, in {len(shards):,} of the files of {shards[0].home}.")
-    return shards
-
-
-def open_shard(shard: Shard) -> BinaryIO:
-    hub = shard.catalogue == "hf"
-    return open_file(str(hub_files.fetch(shard)) if hub else shard.path)
-
-
-def shard_hash(shard: Shard) -> str:
-    if shard.catalogue == "hf":
-        return shard.stamp
-    # TFDS records no hash, and a data set that is built again may keep every count.
-    if files.is_remote(shard.home):
-        content = buckets.stamp(files.any_path(shard.path))
-    else:
-        with open_shard(shard) as file:
-            content = hashlib.sha256(file.read(_SAMPLE_BYTES)).hexdigest()
-    return files.digest([shard.stamp, shard.file, shard.part, content])
-
+_REQUEST_BYTES = 2**22
+"""The size of one read from a bucket. Finding a file's format costs one."""
+_HASHED_BYTES = 2**17
+"""How much of a local TFDS file goes into its hash."""
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_TABLES = (".csv", ".tsv", ".xls", ".xlsx", ".ods")
 _NOT_TEXT = {
-    "a table": ".csv .tsv .xls .xlsx .ods .arrow .feather .conll .conllu .db .sqlite",
+    "a database": ".arrow .feather .db .sqlite",
+    "tagged text": ".conll .conllu",
     "a formatted document": ".pdf .doc .docx .odt .rtf .epub .mobi .ppt .pptx .ipynb",
     "markup": ".html .htm .xhtml .xml .svg",
     "an archive": ".zip .tar .tgz .7z .rar",
@@ -200,12 +39,14 @@ _NOT_TEXT = {
 
 @dataclass(frozen=True)
 class Source:
+    """One file to read, wherever it is stored."""
+
     name: str
     """An absolute path, a remote file's address, or the name of a built-in corpus."""
     size: int
     """Bytes as stored."""
-    shard: Shard | None = None
-    """If it is a file of a TFDS or Hub data set."""
+    data_file: DataFile | None = None
+    """Set for a file of a TFDS or Hub data set."""
 
     @property
     def suffix(self) -> str:
@@ -215,25 +56,25 @@ class Source:
 
     @property
     def foreign_kind(self) -> str | None:
-        """What the file is, if its extension says that it is not a corpus."""
+        """What the file is, in words, if its extension says that it is not a corpus."""
         return next((k for k, ends in _NOT_TEXT.items() if self.suffix in ends.split()), None)
 
     def open(self) -> BinaryIO:
-        """Only now is anything downloaded."""
-        if self.name == NAME:
-            return io.BytesIO(as_jsonl())
+        """Opens the stored bytes. A data set's file is downloaded only now."""
+        if self.name == python_docs.NAME:
+            return io.BytesIO(python_docs.as_jsonl())
         try:
-            if self.shard:
-                return open_shard(self.shard)
+            if self.data_file:
+                return open_data_file(self.data_file)
             return open_file(self.name)
         except OSError as error:
             raise _unreadable(self.name, error) from None
 
 
 def find_sources(patterns: Sequence[str]) -> list[Source]:
-    """The files that the patterns name: each once, in the order given, and sorted within each."""
+    """Returns the files that the patterns name: each once, and sorted within each pattern."""
     if not patterns:
-        raise UserError(f"No text was given. Give --data PATH, or --data {NAME}.")
+        raise UserError(f"No text was given. Give --data PATH, or --data {python_docs.NAME}.")
     found: dict[str, Source] = {}
     repeated = []
     for pattern in patterns:
@@ -246,17 +87,17 @@ def find_sources(patterns: Sequence[str]) -> list[Source]:
 
 
 def name_some(sources: Sequence[Source]) -> str:
-    """The first few names, for a message."""
+    """Returns the first few names, for a message."""
     return some_of([source.name for source in sources], 3)
 
 
 def content_hash(source: Source) -> str:
-    """The SHA-256 of the bytes as stored or, to download nothing, a hash of their record."""
-    if source.name == NAME:
+    """Returns the SHA-256 of the stored bytes or, for a remote file, a hash of its metadata."""
+    if source.name == python_docs.NAME:
         return _hash(source, ())
     try:
-        if source.shard:
-            return shard_hash(source.shard)
+        if source.data_file:
+            return _data_file_hash(source.data_file)
         if files.is_remote(source.name):
             return files.digest(buckets.stamp(files.any_path(source.name)))
     except OSError as error:
@@ -273,15 +114,15 @@ def _hash(source: Source, stamp: tuple[int, ...]) -> str:
 
 def _expand(pattern: str) -> list[Source]:
     if pattern.startswith("builtin:"):
-        if pattern != NAME:
-            raise UserError(f"There is no {pattern}. {suggestion(pattern, [NAME])}")
-        return [Source(pattern, len(as_jsonl()))]
+        if pattern != python_docs.NAME:
+            raise UserError(f"There is no {pattern}. {suggestion(pattern, [python_docs.NAME])}")
+        return [Source(pattern, len(python_docs.as_jsonl()))]
     if not pattern:
         raise UserError("--data was given an empty path. Give a file, a folder or a glob.")
     if address := find_address(pattern):
-        return [Source(shard.name, shard.size, shard) for shard in corpus_shards(address)]
+        return [Source(file.name, file.size, file) for file in _data_files(address)]
     if files.is_remote(pattern):
-        sources = [Source(*found) for found in find_objects(pattern).items()]
+        sources = [Source(*found) for found in _find_objects(pattern).items()]
         return sources if sources and sources[0].name == pattern else _texts(pattern, sources)
     path = Path(os.path.abspath(files.local_path(pattern)))
     if os.path.isfile(path):
@@ -298,11 +139,20 @@ def _expand(pattern: str) -> list[Source]:
 
 
 def _texts(pattern: str, sources: list[Source]) -> list[Source]:
+    """Returns the files of a folder or a glob that hold text, and warns of the others."""
     if skipped := [source for source in sources if source.foreign_kind]:
-        logger.warning("Skipped as not plain text, JSONL or Parquet: %s.", name_some(skipped))
-    if len(skipped) == len(sources):
+        logger.warning("Skipped as not text, JSONL, a table or Parquet: %s.", name_some(skipped))
+    if not (readable := [source for source in sources if not source.foreign_kind]):
         raise UserError(f"{pattern} matches no text files. Check the path.")
-    return [source for source in sources if not source.foreign_kind]
+    # Beside texts, a table is more often their index than more text.
+    tables = [source for source in readable if source.suffix in _TABLES]
+    if 0 < len(tables) < len(readable):
+        logger.warning(
+            "Skipped as tables among other files: %s. To read them too, name them in --data.",
+            name_some(tables),
+        )
+        return [source for source in readable if source.suffix not in _TABLES]
+    return readable
 
 
 def _glob(pattern: str) -> Iterator[Path]:
@@ -345,6 +195,7 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 
 
 def _is_output(path: Path) -> bool:
+    """Whether the path is a folder that bertjax wrote, such as a run or a token store."""
     if not path.is_dir():
         return False
     return any(path.glob(".bertjax-*")) or files.is_record(path / "manifest.json", "token-store")
@@ -363,3 +214,86 @@ def _status(path: Path) -> os.stat_result:
 
 def _unreadable(name: str | Path, error: OSError) -> UserError:
     return UserError(f"Cannot read {name}: {files.reason(error)}.")
+
+
+def _find_objects(pattern: str) -> dict[str, int]:
+    """Returns the address and size of each object that a bucket's file, folder or glob names."""
+    from fsspec.utils import glob_translate
+
+    bucket, *parts = pattern.removeprefix(buckets.SCHEME).rstrip("/").split("/")
+    named = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
+    root, wild = "/".join([buckets.SCHEME + bucket, *named]), "/".join(parts[len(named) :])
+    found = buckets.listing(files.any_path(root))
+    if wild in found:
+        return {f"{root}/{wild}".rstrip("/"): int(found[wild]["size"])}
+    # A folder that exists is meant as it is spelt, as in "Project [2026]/*.txt".
+    while wild and any(name.startswith(first := wild.partition("/")[0] + "/") for name in found):
+        found = {k.removeprefix(first): x for k, x in found.items() if k.startswith(first)}
+        root, wild = f"{root}/{first[:-1]}", wild[len(first) :]
+    paths = sorted(map(PurePosixPath, found))
+    outputs = {path.parent for path in paths if path.name.startswith(".bertjax-")}
+    if not wild and PurePosixPath() in outputs:
+        raise UserError(f"{pattern} was written by bertjax. Give the text files themselves.")
+    outputs.discard(PurePosixPath())
+    for folder in sorted(outputs):
+        logger.info("Skipped %s/%s, which bertjax wrote.", root, folder)
+    fits = re.compile(glob_translate(wild or "**")).match
+    return {
+        f"{root}/{path}": int(found[str(path)]["size"])
+        for path in paths
+        if any(fits(str(up)) for up in (path, *path.parents[:-1]))
+        and outputs.isdisjoint(path.parents)
+        and not any(part.startswith((".", "__MACOSX", "__pycache__")) for part in path.parts)
+    }
+
+
+def open_file(name: str) -> BinaryIO:
+    """Opens a local file, or a bucket's object as a stream."""
+    if not files.is_remote(name):
+        return open(name, "rb")
+    address = str(files.any_path(name))
+    import fsspec
+
+    return fsspec.filesystem("gcs").open(
+        address, "rb", block_size=_REQUEST_BYTES, cache_type="readahead"
+    )
+
+
+def list_splits(address: Address) -> Listing:
+    """Returns the files of each split of a TFDS or Hub data set."""
+    return (hub if address.catalogue == "hf" else tfds).list_splits(address)
+
+
+def _data_files(address: Address) -> list[DataFile]:
+    """Lists a data set's files. None is downloaded, so each machine fetches only its share."""
+
+    def count(file: DataFile) -> int:
+        raise UserError(
+            f"The Hub does not list a file's rows, so {address} cannot be cut without fetching it "
+            "all. Slice a corpus by its files, as in train[:8shard]."
+        )
+
+    listing = list_splits(address)
+    address = with_split(address, listing, "train")
+    data_files = choose(address, listing, count)
+    size = sum(file.size for file in data_files) / 1e6
+    logger.info(
+        f"{address}: {size:,.1f} MB, in {len(data_files):,} of the files of {data_files[0].home}."
+    )
+    return data_files
+
+
+def open_data_file(file: DataFile) -> BinaryIO:
+    return open_file(str(hub.fetch(file)) if file.catalogue == "hf" else file.path)
+
+
+def _data_file_hash(file: DataFile) -> str:
+    if file.catalogue == "hf":
+        return file.stamp
+    # TFDS records no hash, and a data set that is built again may keep every count.
+    if files.is_remote(file.home):
+        content = buckets.stamp(files.any_path(file.path))
+    else:
+        with open_data_file(file) as stream:
+            content = hashlib.sha256(stream.read(_HASHED_BYTES)).hexdigest()
+    return files.digest([file.stamp, file.file, file.part, content])

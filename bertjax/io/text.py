@@ -97,7 +97,7 @@ def _logged_encoding(head: bytes, given: str | None, path: str) -> str:
     if len(head) < HEAD and not decode_head(head, encoding).strip():
         raise UserError(f"{path} is empty. Check that it was saved whole.")
     if encoding != "utf-8":
-        logger.info("Reading %s as %s (see --encoding).", path, encoding)
+        logger.info("Reading %s as %s.", path, encoding)
     return encoding
 
 

@@ -1,4 +1,4 @@
-"""Finding a data set that TFDS has built, and what its records say.
+"""Finds a data set that TFDS has built, and reads its metadata.
 
 TFDS is only ever shown a local folder. Given a name, it may look in its public bucket or its
 community catalogue, and on such paths it imports TensorFlow.
@@ -14,7 +14,7 @@ from typing import Any
 
 from bertjax.errors import UserError, first_line
 from bertjax.io import buckets, files
-from bertjax.io.catalogues import TFDS_RECORDS, Address, Listing, Shard, is_built
+from bertjax.io.catalogues import TFDS_RECORDS, Address, DataFile, Listing, is_built
 
 FORMATS = ("array_record", "parquet", "tfrecord")
 INSTALL = "Install it with: pip install 'bertjax[tfds]'"
@@ -44,14 +44,14 @@ def list_splits(address: Address) -> Listing:
     for name, split in info.splits.items():
         row_size = 1 + int(split.num_bytes) // max(1, split.num_examples)
         counted = zip(split.filenames, split.shard_lengths, strict=True)
-        splits[name] = [Shard("tfds", home, file, n * row_size, stamp, n) for file, n in counted]
+        splits[name] = [DataFile("tfds", home, file, n * row_size, stamp, n) for file, n in counted]
     names = {name: getattr(feature, "names", None) for name, feature in features_of(info).items()}
     return Listing(splits, {name: classes for name, classes in names.items() if classes})
 
 
 @functools.cache
 def read_info(home: str, stamp: str) -> Any:
-    """TFDS's DatasetInfo."""
+    """Returns TFDS's DatasetInfo. `stamp` keeps a rebuilt data set out of the cache."""
     tfds, folder = import_tfds(), files.any_path(home)
     if files.is_remote(folder):
         records = {n: folder / n for n in buckets.listing(folder) if n.endswith((".json", ".txt"))}
@@ -68,7 +68,7 @@ def file_format(info: Any) -> str:
 
 
 def features_of(info: Any) -> dict[str, Any]:
-    """Those of text, numbers and classes. Decoding others may need TensorFlow."""
+    """Returns the features of text, numbers and classes. Decoding others may need TensorFlow."""
     kinds = import_tfds().features
 
     def is_plain(feature: Any, listed: bool = False) -> bool:
@@ -120,7 +120,7 @@ def _default_config(top: Path) -> str:
 
 
 def _versions(folder: Path) -> list[str]:
-    """The newest first."""
+    """Returns the built versions in a folder, newest first."""
     built = [
         name for name in _names(folder) if _VERSION.fullmatch(name) and is_built(folder / name)
     ]

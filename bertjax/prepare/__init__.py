@@ -1,10 +1,10 @@
-"""Builds a vocabulary or a token store by itself. `pretrain` does both when it must."""
+"""The commands that build a token store or a vocabulary. `pretrain` does both when it must."""
 
 import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from bertjax.config import PrepareConfig, VocabularyConfig
 from bertjax.config.fields import checked
@@ -13,6 +13,7 @@ from bertjax.io import buckets, files
 from bertjax.io.sources import Source, find_sources
 from bertjax.prepare import building, parts, store
 from bertjax.prepare.building import (
+    StoreCounts,
     check_inputs_survive,
     describe,
     ensure_tokenizer,
@@ -25,14 +26,28 @@ from bertjax.tokenizer import tokenizer as saved
 from bertjax.tokenizer.loading import check_source_survives, find_tokenizer, load_tokenizer
 from bertjax.tokenizer.tokenizer import Tokenizer
 
-__all__ = ["run", "train_tokenizer"]
+__all__ = ["PrepareResult", "VocabularyResult", "run", "train_tokenizer"]
 
 
-def run(config: PrepareConfig) -> dict[str, Any]:
-    """Builds or completes the token store in config.out, and says what it holds.
+class PrepareResult(StoreCounts):
+    """A token store's counts, and its place."""
 
-    One of several parts says what its own share holds, and `waiting` counts the others to come.
-    """
+    vocab_size: int
+    out: str
+    waiting: int
+    """The number of other parts that are unfinished. The counts are then this part's alone."""
+
+
+class VocabularyResult(TypedDict):
+    """A new vocabulary's algorithm, size and place."""
+
+    kind: str
+    vocab_size: int
+    out: str
+
+
+def run(config: PrepareConfig) -> PrepareResult:
+    """Builds or completes the token store in config.out, and returns what it holds."""
     show_log()
     config = checked(config)
     sources, folder = find_sources(config.data), files.output_path(config.out, bucket=True)
@@ -79,7 +94,7 @@ def _build(
 def _tokenizer_of_same_work(
     sources: Sequence[Source], folder: Path, given: Tokenizer | None, config: PrepareConfig
 ) -> Tokenizer | None:
-    """The command's tokenizer if the store is this command's work, or else None. Writes nothing."""
+    """Returns the command's tokenizer if the command made this store, or else None."""
     if given:
         return given if is_same_work(sources, folder, given, config.corpus) else None
     with tempfile.TemporaryDirectory() as scratch:
@@ -100,15 +115,17 @@ def _tokenizer_of_same_work(
 
 def _result(
     built: store.TokenStore, tokenizer: Tokenizer, config: PrepareConfig, waiting: int
-) -> dict[str, Any]:
-    return describe(built) | {
+) -> PrepareResult:
+    building.check_unknown(built)
+    return {
+        **describe(built),
         "vocab_size": tokenizer.vocab_size,
         "out": config.out,
         "waiting": waiting,
     }
 
 
-def train_tokenizer(config: VocabularyConfig) -> dict[str, Any]:
+def train_tokenizer(config: VocabularyConfig) -> VocabularyResult:
     """Learns a vocabulary and saves it in config.out."""
     show_log()
     config = checked(config)

@@ -1,20 +1,25 @@
-"""From sources to a token store, which is made once for the same content."""
+"""Builds a vocabulary and a token store, each once for the same content, or replaces a store.
+
+A replacement is built inside the old store, so that a kill leaves one of the two. Writing the
+manifest is the swap, on a disk and in a bucket alike. The manifest first names the new shards where
+they were built, and is written again once they are linked or copied to their usual places.
+"""
 
 import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from bertjax.config import CorpusConfig, TokenizerConfig
 from bertjax.errors import LaterFormatError, UnreadableError, UserError
 from bertjax.io import buckets, files
 from bertjax.io.sources import Source, content_hash, name_some
-from bertjax.prepare import documents, shards, store
+from bertjax.prepare import documents, store
 from bertjax.prepare.documents import STRETCH
-from bertjax.prepare.formats import Layout, contents_of, with_layouts
+from bertjax.prepare.formats import SourceFormat, SourceFormats, contents_of, with_formats
 from bertjax.prepare.shards import (
     BATCH_SIZE,
     JOURNAL,
@@ -27,107 +32,57 @@ from bertjax.prepare.shards import (
     usable_cores,
 )
 from bertjax.prepare.spans import Lexicon, read_lexicon
+from bertjax.prepare.unknown_tokens import report_unknown_tokens
 from bertjax.terminal import show_progress
 from bertjax.tokenizer.loading import load_tokenizer
 from bertjax.tokenizer.tokenizer import Tokenizer
 from bertjax.tokenizer.training import train_tokenizer
 from bertjax.upgrades import added_to_hash
 
-# MERGED: From sources to a vocabulary, which is learned once for the same content.
-
 logger = logging.getLogger(__name__)
-
-_ORIGIN = "trained-from.json"
-
-
-def learn_vocabulary(
-    sources: Sequence[Source], tokenizer_config: TokenizerConfig, corpus_config: CorpusConfig
-) -> Tokenizer:
-    corpus = with_layouts(sources, corpus_config)
-    if shards := [source for source, layout in corpus if layout.format == "tokens"]:
-        raise UserError(
-            f"A new vocabulary would not match the token ids in {name_some(shards)}. Give the "
-            "tokenizer that made them, as in --tokenizer.source openai-community/gpt2."
-        )
-    *starts, total = itertools.accumulate((source.size for source in sources), initial=0)
-    with show_progress("Learning the vocabulary", total) as progress:
-
-        def texts(start: int, source: Source, layout: Layout) -> Iterator[str]:
-            for stretch in documents.read_text(source, layout, lambda at: progress(start + at)):
-                yield str(stretch.content)
-
-        streams = [texts(start, *entry) for start, entry in zip(starts, corpus, strict=True)]
-        return train_tokenizer(streams, tokenizer_config)
-
-
-def hashed_settings(config: TokenizerConfig) -> dict[str, Any]:
-    """The settings that a stored vocabulary is known by. These keys never change."""
-    return {
-        "source": config.source,
-        "kind": config.kind,
-        "vocab_size": config.vocab_size,
-        "lowercase": config.lowercase,
-        "strip_accents": config.strip_accents,
-        "nfc": config.nfc,
-        "sample_megabytes": config.sample_megabytes,
-    } | added_to_hash(config)
-
-
-def ensure_tokenizer(
-    folder: Path,
-    sources: Sequence[Source],
-    tokenizer_config: TokenizerConfig,
-    corpus_config: CorpusConfig,
-) -> Tokenizer:
-    """The vocabulary in `folder`, trained first unless it came from this text and settings."""
-    corpus = with_layouts(sources, corpus_config)
-    key = files.digest([contents_of(corpus), hashed_settings(tokenizer_config)])
-    known = files.is_record(folder / _ORIGIN, "vocabulary")
-    if not known or files.read_record(folder / _ORIGIN, "vocabulary", 1)["key"] != key:
-        if folder.exists():
-            logger.info("The text or the settings have changed, so the vocabulary is learned anew.")
-        tokenizer = learn_vocabulary(sources, tokenizer_config, corpus_config)
-        with files.atomic_folder(folder) as draft:
-            tokenizer.save(draft)
-            files.write_record(draft / _ORIGIN, "vocabulary", 1, {"key": key})
-    return load_tokenizer(folder)
-
-
-def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    try:
-        if folder.exists() and load_tokenizer(folder).fingerprint == tokenizer.fingerprint:
-            return
-    except UserError:
-        logger.info("The tokenizer in %s is damaged, and is written again.", folder)
-    with files.atomic_folder(folder) as draft:
-        tokenizer.save(draft)
-
 
 READING_RULES = 2
 """Goes up whenever the same files would give other shards, so that old work is not mixed in."""
 BYTES_PER_WORKER = 2**20
 """A worker costs more to start than it saves on less than this."""
-HIGH_UNKNOWN_RATE = 0.01
+STAGED = "next"
+
+_STAGED_SHARD = f"{STAGED}/shards/"
+_ORIGIN = "trained-from.json"
 
 _MEANINGS = {
     "prose": "a document a file",
     "paragraphs": "blank lines separate documents",
     "sentences": "a sentence a line, blank lines separate documents",
     "lines": "a document a line",
-    "jsonl": "a document a record",
+    "jsonl": "a document a row",
+    "table": "a document a row",
     "parquet": "a document a row",
     "wiki": "a document an article",
     "tokens": "ids that the tokenizer's separator divides into documents",
 }
 
 
+class StoreCounts(TypedDict):
+    """What a token store holds. The separators between documents are not counted as tokens."""
+
+    documents: int
+    sentences: int
+    words: int
+    tokens: int
+    pieces_per_word: float
+    unknown_rate: float
+    phrases: int
+    entities: int
+
+
 def prepare(
     sources: Sequence[Source], folder: Path, tokenizer: Tokenizer, config: CorpusConfig
 ) -> store.TokenStore:
     """Builds, completes or reuses the token store in `folder`, which the caller has claimed."""
-    corpus = with_layouts(sources, config)
-    _log_layouts(corpus)
-    bare = [source for source, layout in corpus if not layout.span_fields]
+    corpus = with_formats(sources, config)
+    _log_formats(corpus)
+    bare = [source for source, form in corpus if not form.span_fields]
     if bare and (config.phrase_field or config.entity_field):
         logger.warning("Only records can list spans, so none are read from %s.", name_some(bare))
     contents, lexicons = contents_of(corpus), _read_lexicons(config, tokenizer)
@@ -165,9 +120,9 @@ def prepare(
             "name": source.name,
             "size": source.size,
             "sha256": content_hash(source),
-            **layout.as_record(),
+            **form.as_record(),
         }
-        for source, layout in corpus
+        for source, form in corpus
     ]
     store.write_manifest(
         folder,
@@ -185,12 +140,6 @@ def prepare(
                 path,
                 kind,
             )
-    if (rate := describe(result)["unknown_rate"]) > HIGH_UNKNOWN_RATE:
-        logger.warning(
-            "%.1f%% of the tokens are unknown to the vocabulary. Use a tokenizer that was made for "
-            "this language, or train one with a larger --tokenizer.vocab-size.",
-            100 * rate,
-        )
     return result
 
 
@@ -198,7 +147,7 @@ def is_same_work(
     sources: Sequence[Source], folder: Path, tokenizer: Tokenizer, config: CorpusConfig
 ) -> bool:
     """Whether `prepare` would complete or reuse what is in `folder`, and not build it anew."""
-    contents = contents_of(with_layouts(sources, config))
+    contents = contents_of(with_formats(sources, config))
     key = _key(contents, tokenizer, _read_lexicons(config, tokenizer))
     return journal_ends(folder, key) is not None
 
@@ -221,13 +170,24 @@ def _read_lexicons(config: CorpusConfig, tokenizer: Tokenizer) -> dict[str, Lexi
 
 
 def _key(contents: Any, tokenizer: Tokenizer, lexicons: dict[str, Lexicon]) -> str:
+    """Returns a hash of everything that decides a store's shards."""
     sizes = [STRETCH, BATCH_SIZE, SHARD_SIZE]
     listed = {kind: lexicon.fingerprint for kind, lexicon in lexicons.items()}
     return files.digest([READING_RULES, sizes, tokenizer.fingerprint, contents, listed])
 
 
-def describe(token_store: store.TokenStore) -> dict[str, Any]:
-    """What the store holds. The separators between documents are not counted as tokens."""
+def check_unknown(token_store: store.TokenStore, stop: bool = False) -> None:
+    """Logs the share of a store's tokens that are unknown. With `stop`, too many are an error."""
+    remedy = (
+        "Give a --tokenizer.source or an --init that was made for this language, or learn a "
+        "vocabulary from this text, with a larger --tokenizer.vocab-size if need be."
+    )
+    unknown, tokens = token_store.total("unknown"), describe(token_store)["tokens"]
+    report_unknown_tokens(unknown, tokens, str(token_store.folder), remedy, stop)
+
+
+def describe(token_store: store.TokenStore) -> StoreCounts:
+    """Returns a store's counts."""
     documents, words = token_store.total("documents"), token_store.total("words")
     tokens = token_store.total("tokens") - (0 if token_store.separator is None else documents)
     return {
@@ -242,7 +202,8 @@ def describe(token_store: store.TokenStore) -> dict[str, Any]:
     }
 
 
-def summary(description: dict[str, Any]) -> str:
+def summary(description: Mapping[str, Any]) -> str:
+    """Returns a store's counts as one line."""
     spans = [f", {description[key]:,} {key}" for key in ("phrases", "entities") if description[key]]
     return (
         "{documents:,} documents, {sentences:,} sentences, {tokens:,} tokens, "
@@ -250,24 +211,80 @@ def summary(description: dict[str, Any]) -> str:
     ).format(**description) + "".join(spans)
 
 
-def _log_layouts(corpus: Sequence[tuple[Source, Layout]]) -> None:
-    groups: dict[Layout, list[Source]] = {}
-    for source, layout in corpus:
-        groups.setdefault(layout, []).append(source)
-    for layout, group in groups.items():
-        encoding = "" if layout.encoding in (None, "utf-8") else f" in {layout.encoding}"
-        meaning = _MEANINGS[layout.format]
-        name = group[0].shard.catalogue if group[0].shard else layout.format
+def _log_formats(corpus: SourceFormats) -> None:
+    groups: dict[SourceFormat, list[Source]] = {}
+    for source, form in corpus:
+        groups.setdefault(form, []).append(source)
+    for form, group in groups.items():
+        encoding = "" if form.encoding in (None, "utf-8") else f" in {form.encoding}"
+        meaning = _MEANINGS[form.format]
+        name = group[0].data_file.catalogue if group[0].data_file else form.format
         logger.info("Format %s%s (%s): %s.", name, encoding, meaning, name_some(group))
 
 
-# MERGED: Replaces a token store by one that was built inside it, so that a kill leaves one of the
-# MERGED: two.  Writing the manifest is the swap, on a disk and in a bucket alike. It first names
-# MERGED: the new shards where they were built, and then again once they are linked or copied to
-# MERGED: their usual places.
+def learn_vocabulary(
+    sources: Sequence[Source], tokenizer_config: TokenizerConfig, corpus_config: CorpusConfig
+) -> Tokenizer:
+    """Trains a new tokenizer on a sample of every source."""
+    corpus = with_formats(sources, corpus_config)
+    if tokenized := [source for source, form in corpus if form.format == "tokens"]:
+        raise UserError(
+            f"A new vocabulary would not match the token ids in {name_some(tokenized)}. Give the "
+            "tokenizer that made them, as in --tokenizer.source openai-community/gpt2."
+        )
+    *starts, total = itertools.accumulate((source.size for source in sources), initial=0)
+    with show_progress("Learning the vocabulary", total) as progress:
 
-STAGED = "next"
-_STAGED_SHARD = f"{STAGED}/shards/"
+        def texts(start: int, source: Source, form: SourceFormat) -> Iterator[str]:
+            for stretch in documents.read_text(source, form, lambda at: progress(start + at)):
+                yield str(stretch.content)
+
+        streams = [texts(start, *entry) for start, entry in zip(starts, corpus, strict=True)]
+        return train_tokenizer(streams, tokenizer_config)
+
+
+def hashed_settings(config: TokenizerConfig) -> dict[str, Any]:
+    """Returns the settings that identify a stored vocabulary. These keys never change."""
+    return {
+        "source": config.source,
+        "kind": config.kind,
+        "vocab_size": config.vocab_size,
+        "lowercase": config.lowercase,
+        "strip_accents": config.strip_accents,
+        "nfc": config.nfc,
+        "sample_megabytes": config.sample_megabytes,
+    } | added_to_hash(config)
+
+
+def ensure_tokenizer(
+    folder: Path,
+    sources: Sequence[Source],
+    tokenizer_config: TokenizerConfig,
+    corpus_config: CorpusConfig,
+) -> Tokenizer:
+    """Returns the vocabulary in `folder`, learned first unless it is of this text and config."""
+    corpus = with_formats(sources, corpus_config)
+    key = files.digest([contents_of(corpus), hashed_settings(tokenizer_config)])
+    known = files.is_record(folder / _ORIGIN, "vocabulary")
+    if not known or files.read_record(folder / _ORIGIN, "vocabulary", 1)["key"] != key:
+        if folder.exists():
+            logger.info("The text or the settings have changed, so the vocabulary is learned anew.")
+        tokenizer = learn_vocabulary(sources, tokenizer_config, corpus_config)
+        with files.atomic_folder(folder) as draft:
+            tokenizer.save(draft)
+            files.write_record(draft / _ORIGIN, "vocabulary", 1, {"key": key})
+    return load_tokenizer(folder)
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    """Saves the tokenizer, unless the folder holds it already."""
+    try:
+        if folder.exists() and load_tokenizer(folder).fingerprint == tokenizer.fingerprint:
+            return
+    except UserError:
+        logger.info("The tokenizer in %s is damaged, and is written again.", folder)
+    with files.atomic_folder(folder) as draft:
+        tokenizer.save(draft)
 
 
 def staging_folder(folder: Path) -> Path:
@@ -291,8 +308,8 @@ def other_work_error(folder: Path) -> UserError:
 
 @contextlib.contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """Yields the folder to build the replacement in. After an error it stays only if the next
-    attempt could use some of it."""
+    """Yields the folder to build a replacement in. After an error, it stays only if it has work
+    that the next attempt could use."""
     staged = staging_folder(folder)
     try:
         yield staged
@@ -303,7 +320,7 @@ def staging(folder: Path) -> Iterator[Path]:
 
 
 def tokenizer_folder(token_store: store.TokenStore) -> Path:
-    """The folder of the store's tokenizer, even if a kill has interrupted its replacement."""
+    """Returns the folder of a store's tokenizer, even if a kill has interrupted a swap."""
     folder = token_store.folder
     return (staging_folder(folder) if _is_swapping(token_store) else folder) / "tokenizer"
 
@@ -341,17 +358,18 @@ def _finished(folder: Path) -> store.TokenStore | None:
 
 
 def _settle(folder: Path, staged: store.TokenStore) -> None:
+    """Copies the staged store's files over the old ones, and ends with the manifest."""
     _copy_tokenizer(buckets.local_copy(staged.folder / "tokenizer"), folder / "tokenizer")
-    (folder / shards.JOURNAL).unlink(missing_ok=True)
+    (folder / JOURNAL).unlink(missing_ok=True)
     for name in files.names_in(folder / "shards"):
         if name != STAGED:
             files.remove_folder(folder / "shards" / name)
     for name in files.names_in(staged.folder / "shards"):
         files.copy_folder(staged.folder / "shards" / name, folder / "shards" / name)
-    if (journal := staged.folder / shards.JOURNAL).exists():
-        files.write_atomically(folder / shards.JOURNAL, journal.read_bytes())
+    if (journal := staged.folder / JOURNAL).exists():
+        files.write_atomically(folder / JOURNAL, journal.read_bytes())
         if not files.is_remote(folder):
-            files.copy_permissions(journal, folder / shards.JOURNAL)
+            files.copy_permissions(journal, folder / JOURNAL)
     _write_manifest(folder, staged, "")
 
 

@@ -1,161 +1,46 @@
-"""Telling a file's format from its first bytes."""
+"""Decides how each file of a corpus is read, and so what makes a document in it."""
 
 import functools
 import itertools
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from bertjax.config import CorpusConfig, CorpusFormat
 from bertjax.errors import UserError
-from bertjax.io import limits
+from bertjax.io import file_formats, text
 from bertjax.io.sources import Source, content_hash
-from bertjax.io.text import (
-    BLOCK,
-    DAMAGE,
-    Progress,
-    damaged,
-    decode_head,
-    detect_encoding,
-    open_bytes,
-    read_head,
-)
+from bertjax.prepare import token_files
 from bertjax.terminal import show_progress
 from bertjax.tokenizer.sentences import ends_with_stop, sentence_starts
-from bertjax.tokenizer.tokenizer import Tokenizer
 from bertjax.upgrades import added_to_hash
 
-# MERGED: Files of token ids: nanoGPT's bare uint16, and llm.c's with a header of 256 int32
-# MERGED: values.
-
-_HEADER_BYTES = 1024
-# llm.c's magic number and version, for GPT-2 and for Llama 3.
-_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
-_NONE, _ANY, _LETTER, _DIGIT, _SYMBOL = range(5)
-
-
-def has_header(head: bytes) -> bool:
-    return int.from_bytes(head[:4], "little") in {magic for magic, _ in _DTYPES}
-
-
-def read_ids(
-    source: Source, tokenizer: Tokenizer, progress: Progress
-) -> Iterator[tuple[np.ndarray, bool]]:
-    """Runs of ids between separators, each with whether it continues the one before."""
-    continues = False
-    for ids in _blocks(source, progress):
-        if ids.max() >= tokenizer.vocab_size:
-            raise UserError(
-                f"{source.name} holds the id {ids.max()}, but the vocabulary has "
-                f"{tokenizer.vocab_size} entries. Give the tokenizer that made it, with "
-                "--tokenizer.source."
-            )
-        start = 0
-        for end in [*np.flatnonzero(ids == tokenizer.separator), len(ids)]:
-            if start < end:
-                yield ids[start:end], continues
-            continues, start = start < end == len(ids), end + 1
-
-
-def word_starts(tokenizer: Tokenizer, ids: np.ndarray) -> np.ndarray:
-    """Judged by the pieces alone, since there is no text."""
-    first, last = _edges(tokenizer)
-    left, right = np.append(_ANY, last[ids[:-1]]), first[ids]
-    return (right == _NONE) | ((left != right) & (left != _ANY))
-
-
-@functools.lru_cache(maxsize=1)
-def _edges(tokenizer: Tokenizer) -> np.ndarray:
-    """A class for each piece's two edges. Pieces are in one word where these match."""
-
-    def edges(index: int) -> tuple[int, int]:
-        piece = tokenizer.piece(index)
-        if index == tokenizer.specials.unk:
-            return _NONE, _NONE
-        match tokenizer.kind:
-            case "wordpiece":
-                return _LETTER if piece.startswith("##") else _NONE, _ANY
-            case "word-bpe":
-                return _LETTER, _NONE if piece.endswith("</w>") else _ANY
-            case "sentencepiece":
-                return _NONE if piece.startswith("▁") else _LETTER, _ANY
-        text = tokenizer.decode([index]) or " "
-        return _character_class(text[0]), _ANY if text == " " else _character_class(text[-1])
-
-    return np.array([edges(index) for index in range(tokenizer.vocab_size)], np.int8).T
-
-
-def _character_class(character: str) -> int:
-    if character.isspace():
-        return _NONE
-    # Part of a character decodes to U+FFFD, and is most often part of a letter.
-    if character.isalpha() or character == "\ufffd":
-        return _LETTER
-    return _DIGIT if character.isnumeric() else _SYMBOL
-
-
-def _blocks(source: Source, progress: Progress) -> Iterator[np.ndarray]:
-    dtype, promised = _header(source)
-    size = 0
-    with open_bytes(source) as (stream, stored):
-        try:
-            stream.read(0 if promised is None else _HEADER_BYTES)
-            while content := stream.read(BLOCK):
-                if len(content) % dtype.itemsize:
-                    raise EOFError("it ends inside a token id")
-                size += len(content)
-                limits.check_expansion(size, stored.tell(), source.name)
-                progress(stored.tell())
-                yield np.frombuffer(content, dtype)
-            if promised not in (None, count := size // dtype.itemsize):
-                raise EOFError(f"its header promises {promised:,} tokens, and it holds {count:,}")
-        except DAMAGE as error:
-            raise damaged(source, error) from None
-
-
-def _header(source: Source) -> tuple[np.dtype, int | None]:
-    head = read_head(source, _HEADER_BYTES)
-    if not has_header(head):
-        return np.dtype("<u2"), None
-    if len(head) < _HEADER_BYTES:
-        raise damaged(source, EOFError("it ends inside its header"))
-    magic, version, count = np.frombuffer(head, "<i4", 3).tolist()
-    if (magic, version) not in _DTYPES:
-        raise UserError(
-            f"{source.name} is an llm.c shard of unknown version {version}. Write it again with "
-            "llm.c's data scripts, or give the text."
-        )
-    return np.dtype(_DTYPES[magic, version]), count
-
-
-SAMPLE_BYTES = 2**17
+ENCODING_FLAG = "--corpus.encoding"
 WRAP_WIDTH = 130
 """No hard-wrapped line is longer."""
 
-_BINARY = re.compile(rb"%PDF-|PK\x03\x04|\x89PNG|\xff\xd8\xff|\x93NUMPY|\{\\rtf|.{257}ustar[\0 ]")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19]")
-_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"')
-_MARKUP = re.compile(r"\s*<(\?xml|!doctype|html|mediawiki)", re.IGNORECASE)
-_COLUMN_NAMES = re.compile(r'"?\w{1,30}"?([,;|]"?\w{1,30}"?)+', re.ASCII)
+# An array, an indented object, or one line with an object round the array of rows.
+_JSON_DOCUMENT = re.compile(r'\s*(\[|\{\s*\n|\{\s*"\w+"\s*:\s*\[\s*\{.*\s*\Z)')
 _QUOTED = re.compile(r"\s*[\"'‘“«»„「—]")
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How one file is read."""
+class SourceFormat:
+    """How one file of a corpus is read."""
 
     format: CorpusFormat
     encoding: str | None = None
     text_field: str | None = None
     span_fields: tuple[tuple[str, str], ...] = ()
-    """Kinds of span, each with the field that lists them."""
+    """Each kind of span, with the field that lists the spans."""
+    table: tuple[tuple[str, Any], ...] | None = None
+    """For a table: each setting of its reader, with the value."""
 
     def as_record(self) -> dict[str, Any]:
-        """The layout as stores record and hash it. These keys and their values never change."""
+        """Returns what token stores record and hash. These keys and their values never change."""
         return {
             "format": self.format,
             "encoding": self.encoding,
@@ -164,57 +49,59 @@ class Layout:
         } | added_to_hash(self)
 
 
-def find_layout(source: Source, config: CorpusConfig) -> Layout:
-    named = {"phrase": config.phrase_field, "entity": config.entity_field}
-    fields = config.text_field, tuple((kind, name) for kind, name in named.items() if name)
-    if source.shard:  # Rows, whatever holds them. To look would be to download it.
-        return Layout("parquet", None, *fields)
-    head = read_head(source, SAMPLE_BYTES)
-    kind = config.format
-    if kind == "parquet" or head.startswith(b"PAR1\x15") or source.suffix == ".parquet":
-        return Layout("parquet", None, *fields)
-    if _BINARY.match(head):
-        raise _not_text(source)
-    if kind == "tokens" or has_header(head):
-        return Layout("tokens")
-    if kind == "auto" and source.suffix == ".bin" and re.search(rb"[\0-\x08\x80-\xff]", head):
-        return Layout("tokens")
-    encoding = detect_encoding(head, config.encoding, source.name, "--corpus.encoding")
-    sample = decode_head(head, encoding)
-    if len(_CONTROL.findall(sample)) > len(sample) / 50 + 1:
-        # Bare token ids have nothing else to be known by.
-        hint = " If it holds token ids, give --corpus.format tokens."
-        raise _not_text(source, "" if source.foreign_kind else hint)
-    if kind == "auto" and source.foreign_kind:
-        raise _unsupported(source, source.foreign_kind)
-    if kind == "auto":
-        kind = _text_format(source, sample)
-    elif kind == "wiki" and _JSON.match(sample):
-        kind = "jsonl"
-    return Layout(kind, encoding, *fields) if kind == "jsonl" else Layout(kind, encoding)
+SourceFormats = Sequence[tuple[Source, SourceFormat]]
 
 
-def with_layouts(sources: Sequence[Source], config: CorpusConfig) -> list[tuple[Source, Layout]]:
+def with_formats(sources: Sequence[Source], config: CorpusConfig) -> SourceFormats:
+    """Returns each source with its format."""
     corpus, done = [], 0
     with show_progress("Checking the files", sum(source.size for source in sources)) as progress:
         for source in sources:
-            corpus.append((source, _layout(source, config, content_hash(source))))
+            corpus.append((source, _cached_format(source, config, content_hash(source))))
             progress(done := done + source.size)
     return corpus
 
 
 @functools.cache
-def _layout(source: Source, config: CorpusConfig, sha256: str) -> Layout:
-    return find_layout(source, config)
+def _cached_format(source: Source, config: CorpusConfig, sha256: str) -> SourceFormat:
+    return find_format(source, config)
 
 
-def contents_of(corpus: Sequence[tuple[Source, Layout]]) -> list[Any]:
-    """What decides the documents. Names do not, so files may move."""
-    return [[content_hash(source), layout.as_record()] for source, layout in corpus]
+def find_format(source: Source, config: CorpusConfig) -> SourceFormat:
+    """Returns the format that the config gives, or else the one that the first bytes show."""
+    named = {"phrase": config.phrase_field, "entity": config.entity_field}
+    fields = config.text_field, tuple((kind, name) for kind, name in named.items() if name)
+    table = tuple((n, getattr(config, n)) for n in ("delimiter", "header", "quoting", "sheet"))
+    kind = config.format
+    # A data set's files hold rows, and to look at one would be to download it.
+    if source.data_file or kind == "parquet":
+        return SourceFormat("parquet", None, *fields)
+    head = text.read_head(source)
+    match file_formats.binary_format(source, head):
+        case "parquet":
+            return SourceFormat("parquet", None, *fields)
+        case "workbook":
+            return SourceFormat("table", None, *fields, table)
+    is_bare = kind == "auto" and source.suffix == ".bin" and re.search(rb"[\0-\x08\x80-\xff]", head)
+    if kind == "tokens" or is_bare or token_files.has_header(head):
+        return SourceFormat("tokens")
+    encoding, sample = _decoded(source, head, config.encoding)
+    if kind == "auto":
+        kind = _text_format(source, sample, config)
+    elif kind == "wiki" and file_formats.is_json(sample):
+        kind = "jsonl"
+    if kind in ("jsonl", "table"):
+        return SourceFormat(kind, encoding, *fields, table if kind == "table" else None)
+    return SourceFormat(kind, encoding)
+
+
+def contents_of(corpus: SourceFormats) -> list[Any]:
+    """Returns what decides a corpus's documents. Names do not, so files may move."""
+    return [[content_hash(source), form.as_record()] for source, form in corpus]
 
 
 def hashed_reading(config: CorpusConfig) -> dict[str, Any]:
-    """The settings that the parts of a store must share. These keys never change."""
+    """Returns the settings that the parts of a store must share. These keys never change."""
     return {
         "format": config.format,
         "text_field": config.text_field,
@@ -232,45 +119,42 @@ def is_wrapped(text: str) -> bool:
     return sum(len(line) for line in text.split("\n") if len(line) > WRAP_WIDTH) < len(text) / 2
 
 
-def _not_text(source: Source, hint: str = "") -> UserError:
-    return UserError(
-        f"{source.name} looks like {source.foreign_kind or 'a binary file'}, not a corpus. Leave "
-        f"it out, or convert it to plain text, JSONL or Parquet.{hint}"
-    )
+def _decoded(source: Source, head: bytes, given: str | None) -> tuple[str, str]:
+    """Returns the file's encoding and the start of its text."""
+    # Bare token ids have nothing to be recognised by.
+    is_named = source.foreign_kind or source.suffix in (".txt", ".jsonl", ".json", ".csv", ".tsv")
+    hint = "" if is_named else " If it holds token ids, give --corpus.format tokens."
+    try:
+        encoding = text.detect_encoding(head, given, source.name, ENCODING_FLAG)
+    except UserError as error:
+        raise UserError(f"{error}{hint}") from None
+    sample = text.decode_head(head, encoding)
+    if len(_CONTROL.findall(sample)) > len(sample) / 50 + 1:
+        raise UserError(
+            f"{source.name} is not {encoding} text. Leave it out, or check {ENCODING_FLAG}.{hint}"
+        )
+    return encoding, sample
 
 
-def _unsupported(source: Source, kind: str) -> UserError:
-    """For text, which another format would read."""
-    return UserError(
-        f"{source.name} looks like {kind}, not a corpus. Leave it out, convert it to plain text, "
-        "JSONL or Parquet, or give --corpus.format to read it as it is."
-    )
-
-
-def _text_format(source: Source, sample: str) -> CorpusFormat:
-    if source.suffix in (".jsonl", ".ndjson", ".json") or _JSON.match(sample):
+def _text_format(source: Source, sample: str, config: CorpusConfig) -> CorpusFormat:
+    form = file_formats.text_format(source, sample)
+    if form in ("json", "squad") and not _JSON_DOCUMENT.match(sample):
         return "jsonl"
-    if re.match(r"\s*<doc[ >]", sample):
+    if re.match(r"\s*<doc[ >]", sample) and not source.foreign_kind:
         return "wiki"
-    if _MARKUP.match(sample):
-        raise _unsupported(source, "markup")
-    lines = [line.strip() for line in sample.strip().split("\n")]
-    if _is_table([line for line in lines[:-1] if line]):
-        raise _unsupported(source, "a table")
-    return _plain_format(lines)
-
-
-def _is_table(lines: list[str]) -> bool:
-    if len(lines) < 2:
-        return False
-    if header := _COLUMN_NAMES.fullmatch(lines[0]):
-        return header[1][0] in lines[1]
-    tabs = [line.count("\t") for line in lines]
-    usual = statistics.mode(tabs)
-    return usual > 0 and tabs.count(usual) > 0.9 * len(tabs)
+    kind = "SQuAD's questions" if form == "squad" else source.foreign_kind
+    if kind := kind or (file_formats.is_markup(sample) and "markup"):
+        raise UserError(
+            f"{source.name} looks like {kind}, not a corpus. Leave it out, convert it to plain "
+            "text, JSONL, CSV or Parquet, or give --corpus.format to read it as it is."
+        )
+    if form == "json" or (form == "delimited" and config.delimiter != "none"):
+        return "table"
+    return _plain_format([line.strip() for line in sample.strip().split("\n")])
 
 
 def _plain_format(all_lines: list[str]) -> CorpusFormat:
+    """Tells prose from a sentence on each line, and from a document on each line."""
     lines = [line for line in all_lines if line]
     if not lines:
         return "prose"
@@ -305,3 +189,6 @@ def _breaks_mid_sentence(lines: list[str]) -> bool:
     widths = sorted(map(len, inner))
     width = widths[len(widths) * 9 // 10]
     return width <= WRAP_WIDTH and ("" in lines or statistics.median(widths) > 0.75 * width)
+
+
+Layout, find_layout, with_layouts = SourceFormat, find_format, with_formats

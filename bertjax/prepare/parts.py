@@ -1,5 +1,8 @@
-"""One token store from several machines that need not meet. Each builds a store of its own share
-of the files inside it, and whichever finishes last writes the manifest over them all."""
+"""Builds one token store on several machines that need not communicate.
+
+Each builds a store of its share of the files inside the output folder, and whichever finishes last
+writes the manifest over them all.
+"""
 
 import contextlib
 import dataclasses
@@ -28,8 +31,10 @@ _INDICES = ("SLURM_ARRAY_TASK_ID", "SLURM_PROCID", "JOB_COMPLETION_INDEX")
 
 
 def share_out(sources: Sequence[Source], count: int) -> list[Sequence[Source]]:
-    """Runs of files with about the same bytes, in order, so the store's text is that of one
-    machine. None is empty."""
+    """Divides the files into `count` shares of about equal bytes, none of them empty.
+
+    The order is kept, so the store's text is the same as from one machine.
+    """
     if len(sources) < count:
         raise UserError(
             f"{count} parts need as many files, and there are {len(sources)}. Lower --parts, or "
@@ -44,7 +49,7 @@ def share_out(sources: Sequence[Source], count: int) -> list[Sequence[Source]]:
 
 
 def other_count(folder: Path, count: int) -> int | None:
-    """The number of parts that the store was prepared with, if it is not `count`."""
+    """Returns the number of parts that the store was prepared with, unless it is `count`."""
     names = files.names_in(folder / "shards")
     found = {int(match[1]) for name in names if (match := re.fullmatch(r"part-\d+-of-(\d+)", name))}
     found |= {1} if any(map(str.isdecimal, names)) else set()
@@ -52,7 +57,7 @@ def other_count(folder: Path, count: int) -> int | None:
 
 
 def check_same_parts(folder: Path, count: int) -> None:
-    """Another count would throw away, or leave behind, all the work that is there."""
+    """Raises if the store has another number of parts, whose work would be thrown away."""
     if other := other_count(folder, count):
         raise UserError(
             f"{folder} was prepared with --parts {other}. Give that again, another --out, or "
@@ -63,7 +68,8 @@ def check_same_parts(folder: Path, count: int) -> None:
 def prepare_part(
     sources: Sequence[Source], folder: Path, tokenizer: Tokenizer, config: PrepareConfig
 ) -> tuple[store.TokenStore, int]:
-    """The whole store and 0, or this part's store and how many others are unfinished."""
+    """Builds this machine's part. Returns the whole store and 0 if it finished last, or else the
+    part's own store and the number of unfinished parts."""
     index, shares = _index(config), share_out(sources, config.parts)
     # Machines may keep the files under other paths.
     reading = hashed_reading(config.corpus)
@@ -105,7 +111,7 @@ def prepare_part(
 
 
 def _home(folder: Path, config: PrepareConfig) -> Path:
-    """Where the parts are built: in the store itself or, to replace it, in its staging folder."""
+    """Returns where the parts are built: in the store or, to replace it, in its staging folder."""
     if not files.is_remote(folder):
         building.finish_swap(folder)
     is_used = (folder / store.MANIFEST).exists() or other_count(folder, config.parts)
@@ -134,7 +140,8 @@ def _index(config: PrepareConfig) -> int:
 
 
 def _alone(folder: Path) -> contextlib.AbstractContextManager[object]:
-    """Two writers would share one draft of the manifest. In a bucket there are no drafts."""
+    """Returns a lock on the store's manifest, whose draft two writers would share. A bucket has no
+    drafts, and needs none."""
     if files.is_remote(folder):
         return contextlib.nullcontext()
     return filelock.FileLock(files.marker_of(folder, store.KIND).with_suffix(".lock"))

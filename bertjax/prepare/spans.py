@@ -1,4 +1,8 @@
-"""Phrases and entities over tokens: as (start, end) rows, and as a mark for each token."""
+"""The phrases and entities that ERNIE masks whole.
+
+A corpus's row may list them beside its text, in the form in which predict writes entities. Or a
+lexicon is matched against the tokens, so that it folds case and accents as the tokenizer does.
+"""
 
 import logging
 import re
@@ -12,53 +16,57 @@ from bertjax.errors import UserError
 from bertjax.io import buckets, files, limits
 from bertjax.io.sources import Source
 from bertjax.io.text import detect_encoding, read_head, text_blocks
+from bertjax.prepare.formats import ENCODING_FLAG
 from bertjax.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 KINDS = ("phrase", "entity")
 OUTSIDE, BEGINS, INSIDE = range(3)
-
-
-def as_marks(rows: np.ndarray, length: int) -> np.ndarray:
-    """Spans that overlap become one. What lies outside the length is left out."""
-    marks = np.zeros(length, np.int8)
-    for start, end in np.clip(rows, 0, length).tolist():
-        if start < end:
-            marks[start] = max(marks[start], BEGINS)
-            marks[start + 1 : end] = INSIDE
-    return marks
-
-
-def as_rows(marks: np.ndarray) -> np.ndarray:
-    starts = np.flatnonzero(marks == BEGINS)
-    stops = np.flatnonzero(np.append(marks, OUTSIDE) != INSIDE)
-    return np.stack([starts, stops[np.searchsorted(stops, starts, side="right")]], axis=1)
-
-
-# MERGED: The spans that a record lists beside its text, in the form that predict writes entities.
+"""A token's span tag, as in the BIO scheme."""
 
 Spans = Mapping[str, np.ndarray]
-"""For each kind, rows of a start and an end."""
+"""For each kind of span, an array of (start, end) rows."""
 
 # What reading takes out of a text, and so moves all that follows.
 _REMOVED = re.compile("^\ufeff|\r(?=\n)")
+# A Chinese segmenter's dictionary has a word, its count and its tag on each line.
+_COUNTED = re.compile(r"(\S+) \d+(?: [a-z]+)?")
+_WITH_NUMBER = re.compile(r".*\D[,;]\d[\d.]*")
+_QUOTED = re.compile(r'"((?:[^"]|"")+)"')
+
+
+def as_tags(rows: np.ndarray, length: int) -> np.ndarray:
+    """Returns a span tag for each of `length` tokens. Spans that overlap become one."""
+    tags = np.zeros(length, np.int8)
+    for start, end in np.clip(rows, 0, length).tolist():
+        if start < end:
+            tags[start] = max(tags[start], BEGINS)
+            tags[start + 1 : end] = INSIDE
+    return tags
+
+
+def as_rows(tags: np.ndarray) -> np.ndarray:
+    """Returns the (start, end) rows of the spans that the tags show."""
+    starts = np.flatnonzero(tags == BEGINS)
+    stops = np.flatnonzero(np.append(tags, OUTSIDE) != INSIDE)
+    return np.stack([starts, stops[np.searchsorted(stops, starts, side="right")]], axis=1)
 
 
 def read_spans(
-    where: str, text: str, values: Mapping[Any, Any], fields: Iterable[tuple[str, str]]
+    place: str, text: str, values: Mapping[Any, Any], fields: Iterable[tuple[str, str]]
 ) -> Spans:
-    """In characters of the text once its line ends are LF. A null lists none."""
+    """Returns the spans that a row lists, in characters of its text with LF line ends."""
     found = {}
     for kind, field in fields:
         if field not in values:
-            raise UserError(f"{where} has no field {field!r}. Check --corpus.{kind}-field.")
+            raise UserError(f"{place} has no field {field!r}. Check --corpus.{kind}-field.")
         try:
             rows = np.array([_bounds(span, text) for span in _listed(values[field])], int)
         except (KeyError, TypeError, ValueError) as error:
             cause = f"one has no {error}" if isinstance(error, KeyError) else error
             raise UserError(
-                f"{where} has no usable spans in {field!r} ({cause}). Give a list such as "
+                f"{place} has no usable spans in {field!r} ({cause}). Give a list such as "
                 '[{"start": 0, "end": 4}], counted in characters of the text.'
             ) from None
         removed = [match.start() for match in _REMOVED.finditer(text)]
@@ -67,7 +75,7 @@ def read_spans(
 
 
 def _listed(value: Any) -> list[Any]:
-    """A table's cell holds the list as JSON."""
+    """Returns the spans in a field. A null has none, and a CSV cell holds them as JSON."""
     listed = limits.parse_json(value) if value and isinstance(value, str) else value or []
     if not isinstance(listed, list) or not all(isinstance(span, Mapping) for span in listed):
         raise ValueError("it is not a list of objects")
@@ -85,39 +93,32 @@ def _bounds(span: Mapping[str, Any], text: str) -> tuple[int, int]:
     return start, end
 
 
-def between(spans: Spans, start: int, end: int) -> Spans:
-    """Those in a stretch of the text, counted from its start."""
+def spans_between(spans: Spans, start: int, end: int) -> Spans:
+    """Returns the spans in one stretch of a text, counted from the stretch's start."""
     clipped = {kind: np.clip(rows, start, end) - start for kind, rows in spans.items()}
     return {kind: rows[rows[:, 0] < rows[:, 1]] for kind, rows in clipped.items()}
 
 
 def over_tokens(rows: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Each span takes every token that it touches."""
+    """Converts spans over characters to spans over every token that they touch."""
     starts = np.searchsorted(offsets[:, 1], rows[:, 0], side="right")
     return np.stack([starts, np.searchsorted(offsets[:, 0], rows[:, 1])], axis=1)
 
 
-# MERGED: Finds a list's phrases or names among tokens, so that they match as the tokenizer folds
-# MERGED: them.
-
-# A Chinese segmenter's dictionary has a word, its count and its tag on each line.
-_COUNTED = re.compile(r"(\S+) \d+(?: [a-z]+)?")
-_WITH_NUMBER = re.compile(r".*\D[,;]\d[\d.]*")
-_QUOTED = re.compile(r'"((?:[^"]|"")+)"')
-
-
 @dataclass(frozen=True)
 class Lexicon:
+    """A list of phrases or names, as sequences of token ids."""
+
     entries: frozenset[tuple[int, ...]]
     lengths: dict[int, list[int]]
-    """By an entry's first token, longest first."""
+    """The lengths of the entries that start with each token, longest first."""
 
     @property
     def fingerprint(self) -> str:
         return files.digest(sorted(self.entries))
 
     def find(self, tokens: np.ndarray, word_starts: np.ndarray) -> np.ndarray:
-        """The longest matches from the left that begin and end with a word."""
+        """Returns the longest matches from the left that begin and end at word boundaries."""
         ids, edges, rows, reached = tokens.tolist(), [*word_starts.tolist(), True], [], 0
         for start in np.flatnonzero(word_starts).tolist():
             for length in self.lengths.get(ids[start], ()) if start >= reached else ():
@@ -133,10 +134,10 @@ def lexicon_source(path: str) -> Source:
 
 
 def read_lexicon(path: str, encoding: str | None, tokenizer: Tokenizer) -> Lexicon:
-    """An entry is a line, or what comes before its first tab, without a spreadsheet's quotes."""
+    """Reads an entry from each line: what comes before any tab, without a spreadsheet's quotes."""
     source = lexicon_source(path)
-    encoding = detect_encoding(read_head(source), encoding, path, "--corpus.encoding")
-    text = "".join(text_blocks(source, encoding, flag="--corpus.encoding"))
+    encoding = detect_encoding(read_head(source), encoding, path, ENCODING_FLAG)
+    text = "".join(text_blocks(source, encoding, flag=ENCODING_FLAG))
     lines = [line.strip().partition("\t")[0] for line in text.split("\n") if line.strip()]
     if lines and all(map(_WITH_NUMBER.fullmatch, lines[1:] or lines)):
         raise UserError(
@@ -164,3 +165,6 @@ def read_lexicon(path: str, encoding: str | None, tokenizer: Tokenizer) -> Lexic
     for ids in entries:
         lengths.setdefault(ids[0], set()).add(len(ids))
     return Lexicon(entries, {first: sorted(each, reverse=True) for first, each in lengths.items()})
+
+
+as_marks = as_tags

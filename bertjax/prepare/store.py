@@ -33,12 +33,12 @@ class Passage:
     sentence_starts: np.ndarray
     """Ascending indices into tokens. A document's first token always starts a sentence."""
     word_starts: np.ndarray
-    """One flag for each token."""
+    """For each token, whether it starts a word."""
     spans: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Named columns of (start, end) rows, half-open, as indices into tokens.
     They ascend and do not overlap."""
     continues: bool = False
-    """Whether this goes on from the passage before, in the same document."""
+    """Whether this passage continues the document of the passage before."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Shard:
 
     @property
     def size(self) -> int:
-        """About the bytes of its files."""
+        """The approximate bytes of the shard's files."""
         offsets = self.documents + self.sentences + 2 * sum(self.spans.values())
         return int(self.tokens * (np.dtype(self.dtype).itemsize + 1 / 8)) + 8 * offsets
 
@@ -96,7 +96,7 @@ def _shard(entry: Any, folder: Path) -> Shard:
 
 
 def check_shard(folder: Path, shard: Shard, shown_as: Path | None = None) -> None:
-    """Reads all of a local shard."""
+    """Raises unless a local shard matches its hash, for which all of it is read."""
     paths = [folder / name for name in files.names_in(folder) if not name.startswith(".")]
     hashes = {path.stem: files.file_hash(path) for path in paths if path.suffix == ".bin"}
     if files.digest(hashes) != shard.sha256:
@@ -208,6 +208,8 @@ def is_store(folder: Path) -> bool:
 
 @dataclass(frozen=True)
 class TokenStore:
+    """A finished token store, as its manifest describes it."""
+
     folder: Path
     tokenizer: str
     """The fingerprint of the tokenizer in folder/tokenizer."""
@@ -226,11 +228,11 @@ class TokenStore:
         return sum(shard.spans.get(name, 0) for shard in self.shards)
 
     def cached_shard(self, shard: Shard) -> Path:
-        """Where the copy of a shard in a bucket is, or will be."""
+        """Returns the folder in which a bucket's shard is cached, or will be."""
         return buckets.cache_folder("shards") / files.digest(shard.sha256)[:32]
 
     def local_shard(self, shard: Shard) -> Path:
-        """The shard's folder. One in a bucket is fetched once, and checked against its hash."""
+        """Returns a shard's local folder. A bucket's shard is fetched once, and checked."""
         folder = self.folder / "shards" / shard.name
         if not files.is_remote(folder):
             return folder
@@ -255,6 +257,7 @@ class TokenStore:
 
 
 def open_store(folder: Path) -> TokenStore:
+    """Reads a finished store's manifest. No shard is read yet."""
     if is_store(folder) and not (folder / MANIFEST).exists():
         raise UserError(
             f"The token store {folder} is half built. Run its prepare command again, in all parts."
@@ -267,7 +270,7 @@ def open_store(folder: Path) -> TokenStore:
 
 
 def map_array(path: Path, dtype: np.dtype, count: int) -> np.ndarray:
-    """A read-only view of a file that must hold exactly `count` values."""
+    """Returns a read-only view of a file that must hold exactly `count` values."""
     if not count:
         return np.zeros(0, dtype)
     size = path.stat().st_size if path.exists() else 0

@@ -1,20 +1,24 @@
 """The tokenizer and token stores of a run: made or found when it begins, and reopened after."""
 
+import contextlib
 import logging
+import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bertjax.checkpoints.records import stored_path
+from bertjax.checkpoints.pretrained import fingerprint_model
+from bertjax.checkpoints.records import RunRecord, stored_path
 from bertjax.config import PretrainConfig
 from bertjax.errors import UserError
 from bertjax.io import buckets, files
 from bertjax.io.models import RUN_OUTPUTS, model_files
-from bertjax.io.sources import find_sources
+from bertjax.io.sources import content_hash, find_sources
 from bertjax.prepare.building import (
+    check_unknown,
     describe,
     ensure_tokenizer,
     lexicon_paths,
@@ -26,48 +30,19 @@ from bertjax.prepare.building import (
 from bertjax.prepare.store import MANIFEST, TokenStore, check_shard, is_store, open_store
 from bertjax.sharding.hosts import is_leader, on_leader
 from bertjax.terminal import show_progress
-from bertjax.tokenizer.loading import check_source_survives, find_tokenizer
+from bertjax.tokenizer.loading import check_source_survives, find_tokenizer, load_tokenizer
 from bertjax.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-# MERGED: Brings the shards of token stores in a bucket to this machine, to be memory-mapped.
-
-
-def cache_shards(stores: Sequence[TokenStore]) -> None:
-    """All of them and at once, since a shuffled run soon reads from every one."""
-    missing = [
-        (store, shard)
-        for store in stores
-        for shard in store.shards
-        if buckets.is_remote(store.folder) and not store.cached_shard(shard).exists()
-    ]
-    if not missing:
-        return
-    cache, size = buckets.cache_folder("shards"), sum(shard.size for _, shard in missing)
-    cache.mkdir(parents=True, exist_ok=True)
-    if size > (free := shutil.disk_usage(cache).free):
-        raise UserError(
-            f"The token stores need {size / 1e9:,.1f} GB in {cache}, which has {free / 1e9:,.1f} "
-            "free. Set XDG_CACHE_HOME to a larger disk, or mount the bucket."
-        )
-    pool, done = ThreadPoolExecutor(buckets.THREADS), 0
-    try:
-        with show_progress("Fetching shards", size) as progress:
-            jobs = [(pool.submit(store.local_shard, shard), shard) for store, shard in missing]
-            for job, shard in jobs:
-                job.result()
-                progress(done := done + shard.size)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
 LARGEST_HASHED = 2**32
-"""Bytes of a store that are worth reading at every start."""
+"""The size in bytes above which a store is not hashed at every start."""
 
 
 @dataclass(frozen=True)
 class RunData:
+    """The token stores of a run."""
+
     train: list[list[TokenStore]]
     """The stores of each weighted source. Without weights, all are one source."""
     evaluation: list[TokenStore]
@@ -99,7 +74,7 @@ def check_inputs_survive(config: PretrainConfig, run: Path) -> None:
 
 
 def settle_tokenizer(config: PretrainConfig, run: Path) -> Tokenizer:
-    """That of --init, of tokenizer.source or of a token store, or else a new one."""
+    """Returns the tokenizer of --init, of tokenizer.source or of a token store, or a new one."""
     if not config.data:
         raise UserError("There is no text to train on. Give --data PATH.")
     stores, text = _stores_and_text(config.data)
@@ -116,6 +91,8 @@ def settle_tokenizer(config: PretrainConfig, run: Path) -> Tokenizer:
 
 
 def prepare_data(config: PretrainConfig, tokenizer: Tokenizer, run: Path) -> RunData:
+    """Opens the token stores that a new run names, and builds one from its text files."""
+
     def stores_for(entries: Sequence[str], name: str) -> list[TokenStore]:
         folders, text = _stores_and_text(entries)
         stores = [open_store(folder) for folder in folders]
@@ -130,6 +107,7 @@ def prepare_data(config: PretrainConfig, tokenizer: Tokenizer, run: Path) -> Run
                     f"again, or, without --init, give --tokenizer.source {store.folder}."
                 )
             log.info(f"{store.folder}: {summary(describe(store))}.")
+            check_unknown(store, stop=name != "evaluation" and not config.allow_unknown)
         return stores
 
     train = [stores_for(entries, f"train-{i}") for i, entries in enumerate(_sources(config))]
@@ -137,29 +115,93 @@ def prepare_data(config: PretrainConfig, tokenizer: Tokenizer, run: Path) -> Run
 
 
 def open_stores(config: PretrainConfig, record: dict[str, Any], run: Path) -> RunData:
-    """Reads manifests only: the corpus itself need not be there any more."""
+    """Opens the stores that a run has recorded. The corpus itself need not exist any more."""
 
     def reopen(entry: dict[str, str]) -> TokenStore:
-        if not (folder := stored_path(run, entry)).exists():
-            # It may have moved with the working directory, where the command names it still.
-            named = map(open_store, _stores_and_text([*config.data, *config.eval_data])[0])
-            folder = next(
-                (s.folder for s in named if s.fingerprint == entry["fingerprint"]), folder
-            )
-        store = open_store(folder)
-        if store.fingerprint != entry["fingerprint"]:
+        folder = stored_path(run, entry)
+        for candidate in _candidates(folder, config):
+            with contextlib.suppress(UserError):
+                if (store := open_store(candidate)).fingerprint == entry["fingerprint"]:
+                    return store
+        if not folder.exists():
             raise UserError(
-                f"The token store {store.folder} has changed since the run began. Restore it, "
-                "or start a new run from this one's weights with --init."
+                f"The run's token store {folder} is gone. If it has moved, give its new path in "
+                "--data or --eval-data."
             )
-        return store
+        open_store(folder)  # It says why it cannot be read, if that is the trouble.
+        raise UserError(
+            f"The token store {folder} has changed since the run began. Restore it, or start a "
+            "new run from this one's weights with --init."
+        )
 
     train = [[*map(reopen, source)] for source in record["train"]]
     return RunData(train, [*map(reopen, record["evaluation"])])
 
 
+def _candidates(folder: Path, config: PretrainConfig) -> Iterator[Path]:
+    """Yields where a store may be: in its place, where the command says, or renamed in place."""
+    yield folder
+    yield from _stores_and_text([*config.data, *config.eval_data])[0]
+    if not folder.exists():
+        yield from (folder.parent / name for name in files.names_in(folder.parent))
+
+
+def follow_moves(
+    record: RunRecord, config: PretrainConfig, run: Path
+) -> tuple[RunRecord, PretrainConfig]:
+    """Lets a run resume whose inputs have moved, or are spelled otherwise in this command.
+
+    Returns the record with its stores' present paths, and the config with the recorded spelling of
+    each path that names the same content. Any other change is left for the caller to refuse.
+    """
+    then, data = record.config, open_stores(config, record.stores, run)
+    if (stores := data.as_record(run)) != record.stores:
+        folders = [str(store.folder) for group in (*data.train, data.evaluation) for store in group]
+        log.info(f"A token store has moved. The run now reads {', '.join(folders)}.")
+    groups = [*zip(_sources(config), _sources(then), data.train, strict=False)]
+    if len(_sources(config)) == len(data.train) and all(_is_same_data(*g) for g in groups):
+        config = replace(config, data=then.data)
+    if _is_same_data(config.eval_data, then.eval_data, data.evaluation):
+        config = replace(config, eval_data=then.eval_data)
+    for name in ("phrase_lexicon", "entity_lexicon"):
+        if _is_same_path(getattr(config.corpus, name), path := getattr(then.corpus, name)):
+            config = replace(config, corpus=replace(config.corpus, **{name: path}))
+    source, old_source = config.tokenizer.source, then.tokenizer.source
+    if source and old_source and source != old_source:
+        own = load_tokenizer(run / "tokenizer").fingerprint
+        if find_tokenizer(source, config.tokenizer).fingerprint == own:
+            config = replace(config, tokenizer=replace(config.tokenizer, source=old_source))
+    if config.init and then.init and config.init != then.init:
+        same = _is_same_path(config.init, then.init)
+        if same or fingerprint_model(config.init) == record.models.get(then.init):
+            config = replace(config, init=then.init)
+    return replace(record, stores=stores), config
+
+
+def _is_same_data(now: Sequence[str], then: Sequence[str], stores: Sequence[TokenStore]) -> bool:
+    """Whether the entries `now` name what the entries `then` did, from which `stores` came."""
+    if len(now) == len(then) and all(map(_is_same_path, now, then)):
+        return True
+    try:
+        folders, text = _stores_and_text(now)
+        found: list[Any] = [open_store(folder).fingerprint for folder in folders]
+        found += [[content_hash(source) for source in find_sources(text)]] if text else []
+    except UserError:
+        return False
+    expected: list[Any] = [store.fingerprint for store in stores]
+    if text and stores:  # Text files make the last store.
+        expected[-1] = [source["sha256"] for source in stores[-1].sources]
+    return found == expected
+
+
+def _is_same_path(one: str | None, other: str | None) -> bool:
+    if one is None or other is None:
+        return False
+    return os.path.realpath(os.path.expanduser(one)) == os.path.realpath(os.path.expanduser(other))
+
+
 def reopen_data(config: PretrainConfig, record: dict[str, Any], run: Path) -> RunData:
-    """The run's stores, ready to be read on this host."""
+    """Returns the run's stores, checked and ready to be read on this host."""
     data = open_stores(config, record, run)
     groups = [*data.train, data.evaluation]
     for stores, entries in zip(groups, [*_sources(config), config.eval_data], strict=True):
@@ -171,8 +213,36 @@ def reopen_data(config: PretrainConfig, record: dict[str, Any], run: Path) -> Ru
     return data
 
 
+def cache_shards(stores: Sequence[TokenStore]) -> None:
+    """Fetches every shard that is in a bucket, since a shuffled run soon reads from all of them."""
+    missing = [
+        (store, shard)
+        for store in stores
+        for shard in store.shards
+        if buckets.is_remote(store.folder) and not store.cached_shard(shard).exists()
+    ]
+    if not missing:
+        return
+    cache, size = buckets.cache_folder("shards"), sum(shard.size for _, shard in missing)
+    cache.mkdir(parents=True, exist_ok=True)
+    if size > (free := shutil.disk_usage(cache).free):
+        raise UserError(
+            f"The token stores need {size / 1e9:,.1f} GB in {cache}, which has {free / 1e9:,.1f} "
+            "free. Set XDG_CACHE_HOME to a larger disk, or mount the bucket."
+        )
+    pool, done = ThreadPoolExecutor(buckets.THREADS), 0
+    try:
+        with show_progress("Fetching shards", size) as progress:
+            jobs = [(pool.submit(store.local_shard, shard), shard) for store, shard in missing]
+            for job, shard in jobs:
+                job.result()
+                progress(done := done + shard.size)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def _check_hashes(stores: Sequence[TokenStore]) -> None:
-    """Those of a store in a bucket are checked as its shards are fetched."""
+    """Raises if a local shard is damaged. A bucket's shards are checked as they are fetched."""
     for store in stores:
         if files.is_remote(store.folder):
             continue
@@ -184,6 +254,7 @@ def _check_hashes(stores: Sequence[TokenStore]) -> None:
 
 
 def _sources(config: PretrainConfig) -> list[Sequence[str]]:
+    """Returns the entries of --data, grouped by the weight that they share."""
     weighted = config.data_weights or config.data_exponent is not None
     return [[entry] for entry in config.data] if weighted else [config.data]
 

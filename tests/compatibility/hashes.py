@@ -23,7 +23,7 @@ from bertjax.io.sources import find_sources
 from bertjax.labelled.items import Answer, Dataset, Item
 from bertjax.labelled.splitting import fingerprint, hold_out, sample
 from bertjax.prepare.building import ensure_tokenizer
-from bertjax.prepare.formats import contents_of, with_layouts
+from bertjax.prepare.formats import contents_of, with_formats
 from bertjax.probe.sentences import Target, sentence
 from bertjax.probe.states import identity
 from bertjax.reproduce.data_sets import read_sets
@@ -81,7 +81,7 @@ def stored(path, key):
 def of_text():
     for name, (content, settings) in FILES.items():
         Path(name).write_bytes(content)
-        corpus = with_layouts(find_sources([name]), CorpusConfig(**settings))
+        corpus = with_formats(find_sources([name]), CorpusConfig(**settings))
         yield f"layout of {name}", files.digest(contents_of(corpus))
     sources = find_sources(["plain.txt"])
     ensure_tokenizer(Path("learnt"), sources, TokenizerConfig(vocab_size=40), CorpusConfig())

@@ -12,7 +12,7 @@ from bertjax import upgrades
 from bertjax.config import CorpusConfig, TokenizerConfig
 from bertjax.labelled.items import Item
 from bertjax.prepare.building import hashed_settings
-from bertjax.prepare.formats import Layout, hashed_reading
+from bertjax.prepare.formats import SourceFormat, hashed_reading
 from tests.compatibility.hashes import hashes
 
 HERE = Path(__file__).parent
@@ -61,7 +61,7 @@ def test_every_field_has_a_meaning_in_old_records():
 @pytest.mark.parametrize(
     ("kind", "required", "hashed"),
     [
-        (Layout, ["lines"], Layout.as_record),
+        (SourceFormat, ["lines"], SourceFormat.as_record),
         (CorpusConfig, [], hashed_reading),
         (TokenizerConfig, [], hashed_settings),
         (Item, [("text",)], Item.hashed),

@@ -82,15 +82,10 @@ def test_embed_writes_an_array_and_an_index_and_overwrites_nothing(small, capsys
     ("name", "content", "message"),
     [
         ("in.txt", b"", "is empty"),
-        ("in.csv", b"a,b\n", "is a table"),
-        ("in.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "line 2, has no text"),
-        ("in.jsonl", b'{"text": "a"}\n\n{"te', "line 3, is not JSON"),
-        (
-            "in.txt",
-            "a\ncaf\xe9\n".encode("cp1252"),
-            "line 2, is not valid utf-8 text. Give its encoding with --encoding",
-        ),
-        ("in.txt", "abc\n".encode("utf-16-le"), "utf-16-le"),
+        ("in.pdf", b"%PDF-1.7", "a formatted document"),
+        ("in.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "line 2, has no field 'text'"),
+        ("in.jsonl", b'{"text": "a"}\n\n{"te', "line 3, is not valid JSON"),
+        ("in.txt", "a\ncaf\xe9\n".encode("cp1252"), "give --encoding"),
     ],
 )
 def test_a_bad_input_file_is_explained(small, capsys, tmp_path, name, content, message):

@@ -20,9 +20,11 @@ from bertjax.evaluate.zero_shot import PROTOCOLS
 from bertjax.io.inputs import read_texts
 from bertjax.io.sources import find_sources
 from bertjax.labelled.benchmarks import BENCHMARKS, read_split
-from bertjax.labelled.user_files import open_inputs, read_own
+from bertjax.labelled.inputs import open_inputs
+from bertjax.labelled.schemas import SCHEMAS
+from bertjax.labelled.user_files import read_own
 from bertjax.prepare.documents import read_text
-from bertjax.prepare.formats import find_layout
+from bertjax.prepare.formats import find_format
 from bertjax.probe.sentences import read_sentences
 from bertjax.tokenizer.loading import load_tokenizer
 from tests.evaluate.miniatures import FOLDERS
@@ -124,7 +126,7 @@ def test_a_corpus(tmp_path, name):
 
     def read():
         [source] = find_sources([str(path)])
-        return list(read_text(source, find_layout(source, CorpusConfig())))
+        return list(read_text(source, find_format(source, CorpusConfig())))
 
     check(read, path)
 
@@ -133,7 +135,7 @@ def test_a_corpus(tmp_path, name):
 def test_prompts_and_rows_to_predict(tmp_path, name):
     (path := tmp_path / name).write_bytes(CORPORA[name])
     check(lambda: list(read_texts(str(path), Reading())), path)
-    check(lambda: list(open_inputs(str(path), "classify", Reading(), 1)), path)
+    check(lambda: list(open_inputs(str(path), SCHEMAS["classify"], Reading(), 1)), path)
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
@@ -143,7 +145,7 @@ def test_prompts_and_rows_to_predict(tmp_path, name):
 def test_a_labelled_file(tmp_path, kind, suffix):
     path, rows = tmp_path / f"a{suffix}", list(rows_for(kind, 6))
     path.write_bytes(parquet(rows)) if suffix == ".parquet" else write_rows(path, rows)
-    check(lambda: read_own(str(path), kind, Reading()).items, path)
+    check(lambda: read_own(str(path), SCHEMAS[kind], Reading()).items, path)
 
 
 @pytest.mark.parametrize(

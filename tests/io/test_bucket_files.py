@@ -8,8 +8,9 @@ from bertjax.errors import UserError
 from bertjax.io import buckets, files
 from bertjax.io.inputs import read_texts
 from bertjax.io.sources import content_hash, find_sources
+from bertjax.labelled.inputs import open_inputs
+from bertjax.labelled.schemas import SCHEMAS
 from bertjax.labelled.subjects import find_subject, is_one_set, open_split
-from bertjax.labelled.user_files import open_inputs
 from bertjax.predict import open_outputs
 from tests.catalogues import build_texts, parquet
 from tests.io.test_tfds import FORMS, TEXTS, texts_of
@@ -69,15 +70,15 @@ def test_labelled_files_and_inputs(bucket, tmp_path):
             (dev,) = open_split(subject, path, "dev", Reading())
             assert [(item.texts, item.label) for item in dev.items] == [(("Good.",), label)]
             assert is_one_set(subject, path) == path.endswith(".tsv")
-    inputs = open_inputs(f"{bucket}/in.txt", "classify", Reading(), 1)
+    inputs = open_inputs(f"{bucket}/in.txt", SCHEMAS["classify"], Reading(), 1)
     assert (
         [row.item.texts[0] for row in inputs]
         == list(read_texts(inputs.path, Reading()))
         == ["A", "B"]
     )
     (tmp_path / "out.csv").touch()
-    with open_outputs(str(tmp_path / "out.csv"), inputs, {"label": str}, True) as outputs:
-        outputs.write(next(iter(inputs)), {"label": "x"})
+    with open_outputs(str(tmp_path / "out.csv"), inputs, {"label": str}, True) as write:
+        write(next(iter(inputs)), {"label": "x"})
     assert (tmp_path / "out.csv").read_text().split() == ["text,label,error", "A,x,"]
     with pytest.raises(UserError, match="does not exist"):
         open_split(subject, f"{bucket}/none.csv", "dev", Reading())

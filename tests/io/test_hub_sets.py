@@ -7,7 +7,7 @@ import bertjax
 from bertjax.config import CorpusConfig, PrepareConfig, TokenizerConfig
 from bertjax.errors import UserError
 from bertjax.io.sources import content_hash, find_sources
-from bertjax.prepare.formats import find_layout
+from bertjax.prepare.formats import find_format
 from tests import catalogues
 from tests.catalogues import card, parquet
 from tests.checkpoints.hub import publish
@@ -36,7 +36,7 @@ def test_a_file_is_fetched_only_when_it_is_read(hub, wiki):
     contents = [wiki[0][f"en/train-{n}.parquet"] for n in (0, 1)]
     assert [source.size for source in sources] == list(map(len, contents))
     assert list(map(content_hash, sources)) == [hashlib.sha256(c).hexdigest() for c in contents]
-    assert find_layout(sources[0], CorpusConfig()).format == "parquet" and not hub.downloads
+    assert find_format(sources[0], CorpusConfig()).format == "parquet" and not hub.downloads
     assert texts_of("hf:me/wiki/en#train[1shard:]") == hub.downloads == ["en/train-1.parquet"]
 
 

@@ -32,7 +32,7 @@ def test_another_encoding_is_found_and_logged_once(tmp_path, caplog, text, encod
     path = saved(tmp_path, text.encode(encoding))
     with caplog.at_level("INFO"):
         assert read_text(path) == read_text(path) == decode(text.encode(encoding), None, "") == text
-    assert caplog.text.count(f"as {encoding} (see --encoding)") == 1
+    assert caplog.text.count(f"as {encoding}.") == 1
 
 
 def test_too_little_text_to_tell_needs_the_flag(tmp_path):

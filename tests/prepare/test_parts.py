@@ -44,7 +44,7 @@ def test_parts_at_once_give_the_text_of_one_machine(config, prepared, request, i
     assert load_tokenizer(store.folder / "tokenizer").fingerprint == store.tokenizer
     for ours, whole in zip(hold_out(Corpus([store]), 0.1), hold_out(prepared[0], 0.1), strict=True):
         np.testing.assert_array_equal(ours.sample(10**6), whole.sample(10**6))
-        starts = [[b.sentence_starts for b in corpus.structure()] for corpus in (ours, whole)]
+        starts = [[b.sentence_starts for b in corpus.boundaries()] for corpus in (ours, whole)]
         np.testing.assert_array_equal(*map(np.concatenate, starts))
 
 

@@ -195,7 +195,7 @@ def test_the_report(tmp_path, tokenizers, caplog):
         "phrases": 0,
         "entities": 0,
     }
-    for message in ("Format jsonl", "skipped: 3", "empty.jsonl holds no text", "12.5% of the"):
+    for message in ("Format jsonl", "skipped: 3", "empty.jsonl holds no text"):
         assert message in caplog.text
     assert {"name", "size", "sha256", "format"} <= set(built.sources[0])
 

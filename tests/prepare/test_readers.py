@@ -18,7 +18,7 @@ from bertjax.errors import UserError
 from bertjax.io import text as decoding
 from bertjax.io.sources import find_sources
 from bertjax.prepare.documents import STRETCH, read_text
-from bertjax.prepare.formats import find_layout
+from bertjax.prepare.formats import find_format
 
 SENTENCES = [f"The café sold {i} cakes{' and some tea' * (i % 5)} that day." for i in range(100)]
 PARAGRAPHS = [" ".join(SENTENCES[i : i + 5]) for i in range(0, 100, 5)]
@@ -35,11 +35,11 @@ COMPRESSORS = {
 def read_path(path, **settings):
     """The format that was found, and the documents."""
     (source,) = find_sources([str(path)])
-    layout = find_layout(source, CorpusConfig(**settings))
+    form = find_format(source, CorpusConfig(**settings))
     documents = []
-    for stretch in read_text(source, layout):
+    for stretch in read_text(source, form):
         documents.append((documents.pop() if stretch.continues else "") + stretch.content)
-    return layout.format, documents
+    return form.format, documents
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +154,7 @@ def test_the_text_field(read, line, settings):
         ('{"question": "a", "answer": "b"}', "line 1,.*question, answer.*--corpus.text-field"),
         ('{"text": "a"}\n{"text": ["b"]}', "line 2, has list in place of text"),
         ('{"text": "\\ud83d"}', "line 1, escapes half"),
-        ('[{"text": "a"}]', "line 1, is not a JSON object"),
+        ('{"text": "a"}\n[1]', "line 2, is not a JSON object"),
         ('<doc id="1">\nA\n</doc>\n<doc id="2">\nB', "line 4, opens a <doc>"),
         ('<doc id="1">\nA\n<doc id="2">\nB\n</doc>', "line 1, opens a <doc>"),
         ('<doc id="1">\nA\n</doc>\nstray', "line 4, is outside"),
@@ -190,7 +190,7 @@ def test_wikiextractor(read):
 
 def test_parquet(tmp_path):
     path, texts = tmp_path / "a.parquet", [*PARAGRAPHS, None]
-    table = pyarrow.table({"id": range(21), "one": texts, "two": ["x"] * 21})
+    table = pyarrow.table({"id": range(21), "one": texts, "two": ["x y"] * 21})
     pyarrow.parquet.write_table(table, path, row_group_size=4, compression="zstd")
     assert read_path(path, text_field="one") == ("parquet", [*PARAGRAPHS, ""])
     with pytest.raises(UserError, match="it has: id, one, two"):
@@ -208,15 +208,14 @@ def test_parquet(tmp_path):
         ("a.txt", b"%PDF-1.7\nplain enough"),
         ("a.docx", b"PK\x03\x04"),
         ("model.bin", b"PK\x03\x04\0\0"),
-        ("a.csv", b"Some text,1\n"),
-        ("a.txt", b"text,label\nGood film,1\nBad film,0\n"),
-        ("a.txt", b"Good film.\t1\nBad film.\t0\nFine.\t1\n"),
+        ("a.conll", b"Ann B-PER\nleft O\n"),
+        ("a.json", b'{"data": [{"title": "A", "paragraphs": [{"context": "B"}]}]}'),
         ("a.txt", b"<!DOCTYPE html>\n<p>Text.</p>"),
         ("a.dat", bytes(range(256))),
     ],
 )
 def test_other_files_are_never_read_as_prose(read, name, content):
-    with pytest.raises(UserError, match=r"not a corpus|text"):
+    with pytest.raises(UserError, match=r"not a corpus|not text|not look like text"):
         read(content, name)
 
 
@@ -225,7 +224,6 @@ def test_other_files_are_never_read_as_prose(read, name, content):
     [
         ("a.txt", rb"{\rtf1 Text.}", False),
         ("a.pkl", bytes(range(256)), False),
-        ("a.csv", b"Some text,1\n", True),
         ("a.txt", b"<!DOCTYPE html>\n<p>Text.</p>", True),
     ],
 )
@@ -242,8 +240,8 @@ def test_one_giant_line_is_read_lazily(tmp_path, kind):
     (tmp_path / "a.txt").write_text("Some words here. " * 200_000)
     (source,) = find_sources([str(tmp_path)])
     positions = []
-    layout = find_layout(source, CorpusConfig(format=kind))
-    stretches = read_text(source, layout, positions.append)
+    form = find_format(source, CorpusConfig(format=kind))
+    stretches = read_text(source, form, positions.append)
     assert not next(stretches).continues
     assert max(positions) <= 2 * decoding.BLOCK
     assert all(s.continues and len(s.content) <= STRETCH for s in stretches)

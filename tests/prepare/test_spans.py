@@ -164,11 +164,11 @@ def test_a_stage_without_spans_is_refused(prepared, tmp_path):
 
 def test_marks_of_any_stretch_are_those_of_the_whole(marked):
     corpus = Corpus([marked])
-    whole = corpus.span_marks("entity", np.array([0]), np.array([len(corpus)]))
+    whole = corpus.span_tags("entity", np.array([0]), np.array([len(corpus)]))
     tokens = corpus.sample(10**6)
     np.testing.assert_array_equal(whole > 0, np.isin(tokens, [PIECES.index(p) for p in NAME]))
     for start in range(200):
-        part = corpus.span_marks("entity", np.array([start]), np.array([7]))
+        part = corpus.span_tags("entity", np.array([start]), np.array([7]))
         np.testing.assert_array_equal(part[1:], whole[start + 1 : start + 7])
         assert bool(part[0]) == bool(whole[start])
 
