@@ -84,10 +84,8 @@ class Corpus:
             rows = self.column(shard, f"spans.{name}")
             # Starts and ends ascend together, and a search of one column would copy it.
             first, last = np.searchsorted(rows.ravel(), [start + 1, end])
-            parts.append(spans.as_marks(rows[first // 2 : (last + 1) // 2] - start, end - start))
+            parts.append(spans.as_tags(rows[first // 2 : (last + 1) // 2] - start, end - start))
         return np.concatenate(parts)
-
-    span_marks = span_tags
 
     def _locate(self, starts: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[int, int, int]]:
         """Yields (shard, start, end) for each part of each span."""
@@ -123,8 +121,6 @@ class Corpus:
                     yield Boundaries(
                         starts[real] + shift, ends[real] + shift, sentences[low:high] + shift
                     )
-
-    structure = boundaries
 
     def sample(self, tokens: int, span: int = 1024) -> np.ndarray:
         """All the tokens if they are few, and otherwise evenly spaced spans of them."""
