@@ -19,7 +19,7 @@ from bertjax.io.sources import find_sources
 from bertjax.kernels.backend import choose_dtype
 from bertjax.prepare.building import learn_vocabulary
 from bertjax.prepare.documents import read_text
-from bertjax.prepare.formats import find_layout
+from bertjax.prepare.formats import find_format
 from bertjax.presets import load_config
 from bertjax.sharding.mesh import make_mesh
 from bertjax.sharding.rules import replicated
@@ -114,7 +114,7 @@ def _paragraphs(config: BenchConfig, count: int) -> list[str]:
     """Spread through the text, and repeated if it has too few."""
     found = []
     for source in find_sources(config.data):
-        for stretch in read_text(source, find_layout(source, CorpusConfig())):
+        for stretch in read_text(source, find_format(source, CorpusConfig())):
             found += [
                 " ".join(part.split())[:LONGEST_TEXT] for part in str(stretch.content).split("\n\n")
             ]

@@ -13,7 +13,7 @@ from typing import IO
 from bertjax import __version__
 from bertjax.errors import UserError, first_line
 from bertjax.io import archives, files, hub
-from bertjax.io.catalogues import Shard
+from bertjax.io.catalogues import DataFile
 from bertjax.reproduce.data_sets import DataSet, Download, examine, find
 from bertjax.terminal import console
 
@@ -114,7 +114,7 @@ def fetch(download: Download, folder: Path) -> None:
 def _contents(download: Download, scratch: Path) -> Iterator[tuple[str, IO[bytes]]]:
     def local(address: str) -> Path:
         if download.hub:
-            return hub.fetch(Shard("hf", download.hub, address, 0, ""))
+            return hub.fetch(DataFile("hf", download.hub, address, 0, ""))
         return _transfer(address, scratch / "file", download.sha256)
 
     if download.address.endswith("/"):

@@ -19,9 +19,7 @@ HERE = Path(__file__).parent
 # The fields of each stored or hashed class in version 1. A line changes only with a field's name.
 FIRST_FIELDS = {
     pkgutil.resolve_name(f"bertjax.{name}"): fields.split()
-    for name, fields in (
-        line.split(": ") for line in (HERE / "fields.txt").read_text().splitlines()
-    )
+    for name, fields in (line.split(":") for line in (HERE / "fields.txt").read_text().splitlines())
 }
 
 
