@@ -272,7 +272,7 @@ def test_a_read_only_folder_is_named_before_any_work(whole, tmp_path, capsys, mo
         exhaustive("bertjax.prepare.building.train_tokenizer"),
         "bertjax.prepare.store._ShardWriter.finish",
         exhaustive("bertjax.batching.masked._cut"),
-        exhaustive("bertjax.pretrain.new_state"),
+        exhaustive("bertjax.pretrain.initial_state"),
         "bertjax.training.programs.compile_with",
     ],
 )
@@ -316,7 +316,7 @@ runpy.run_module("bertjax", run_name="__main__")
 
 
 def test_ctrl_c_inside_a_finalizer_is_not_lost():
-    result = program("Finalized(); time.sleep(20)", stderr=subprocess.PIPE)
+    result = program("Finalized(); [time.sleep(0.01) for _ in range(2000)]", stderr=subprocess.PIPE)
     assert (result.returncode, result.stderr) == (130, b"\nInterrupted.\n")
 
 

@@ -88,7 +88,7 @@ def runs(tiny_model, tmp_path_factory, pytestconfig):
 
 
 @pytest.mark.parametrize("kind", SHARED)
-def test_pitfalls_32_and_34_four_hosts_then_two_then_one_give_one_hosts_run(runs, kind):
+def test_four_hosts_then_two_then_one_give_one_hosts_run(runs, kind):
     run, alone = runs.folder / kind, runs.folder / f"{kind}-alone"
     entry = bertjax.finetune if kind == "classify" else bertjax.pretrain
     entry.run(changed(runs.configs[kind], out=str(run)))
@@ -115,7 +115,7 @@ def test_evaluate_and_generate_agree_with_one_host_and_only_the_first_prints(run
     assert "Compiled" in runs.two.logged(0) and "Compiled" not in runs.two.logged(1)
 
 
-def test_pitfall_33_mistakes_at_the_start_end_every_host(runs, tmp_path):
+def test_mistakes_at_the_start_end_every_host(runs, tmp_path):
     config = changed(runs.configs["causal"], mesh="")
 
     def commands(index):
@@ -134,7 +134,7 @@ def test_pitfall_33_mistakes_at_the_start_end_every_host(runs, tmp_path):
             assert cause in job.logged(index)
 
 
-def test_pitfall_33_sigterm_to_one_host_saves_on_all_and_a_dead_host_ends_all(runs, tmp_path):
+def test_sigterm_to_one_host_saves_on_all_and_a_dead_host_ends_all(runs, tmp_path):
     run = tmp_path / "run"
     config = changed(
         runs.configs["causal"], out=str(run), mesh="", steps=10**6, evaluation={"every": None}

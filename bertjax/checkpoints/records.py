@@ -1,4 +1,4 @@
-"""A run's config.json, and the rule for what may change when it resumes."""
+"""A run's config.json, results.json and kernels.json, and what may change when it resumes."""
 
 import dataclasses
 import logging
@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 VERSION = upgrades.version_of(RUN_KIND)
-# But for skip, which leaves out steps on purpose, these change no weight by more than rounding.
+RESULTS = "results.json"
+KERNELS_RECORD, KERNELS_KIND, KERNELS_VERSION = "kernels.json", "kernels", 1
+
+# The settings that may change on resuming. Apart from skip, they change weights only by rounding.
 MAY_CHANGE = (
     "out",
     "stop_at",
@@ -32,11 +35,25 @@ MAY_CHANGE = (
     "log",
     "hosts",
     "skip",
+    "allow_unknown",
+)
+# A fine-tune's examples are compared by content, so its files may move or be read another way.
+# Evaluation picks its result, so that is fixed.
+FINETUNE_MAY_CHANGE = (
+    *(name for name in MAY_CHANGE if name != "evaluation"),
+    *("data", "train", "dev", "bad_rows", "keep_labels", "decimal"),
+)
+# The settings that name files, which are compared by where they lead.
+_PATHS = (
+    *("data", "eval_data", "init", "model", "head.partner", "tokenizer.source"),
+    *("corpus.phrase_lexicon", "corpus.entity_lexicon"),
 )
 
 
 @dataclass(frozen=True)
 class RunRecord:
+    """A pretraining run's config.json."""
+
     config: PretrainConfig
     task: str | None
     """The class of the user's own task, if there is one."""
@@ -48,8 +65,24 @@ class RunRecord:
     """The settings that the latest command gave, under the name of its preset."""
 
 
+@dataclass(frozen=True)
+class FinetuneRecord:
+    """A fine-tuning run's config.json."""
+
+    config: FinetuneConfig
+    """With the recipe's values filled in."""
+    model: ModelConfig
+    task: TaskSpec
+    data: dict[str, dict[str, Any]]
+    """The name, size and fingerprint of the train and the dev set."""
+    models: dict[str, str]
+    """The fingerprints of the models that it began from."""
+    given: dict[str, list[str]]
+    """The settings that the latest command gave, under the name "", since it has no preset."""
+
+
 def stored_path(run: Path, store: dict[str, str]) -> Path:
-    """The folder of one of a record's stores."""
+    """Returns the folder of one of a record's stores."""
     path = store["path"]
     return files.any_path(path) if files.is_remote(path) or os.path.isabs(path) else run / path
 
@@ -61,6 +94,7 @@ def write_body(folder: Path, command: str, body: dict[str, Any]) -> None:
 
 
 def read_body(folder: Path, command: str | None = None) -> dict[str, Any]:
+    """Returns config.json as plain JSON. With a `command`, any other's run is refused."""
     body = files.read_record(folder / RUN_RECORD, RUN_KIND, VERSION)
     if command not in (None, body["command"]):
         raise UserError(f"{folder} holds a {body['command']} run. Give {command} another --out.")
@@ -68,7 +102,7 @@ def read_body(folder: Path, command: str | None = None) -> dict[str, Any]:
 
 
 def read_model(folder: Path) -> tuple[ModelConfig, TaskSpec | None]:
-    """A run's architecture and any task that it was fine-tuned for. No other setting is parsed."""
+    """Returns a run's architecture and any fine-tuned task. No other setting is parsed."""
     body, path = read_body(folder), folder / RUN_RECORD
     if body["command"] == "finetune":
         model = from_record(ModelConfig, body["model"], path, "model.")
@@ -87,7 +121,7 @@ def read_run_record(folder: Path) -> RunRecord:
 
 
 def with_recorded(config: T, given: Given, stored: T, given_then: dict[str, list[str]]) -> T:
-    """`config` with the stored value of each setting that neither command gave.
+    """Returns `config` with the stored value of each setting that neither command gave.
 
     So a change to a default, a preset or a recipe does not reach a run that has begun. A setting
     that only the earlier command gave is left as it is: to drop a flag is to ask for a change.
@@ -115,10 +149,12 @@ def check_resumable(stored: RunRecord, config: PretrainConfig, task: str | None)
 def refuse_changes(
     out: str, before: dict[str, Any], after: dict[str, Any], may_change: tuple[str, ...]
 ) -> None:
+    """Raises, naming each setting that differs between two flat configs and may not."""
     changed = [
         name
         for name in before
-        if not is_among(name, may_change) and _plain(before[name]) != _plain(after[name])
+        if not is_among(name, may_change)
+        and _resolved(name, before[name]) != _resolved(name, after[name])
     ]
     if not changed:
         return
@@ -129,32 +165,14 @@ def refuse_changes(
     raise UserError("\n".join([f"{out} holds a run with other settings:", *lines, remedy]))
 
 
-def _plain(value: Any) -> Any:
-    """So that data/ and ./data are the same path."""
+def _resolved(name: str, value: Any) -> Any:
+    """Returns a setting's value, with any path in the one spelling that all of its others share."""
     if isinstance(value, tuple):
-        return tuple(map(_plain, value))
-    return os.path.normpath(value) if isinstance(value, str) else value
-
-
-# MERGED: A fine-tuning run's config.json and results.json.
-
-RESULTS = "results.json"
-# The files may move, since their content is compared. Evaluation picks the result, so it is fixed.
-FINETUNE_MAY_CHANGE = (*(x for x in MAY_CHANGE if x != "evaluation"), "data", "train", "dev")
-
-
-@dataclass(frozen=True)
-class FinetuneRecord:
-    config: FinetuneConfig
-    """With the recipe's values filled in."""
-    model: ModelConfig
-    task: TaskSpec
-    data: dict[str, dict[str, Any]]
-    """The name, size and fingerprint of the train and the dev set."""
-    models: dict[str, str]
-    """The fingerprints of the models that it began from."""
-    given: dict[str, list[str]]
-    """The settings that the latest command gave, under the name "", since it has no preset."""
+        return tuple(_resolved(name, each) for each in value)
+    if name not in _PATHS or not value:
+        return value
+    remote = files.is_remote(value)
+    return os.path.normpath(value) if remote else os.path.realpath(os.path.expanduser(value))
 
 
 def write_finetune_record(folder: Path, record: FinetuneRecord) -> None:
@@ -204,26 +222,23 @@ def check_same_data(stored: dict[str, Any], data: dict[str, dict[str, Any]], out
             )
 
 
-# MERGED: A run's kernels.json: the kernels that it uses at each length of row, and on what.
-
-KERNELS_RECORD, KERNELS_KIND, KERNELS_VERSION = "kernels.json", "kernels", 1
-
-
 def read_kernels(run: Path, length: int, conditions: dict[str, Any]) -> dict[str, str] | None:
-    """The kernel for each operation, if the run has chosen them under these conditions."""
-    entry = _entries(run).get(str(length))
+    """Returns each operation's kernel at a row length, if chosen under the same conditions."""
+    entry = _kernels_by_length(run).get(str(length))
     return entry["kernels"] if entry and entry["conditions"] == conditions else None
 
 
 def write_kernels(
     run: Path, length: int, conditions: dict[str, Any], kernels: dict[str, str]
 ) -> None:
-    entries = _entries(run) | {str(length): {"conditions": conditions, "kernels": kernels}}
+    entries = _kernels_by_length(run) | {
+        str(length): {"conditions": conditions, "kernels": kernels}
+    }
     files.confirm_claims()
     files.write_record(run / KERNELS_RECORD, KERNELS_KIND, KERNELS_VERSION, {"lengths": entries})
 
 
-def _entries(run: Path) -> dict[str, Any]:
+def _kernels_by_length(run: Path) -> dict[str, Any]:
     return (
         files.read_record(run / KERNELS_RECORD, KERNELS_KIND, KERNELS_VERSION)["lengths"]
         if (run / KERNELS_RECORD).exists()

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,28 +23,8 @@ UNSAVED = ".no-checkpoint-yet"
 """A file that a run holds from its first step to its first checkpoint."""
 
 
-def check_never_saved(run: Path) -> None:
-    """Raises if a run with no checkpoints once had some: a new start would replace its log."""
-    metrics, found = run / "metrics.jsonl", []
-    if metrics.exists() and not (run / UNSAVED).exists() and metrics.read_bytes():
-        found.append(metrics.name)
-    if (run / "results.json").exists():
-        found.append("results.json")
-    if found:
-        raise UserError(
-            f"{run} holds a run whose checkpoints are gone, and a new start would replace its "
-            f"{' and '.join(found)}. Put checkpoints/ back to resume, or give another --out. To "
-            f"start again here, first move {' and '.join(found)} away."
-        )
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """Orbax logs a full disk once for every array, before it raises the error that we explain."""
-    return not disk_fault(f"{record.getMessage()} {record.exc_info}")
-
-
 class Saver:
-    """Every host must make the same calls."""
+    """Saves a run's checkpoints. Every host must make the same calls."""
 
     def __init__(self, run: Path, config: CheckpointConfig) -> None:
         logging.getLogger("absl").setLevel(logging.ERROR)
@@ -53,7 +33,7 @@ class Saver:
         self._run, self._config = run, config
         self._folder = files.absolute(run / "checkpoints")
         saved = steps.saved_steps(run) if is_leader() else []
-        # Those of earlier starts stay too, whatever the setting is now.
+        # Earlier milestones are kept too, whatever checkpoint.milestone is now.
         self._milestones = {step for step in saved if steps.is_milestone(run, step)}
         if saved:
             (run / UNSAVED).unlink(missing_ok=True)
@@ -70,26 +50,31 @@ class Saver:
         self,
         step: int,
         params: Any,
-        moments: Any,
+        optimizer: Any,
         best: int | None = None,
-        threshold: float | None = None,
+        calibrated: Mapping[str, float] | None = None,
         log_lines: Sequence[str] = (),
     ) -> None:
-        """Returns once the arrays are copied from the devices. The `best` step so far stays.
+        """Starts a save, and returns once the arrays are copied from the devices.
 
-        `log_lines` are those that the run's metrics.jsonl lacks.
+        The `best` step so far is never deleted. `calibrated` holds figures that were fitted to
+        these weights, and `log_lines` those that the run's metrics.jsonl still lacks.
         """
         self.wait()
-        trees = {"params": params, "optimizer": moments}
-        info = {"format": f"bertjax-{steps.KIND}", "version": steps.VERSION, "step": step}
-        info["heads"] = list(params["heads"])
-        info["milestone"] = self._is_milestone(step)
-        info |= {"best": best, "threshold": threshold}
-        info["checksums"] = {item: checksums(tree) for item, tree in trees.items()}
-        if log_lines:
-            info["log"] = list(log_lines)
+        trees = steps.as_stored({"params": params, "optimizer": optimizer})
+        info = steps.new_info(
+            step,
+            heads=list(params["heads"]),
+            milestone=self._is_milestone(step),
+            best=best,
+            **(calibrated or {}),
+            checksums={item: checksums(tree) for item, tree in trees.items()},
+            **({"log": list(log_lines)} if log_lines else {}),
+        )
+        # Orbax refuses a tree with no arrays, as plain SGD's state is.
+        trees = {item: tree for item, tree in trees.items() if jax.tree.leaves(tree)}
         items = ocp.args.Composite(
-            info=ocp.args.JsonSave(info | {"digest": files.digest(info)}),
+            info=ocp.args.JsonSave(info),
             **{item: ocp.args.PyTreeSave(tree) for item, tree in trees.items()},
         )
         with self._writing():
@@ -100,13 +85,13 @@ class Saver:
             self._checked = self._thread.submit(self._check, written, step, shapes, best)
 
     def wait(self, is_last: bool = False) -> None:
-        """Returns once the latest step is written and read back. A read error that may pass is
+        """Returns once the latest step is written and read back. A transient read error is
         only logged, unless this step is the run's last."""
         if self._await_write():
             on_leader(lambda: self._await_check(is_last))
 
     def close(self) -> None:
-        """Waits for no other host's check, since an error may have stopped this host alone."""
+        """Finishes this host's work. It waits for no other host, which may not be stopping."""
         with self._thread:
             self._await_write()
             self._await_check(is_last=False)
@@ -167,3 +152,23 @@ class Saver:
                 raise
             message = f"Cannot save in {self._folder}, where earlier steps are still whole: {fault}"
             raise UserError(message) from None
+
+
+def check_never_saved(run: Path) -> None:
+    """Raises if a run with no checkpoints once had some: a new start would replace its log."""
+    metrics, found = run / "metrics.jsonl", []
+    if metrics.exists() and not (run / UNSAVED).exists() and metrics.read_bytes():
+        found.append(metrics.name)
+    if (run / "results.json").exists():
+        found.append("results.json")
+    if found:
+        raise UserError(
+            f"{run} holds a run whose checkpoints are gone, and a new start would replace its "
+            f"{' and '.join(found)}. Put checkpoints/ back to resume, or give another --out. To "
+            f"start again here, first move {' and '.join(found)} away."
+        )
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Filters out the line that Orbax logs for every array on a full disk, before it raises."""
+    return not disk_fault(f"{record.getMessage()} {record.exc_info}")

@@ -1,4 +1,8 @@
-"""A run's checkpoints/STEP folders: finding, reading and checking them."""
+"""Finds, reads and verifies a run's checkpoints, which are its checkpoints/STEP folders.
+
+Orbax does not notice a changed bit, so every array has a checksum. A failed read is either damage,
+after which an earlier step is used, or a fault of the disk or network, after which nothing moves.
+"""
 
 import asyncio
 import contextlib
@@ -22,26 +26,16 @@ from bertjax.sharding.rules import path_name
 
 log = logging.getLogger(__name__)
 
-# MERGED: Sums that show whether an array is the one that was saved. Orbax misses a changed bit.
+T = TypeVar("T")
 
-
-def checksums(tree: Any) -> dict[str, int]:
-    """Each float32 array's bits, added up modulo 2^32, which no mesh can change."""
-    return {path_name(path): int(_sum(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def host_checksum(array: np.ndarray) -> int:
-    """The same sum of one array, computed without a device."""
-    return int(array.view(np.uint32).sum(dtype=np.uint32))
-
-
-@jax.jit
-def _sum(array: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(array, jnp.uint32).sum(dtype=jnp.uint32)
-
-
-# MERGED: Reads a tree of arrays with Orbax, in a way that a run can go on from if it fails.
-
+KIND = "checkpoint"
+VERSION = 1
+_INFO_KEYS = ("format", "version", "step", "heads", "milestone", "best", "checksums", "log")
+BYTES_READ_BACK_AT_ONCE = 2**29
+_BAD_IN_BUCKET = re.compile(r"[#?*\[\t\r\n]")
+# In order: roots that etils takes for buckets, a text that Orbax rewrites, TensorStore's suffix
+# for locks and its separator, and bytes that are not UTF-8.
+_BAD_ON_DISK = re.compile(r"^/(gs|s3|az|hf)/|gs:/|\.__lock/|\\|[\ud800-\udfff]")
 # TensorStore raises ValueError for everything, and names the cause in the text.
 _NOT_CONTENT = re.compile(
     r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED|CANCELLED|UNAUTHENTICATED"
@@ -50,115 +44,10 @@ _NOT_CONTENT = re.compile(
 _PARSING_ERRORS = (ValueError, LookupError, TypeError, AttributeError, AssertionError)
 
 
-class Failure(NamedTuple):
+class _Failure(NamedTuple):
     cause: str
     is_damage: bool
     """True if the content is wrong or missing, and false if the disk or the network failed."""
-
-
-def read_tree(folder: Path, like: Any) -> tuple[Any, Failure | None]:
-    """Returns the tree that `like` describes, or else the failure of a second attempt.
-
-    A leaf with no sharding is read into the host's memory.
-    """
-    tree, failure = _attempt(folder, like)
-    if failure:
-        tree, failure = _attempt(folder, like)
-    if failure and failure.is_damage and not files.is_remote(folder):
-        try:
-            _read_every_file(folder)  # Orbax calls a file that it cannot reach missing.
-        except OSError as error:
-            if not files.is_missing(error):
-                return None, Failure(files.reason(error), False)
-    return tree, failure
-
-
-def _attempt(folder: Path, like: Any) -> tuple[Any, Failure | None]:
-    logging.getLogger("absl").setLevel(logging.ERROR)
-    shape, like = jax.tree.structure(like), _pruned(like)
-    wanted = jax.tree.map(_restore_args, like)
-    arguments = ocp.args.PyTreeRestore(like, restore_args=wanted, partial_restore=True)
-    registry = ocp.type_handlers.create_type_handler_registry(
-        (jax.Array, _Arrays()), (np.ndarray, _HostArrays())
-    )
-    handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
-    try:
-        # Unlike a Checkpointer, the handler does not wait for a host that has failed.
-        with contextlib.closing(handler) as reader:
-            tree = reader.restore(buckets.literal_path(folder), args=arguments)
-    except (MemoryError, jax.errors.JaxRuntimeError):
-        raise
-    except Exception as error:  # Orbax and TensorStore report damage in many ways.
-        return None, _failure(error)
-    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array | np.ndarray)]
-    if len(arrays) != len(jax.tree.leaves(like)):
-        return None, Failure("an array is missing", True)
-    return jax.tree.unflatten(shape, arrays), None
-
-
-def _restore_args(leaf: Any) -> Any:
-    if leaf.sharding is None:
-        return ocp.RestoreArgs(restore_type=np.ndarray)
-    return ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype)
-
-
-def _failure(error: BaseException) -> Failure:
-    chain = [error]
-    while chain[-1].__cause__:
-        chain.append(chain[-1].__cause__)
-    root = chain[-1]
-    is_content = (
-        files.is_missing(root) if isinstance(root, OSError) else isinstance(root, _PARSING_ERRORS)
-    )
-    is_damage = is_content and not any(_NOT_CONTENT.search(str(each)) for each in chain)
-    return Failure(first_line(root)[:150] or type(root).__name__, is_damage)
-
-
-def _read_every_file(folder: Path) -> None:
-    def fail(error: OSError) -> None:
-        raise error
-
-    for parent, _, names in os.walk(folder, onerror=fail):
-        for name in names:
-            files.file_hash(Path(parent, name))
-
-
-def _pruned(tree: Any) -> Any:
-    """Orbax takes an empty dict for a leaf, and fails where the stored tree has more."""
-    if not isinstance(tree, dict):
-        return tree
-    return {name: _pruned(part) for name, part in tree.items() if jax.tree.leaves(part)}
-
-
-class _Draining:
-    async def deserialize(self, *arguments: Any, **options: Any) -> Any:
-        """After a failure Orbax abandons the other reads, and each would print a traceback."""
-        before = asyncio.all_tasks()
-        try:
-            return await super().deserialize(*arguments, **options)  # type: ignore[misc]
-        except Exception:
-            while others := asyncio.all_tasks() - before:
-                await asyncio.gather(*others, return_exceptions=True)
-            raise
-
-
-class _Arrays(_Draining, ocp.type_handlers.ArrayHandler):
-    pass
-
-
-class _HostArrays(_Draining, ocp.type_handlers.NumpyHandler):
-    pass
-
-
-T = TypeVar("T")
-
-KIND = "checkpoint"
-VERSION = 1
-BYTES_READ_BACK_AT_ONCE = 2**29
-_BAD_IN_BUCKET = re.compile(r"[#?*\[\t\r\n]")
-# In order: roots that etils takes for buckets, a text that Orbax rewrites, TensorStore's suffix
-# for locks and its separator, and bytes that are not UTF-8.
-_BAD_ON_DISK = re.compile(r"^/(gs|s3|az|hf)/|gs:/|\.__lock/|\\|[\ud800-\udfff]")
 
 
 def check_path(run: Path) -> None:
@@ -172,7 +61,8 @@ def check_path(run: Path) -> None:
 
 
 def saved_steps(run: Path) -> list[int]:
-    """Whole checkpoints only: a save ends by naming its folder or, in a bucket, by marking it."""
+    """Returns the steps that were saved in full: a save ends by renaming its folder or, in a
+    bucket, by writing a commit file."""
     folder = run / "checkpoints"
     names = [name for name in files.names_in(folder) if name.isdecimal()]
     if files.is_remote(run):
@@ -181,15 +71,15 @@ def saved_steps(run: Path) -> list[int]:
 
 
 def holds_checkpoints(folder: Path) -> bool:
-    """Whether a run, or any run of a sweep, has something to resume from."""
+    """Returns whether a run, or any run of a sweep, has something to resume from."""
     return folder.is_dir() and any(
         saved_steps(run) for run in (folder, *folder.iterdir()) if (run / "checkpoints").is_dir()
     )
 
 
 def candidates(run: Path, step: int | None) -> list[int]:
-    """The step that is named, or else the best if the run chooses one, or else all from the latest
-    down, for `first_whole`."""
+    """Returns the steps to try loading: the one that is named, or else the run's best, or else
+    all of them from the latest down."""
     saved = saved_steps(run)
     if not saved:
         raise UserError(f"{run} has no checkpoint yet.")
@@ -203,7 +93,7 @@ def candidates(run: Path, step: int | None) -> list[int]:
 
 
 def first_whole(choices: Sequence[int], read: Callable[[int], T]) -> tuple[int, T]:
-    """The first step that is not damaged, and what `read` makes of it."""
+    """Returns the first step that `read` finds undamaged, and what it read."""
     damage: list[str] = []
     for step in choices:
         try:
@@ -219,6 +109,7 @@ def first_whole(choices: Sequence[int], read: Callable[[int], T]) -> tuple[int, 
 
 
 def set_aside(run: Path, damaged: Sequence[int]) -> None:
+    """Moves damaged checkpoints to the run's damaged/ folder."""
     for step in damaged:
         places = (run / "damaged" / f"{step}-{number}" for number in itertools.count(1))
         aside = next(place for place in places if not place.exists())
@@ -250,13 +141,18 @@ def saved_checksums(run: Path, step: int) -> dict[str, int]:
     return _info(run, step)["checksums"]["params"]
 
 
+def saved_calibration(run: Path, step: int) -> dict[str, float]:
+    """Returns the figures that were fitted to this step's weights, such as a decision threshold."""
+    return {k: x for k, x in _info(run, step).items() if k not in _INFO_KEYS and x is not None}
+
+
 def saved_threshold(run: Path, step: int) -> float | None:
     """The no-answer threshold that was tuned for these weights, if one was."""
     return _info(run, step).get("threshold")
 
 
 def saved_log_lines(run: Path, step: int) -> list[str]:
-    """The lines that had not reached the run's metrics.jsonl when this step was saved."""
+    """Returns the lines that had not reached the run's metrics.jsonl when this step was saved."""
     return _info(run, step).get("log", [])
 
 
@@ -267,44 +163,22 @@ def is_milestone(run: Path, step: int) -> bool:
         return True  # What cannot be read is not ours to delete.
 
 
-def _info(run: Path, step: int) -> dict[str, Any]:
-    path = run / "checkpoints" / str(step) / "info" / "metadata"
-    try:
-        info = files.read_record(path, KIND, VERSION)
-    except LaterFormatError:
-        raise
-    except Exception as error:  # A bucket's client has errors of its own.
-        is_damage = isinstance(error, UserError) and not isinstance(error, UnreadableError)
-        raise _error(run, step, Failure(first_line(error), is_damage)) from None
-    if info.pop("digest", None) not in (None, files.digest(info)):
-        raise _error(run, step, Failure("info/metadata is not as it was saved", True))
-    return info
-
-
-def _error(run: Path, step: int, failure: Failure) -> UserError:
-    cause = failure.cause.rstrip(".")
-    if failure.is_damage:
-        return DamagedError(f"Step {step:,} of {run} is damaged ({cause}).")
-    return UnreadableError(
-        f"Step {step:,} of {run} cannot be read at present ({cause}). Nothing was moved or "
-        "deleted. Check the disk or the network, and run the same command again."
-    )
-
-
 def restore(run: Path, step: int, item: str, like: Any) -> Any:
     """Reads the part of `params` or `optimizer` that `like` describes, onto its shardings."""
     check_path(run)
-    saved = _info(run, step)["checksums"][item]
-    for path, _ in jax.tree.leaves_with_path(like):
+    if not jax.tree.leaves(like):  # Plain SGD has no state.
+        return like
+    saved, wanted = _info(run, step)["checksums"][item], as_stored(like)
+    for path, _ in jax.tree.leaves_with_path(wanted):
         if path_name(path) not in saved:
             raise UserError(f"Step {step} of {run} lacks {item}/{path_name(path)}.")
-    tree, failure = read_tree(files.absolute(run / "checkpoints" / str(step) / item), like)
+    tree, failure = _read_tree(files.absolute(run / "checkpoints" / str(step) / item), wanted)
     # A host reads only its own shards, and all must fall back together.
-    if failures := [Failure(*each) for each in gather(failure) if each]:
+    if failures := [_Failure(*each) for each in gather(failure) if each]:
         cause, is_damage = min(failures, key=lambda each: each.is_damage)
-        raise _error(run, step, Failure(f"cannot read {item}: {cause}", is_damage))
+        raise _error(run, step, _Failure(f"cannot read {item}: {cause}", is_damage))
     _compare(run, step, item, checksums(tree), saved)
-    return tree
+    return _from_stored(tree, like)
 
 
 def read_back(run: Path, step: int, items: dict[str, Any]) -> None:
@@ -315,15 +189,15 @@ def read_back(run: Path, step: int, items: dict[str, Any]) -> None:
     saved = _info(run, step)["checksums"]
     for item, like in items.items():
         for part in _parts(like):
-            tree, failure = read_tree(files.absolute(run / "checkpoints" / str(step) / item), part)
+            tree, failure = _read_tree(files.absolute(run / "checkpoints" / str(step) / item), part)
             if failure:
                 raise _error(run, step, failure)
-            found = {path_name(at): host_checksum(x) for at, x in jax.tree.leaves_with_path(tree)}
+            found = {path_name(at): _host_checksum(x) for at, x in jax.tree.leaves_with_path(tree)}
             _compare(run, step, item, found, saved[item])
 
 
 def _parts(like: Any) -> Iterator[Any]:
-    """Yields trees of shapes that share out the leaves, with None in place of the others."""
+    """Yields `like` in parts of bounded size, with None in place of the other parts' leaves."""
     leaves, shape = jax.tree.flatten(like)
     starts = itertools.accumulate((x.size * x.dtype.itemsize for x in leaves[:-1]), initial=0)
     groups = [start // BYTES_READ_BACK_AT_ONCE for start in starts]
@@ -334,4 +208,183 @@ def _parts(like: Any) -> Iterator[Any]:
 
 def _compare(run: Path, step: int, item: str, found: dict[str, int], saved: dict[str, int]) -> None:
     if changed := [name for name in found if found[name] != saved[name]]:
-        raise _error(run, step, Failure(f"{item}/{changed[0]} is not as it was saved", True))
+        raise _error(run, step, _Failure(f"{item}/{changed[0]} is not as it was saved", True))
+
+
+def new_info(step: int, **fields: Any) -> dict[str, Any]:
+    """Returns a checkpoint's info record, with a digest of itself."""
+    # Every record of version 1 has a threshold, which is null unless one was calibrated.
+    info = {"format": f"bertjax-{KIND}", "version": VERSION, "step": step, "threshold": None}
+    return info | fields | {"digest": files.digest(info | fields)}
+
+
+def _info(run: Path, step: int) -> dict[str, Any]:
+    path = run / "checkpoints" / str(step) / "info" / "metadata"
+    try:
+        info = files.read_record(path, KIND, VERSION)
+    except LaterFormatError:
+        raise
+    except Exception as error:  # A bucket's client has errors of its own.
+        is_damage = isinstance(error, UserError) and not isinstance(error, UnreadableError)
+        raise _error(run, step, _Failure(first_line(error), is_damage)) from None
+    if info.pop("digest", None) not in (None, files.digest(info)):
+        raise _error(run, step, _Failure("info/metadata is not as it was saved", True))
+    return info
+
+
+def _error(run: Path, step: int, failure: _Failure) -> UserError:
+    cause = failure.cause.rstrip(".")
+    if failure.is_damage:
+        return DamagedError(f"Step {step:,} of {run} is damaged ({cause}).")
+    return UnreadableError(
+        f"Step {step:,} of {run} cannot be read at present ({cause}). Nothing was moved or "
+        "deleted. Check the disk or the network, and run the same command again."
+    )
+
+
+def as_stored(tree: Any) -> Any:
+    """Returns a tree of arrays, or of their shapes, in the form that a checkpoint holds.
+
+    Dicts stay as they are. Any other container, such as an Optax state, becomes one dict of its
+    arrays by path, so that no checkpoint depends on a library's classes.
+    """
+    if isinstance(tree, dict):
+        return {str(name): as_stored(part) for name, part in tree.items()}
+    if not jax.tree_util.all_leaves([tree]):
+        return {path_name(path): as_stored(x) for path, x in jax.tree.leaves_with_path(tree)}
+    if not _is_random_key(tree):
+        return tree
+    if isinstance(tree, jax.Array):
+        return jax.random.key_data(tree)
+    return jax.eval_shape(jax.random.key_data, tree).update(sharding=tree.sharding)
+
+
+def _from_stored(stored: Any, like: Any) -> Any:
+    """Undoes `as_stored`."""
+    arrays = {path_name(path): x for path, x in jax.tree.leaves_with_path(stored)}
+
+    def array(path: Any, wanted: Any) -> Any:
+        found = arrays[path_name(path)]
+        return jax.random.wrap_key_data(found) if _is_random_key(wanted) else found
+
+    return jax.tree.map_with_path(array, like)
+
+
+def _is_random_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def checksums(tree: Any) -> dict[str, int]:
+    """Returns the sum of each array's bits modulo 2^32, which is the same on any mesh.
+
+    Elements are added as unsigned integers, and those wider than 32 bits as several.
+    """
+    return {path_name(path): int(_sum(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+@jax.jit
+def _sum(array: Any) -> Any:
+    return _words(array).sum(dtype=jnp.uint32)
+
+
+def _host_checksum(array: np.ndarray) -> int:
+    """Returns the same sum for one array, without using a device."""
+    return int(_words(array).sum(dtype=np.uint32))
+
+
+def _words(array: Any) -> Any:
+    return array[None].view(f"uint{8 * min(array.dtype.itemsize, 4)}")
+
+
+def _read_tree(folder: Path, like: Any) -> tuple[Any, _Failure | None]:
+    """Returns the tree that `like` describes, or else the failure of a second attempt.
+
+    A leaf with no sharding is read into the host's memory.
+    """
+    tree, failure = _attempt(folder, like)
+    if failure:
+        tree, failure = _attempt(folder, like)
+    if failure and failure.is_damage and not files.is_remote(folder):
+        try:
+            _read_every_file(folder)  # Orbax calls a file that it cannot reach missing.
+        except OSError as error:
+            if not files.is_missing(error):
+                return None, _Failure(files.reason(error), False)
+    return tree, failure
+
+
+def _attempt(folder: Path, like: Any) -> tuple[Any, _Failure | None]:
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    shape, like = jax.tree.structure(like), _pruned(like)
+    wanted = jax.tree.map(_restore_args, like)
+    arguments = ocp.args.PyTreeRestore(like, restore_args=wanted, partial_restore=True)
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (jax.Array, _Arrays()), (np.ndarray, _HostArrays())
+    )
+    handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
+    try:
+        # Unlike a Checkpointer, the handler does not wait for a host that has failed.
+        with contextlib.closing(handler) as reader:
+            tree = reader.restore(buckets.literal_path(folder), args=arguments)
+    except (MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:  # Orbax and TensorStore report damage in many ways.
+        return None, _failure(error)
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array | np.ndarray)]
+    if len(arrays) != len(jax.tree.leaves(like)):
+        return None, _Failure("an array is missing", True)
+    return jax.tree.unflatten(shape, arrays), None
+
+
+def _restore_args(leaf: Any) -> Any:
+    if leaf.sharding is None:
+        return ocp.RestoreArgs(restore_type=np.ndarray)
+    return ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype)
+
+
+def _failure(error: BaseException) -> _Failure:
+    chain = [error]
+    while chain[-1].__cause__:
+        chain.append(chain[-1].__cause__)
+    root = chain[-1]
+    is_content = (
+        files.is_missing(root) if isinstance(root, OSError) else isinstance(root, _PARSING_ERRORS)
+    )
+    is_damage = is_content and not any(_NOT_CONTENT.search(str(each)) for each in chain)
+    return _Failure(first_line(root)[:150] or type(root).__name__, is_damage)
+
+
+def _read_every_file(folder: Path) -> None:
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, _, names in os.walk(folder, onerror=fail):
+        for name in names:
+            files.file_hash(Path(parent, name))
+
+
+def _pruned(tree: Any) -> Any:
+    """Drops empty dicts, which Orbax takes for leaves and cannot match to a fuller tree."""
+    if not isinstance(tree, dict):
+        return tree
+    return {name: _pruned(part) for name, part in tree.items() if jax.tree.leaves(part)}
+
+
+class _Draining:
+    async def deserialize(self, *arguments: Any, **options: Any) -> Any:
+        """After a failure Orbax abandons the other reads, and each would print a traceback."""
+        before = asyncio.all_tasks()
+        try:
+            return await super().deserialize(*arguments, **options)  # type: ignore[misc]
+        except Exception:
+            while others := asyncio.all_tasks() - before:
+                await asyncio.gather(*others, return_exceptions=True)
+            raise
+
+
+class _Arrays(_Draining, ocp.type_handlers.ArrayHandler):
+    pass
+
+
+class _HostArrays(_Draining, ocp.type_handlers.NumpyHandler):
+    pass

@@ -2,44 +2,23 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from bertjax.config.fields import as_tuples, within
 from bertjax.config.model import ModelConfig
 from bertjax.errors import UserError
 
-# MERGED: The settings of a job on several hosts.
+OPTIMIZERS = {
+    "bert-adam": "bertjax.training.optimizers:bert_adam",
+    "adamw": "bertjax.training.optimizers:adamw",
+    "lamb": "bertjax.training.optimizers:lamb",
+}
+"""The function that builds each --optimizer.kind, by name, so that configs import no JAX."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class ClusterConfig:
-    """Cloud TPU, GKE and Slurm are detected. Anywhere else, give the first three on each host."""
-
-    coordinator: str | None = None
-    """Host 0's address, with a free port: 10.0.0.2:1234."""
-    count: int | None = None
-    """How many processes there are."""
-    index: int | None = None
-    """Which of them this is, from 0."""
-    timeout_seconds: int = 100
-    """Seconds without a sign of life from one host, after which all of them exit."""
-
-    def __post_init__(self) -> None:
-        within(self, "hosts.", "count timeout_seconds", 1)
-        within(self, "hosts.", "index", 0, self.count or 2**31)
-
-
-@dataclass(frozen=True, kw_only=True)
-class HostsConfig(ClusterConfig):
-    """Cloud TPU, GKE and Slurm are detected. Anywhere else, give the first three on each host."""
-
-    stall_minutes: float | None = None
-    """Exit if no training step finishes for this long. None is 60 on several hosts, else never."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        within(self, "hosts.", "stall_minutes", 0, ends="()")
-
+if TYPE_CHECKING:
+    OptimizerKind = str
+else:
+    OptimizerKind = Literal[tuple(OPTIMIZERS)]
 
 Precision = Literal["auto", "float32", "bfloat16"]
 Kernels = Literal["auto", "reference", "fused"]
@@ -49,24 +28,32 @@ Kernels = Literal["auto", "reference", "fused"]
 class OptimizerConfig:
     """The optimizer and its schedule. The defaults are BERT's."""
 
-    kind: Literal["bert-adam", "adamw", "lamb"] = "bert-adam"
-    """bert-adam is AdamW without bias correction, as in the BERT paper's code."""
+    kind: OptimizerKind = "bert-adam"
+    """The optimizer. bert-adam is AdamW without bias correction, as in the BERT paper's code."""
     learning_rate: float = 1e-4
-    """The peak rate."""
+    """The peak learning rate."""
     schedule: Literal["bert", "linear", "cosine"] = "bert"
-    """After warm-up. bert is a line drawn from the peak at step 0, so it steps down there."""
+    """The decay after warm-up. bert is linear from step 0, so the rate drops as warm-up ends."""
     warmup_steps: int = 10_000
+    """Steps over which the learning rate rises linearly from 0."""
     final_ratio: float = 0.0
-    """The last rate, as a share of the peak."""
+    """The final learning rate, as a share of the peak."""
     beta1: float = 0.9
+    """The decay rate of the moving average of the gradient."""
     beta2: float = 0.999
+    """The decay rate of the moving average of the squared gradient."""
     epsilon: float = 1e-6
+    """Added to the denominator of Adam's update."""
     weight_decay: float = 0.01
-    """Decoupled, on kernels and embeddings only."""
+    """Decoupled weight decay, on kernels and embeddings only."""
     clip_norm: float = 1.0
     """The largest global gradient norm. 0 does not clip."""
 
     def __post_init__(self) -> None:
+        if self.kind not in OPTIMIZERS:
+            raise UserError(
+                f"optimizer.kind cannot be {self.kind!r}. Choose from: {', '.join(OPTIMIZERS)}."
+            )
         within(self, "optimizer.", "learning_rate warmup_steps weight_decay clip_norm", 0)
         within(self, "optimizer.", "beta1 beta2", 0, 1)
         within(self, "optimizer.", "final_ratio", 0, 1, "[]")
@@ -78,8 +65,8 @@ class KernelsConfig:
     """The choice of kernels, which changes speed, memory and rounding, and nothing else."""
 
     kernels: Kernels = "auto"
-    """auto proves and times the device's kernels once, and keeps the fastest. reference is plain
-    JAX. fused insists on bertjax's own, which a CPU interprets."""
+    """auto checks and times the device's kernels once, and keeps the fastest. reference is plain
+    JAX. fused forces bertjax's own kernels, which a CPU interprets."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,9 +82,9 @@ class ComputeConfig(KernelsConfig):
     pack: bool = True
     """Let short sequences share a row."""
     attention: Literal["auto", "xla", "blocked", "cudnn", "fused", "splash", "pallas"] = "auto"
-    """Insists on one attention kernel. fused is bertjax's own for a GPU, and pallas for a TPU."""
+    """Forces one attention kernel. fused is bertjax's own for a GPU, and pallas for a TPU."""
     dtype: Precision = "auto"
-    """For activations; state is always float32. auto is bfloat16 where the device has it."""
+    """The activations' type. auto is bfloat16 where the device has it. Weights stay float32."""
     steps_per_call: int = 1
     """Steps that the device runs for each call from the host. It helps where steps are short."""
 
@@ -128,9 +115,9 @@ class CheckpointConfig:
     minutes: float | None = 15.0
     """Minutes between checkpoints."""
     keep: int = 3
-    """How many of the latest checkpoints stay."""
+    """How many of the latest checkpoints are kept."""
     milestone: int | None = None
-    """Multiples of this step are saved, and stay for good."""
+    """Multiples of this step are saved, and never deleted."""
 
     def __post_init__(self) -> None:
         within(self, "checkpoint.", "every keep milestone", 1)
@@ -142,7 +129,7 @@ class LogConfig:
     """What is written to metrics.jsonl and TensorBoard."""
 
     every: int = 10
-    """Steps between entries."""
+    """Steps between log entries."""
     wandb: str | None = None
     """A Weights & Biases project to copy the entries to: PROJECT or TEAM/PROJECT."""
 
@@ -151,22 +138,53 @@ class LogConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClusterConfig:
+    """Cloud TPU, GKE and Slurm are detected. Anywhere else, give the first three on each host."""
+
+    coordinator: str | None = None
+    """Host 0's address, with a free port: 10.0.0.2:1234."""
+    count: int | None = None
+    """The number of processes in the job."""
+    index: int | None = None
+    """This process's index in the job, from 0."""
+    timeout_seconds: int = 100
+    """Seconds without a sign of life from one host, after which all of them exit."""
+
+    def __post_init__(self) -> None:
+        within(self, "hosts.", "count timeout_seconds", 1)
+        within(self, "hosts.", "index", 0, self.count or 2**31)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostsConfig(ClusterConfig):
+    """Cloud TPU, GKE and Slurm are detected. Anywhere else, give the first three on each host."""
+
+    stall_minutes: float | None = None
+    """Exit if no training step finishes for this long. None is 60 on several hosts, else never."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        within(self, "hosts.", "stall_minutes", 0, ends="()")
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
-    """All that the loop needs to know."""
+    """The settings of the training loop."""
 
     out: str = ""
     """The run folder."""
     steps: int = 1_000_000
-    """The length of the schedule."""
+    """The number of training steps, over which the learning rate decays."""
     stop_at: int | None = None
     """Save and pause after this step."""
     skip: tuple[str, ...] = ()
-    """Steps to leave out, such as 1200-1250. A run that is past them goes back first."""
+    """Steps to leave out, such as 1200-1250. A run that is past them is rolled back first."""
     batch_size: int = 256
     """Examples in a step, over all devices and micro-batches."""
     seed: int = 0
+    """Seeds the initial weights, the order of the examples, masking and dropout."""
     mesh: str = ""
-    """Such as data=2,fsdp=2,tensor=2. Unless named, data takes the devices that are left."""
+    """The device mesh, such as fsdp=2,tensor=2. Unless named, data takes the remaining devices."""
     deterministic: bool = False
     """Make GPU runs repeat bit for bit, at some cost in speed."""
     profile: bool = False
@@ -194,5 +212,6 @@ class TrainingConfig:
 
     @property
     def skipped(self) -> list[range]:
+        """The ranges of `skip`. One that cannot be parsed is empty."""
         matches = (re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", given) for given in self.skip)
         return [range(int(m[1]), int(m[2] or m[1]) + 1) if m else range(0) for m in matches]

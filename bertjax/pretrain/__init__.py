@@ -1,9 +1,10 @@
 """Pretraining: from a config to a run folder. The same config again resumes."""
 
+import contextlib
 import dataclasses
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 from bertjax import __version__
 from bertjax.checkpoints import pretrained
@@ -18,8 +19,9 @@ from bertjax.checkpoints.records import (
 from bertjax.checkpoints.saving import check_never_saved
 from bertjax.checkpoints.steps import check_path, saved_steps
 from bertjax.config import PretrainConfig
-from bertjax.config.fields import checked, flatten, given_settings
+from bertjax.config.fields import checked, flatten, given_settings, with_values
 from bertjax.errors import DivergedError, UserError
+from bertjax.families import with_family
 from bertjax.io import files
 from bertjax.io.models import RUN_KIND, RUN_RECORD
 from bertjax.kernels.hardware import keep_freed_memory
@@ -33,22 +35,160 @@ from bertjax.pretrain.data import (
 )
 from bertjax.pretrain.phases import build_phases
 from bertjax.sharding import hosts
-from bertjax.sharding.hosts import join
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.task import Task
 from bertjax.terminal import show_log
-from bertjax.tokenizer.loading import load_tokenizer
+from bertjax.tokenizer.loading import find_tokenizer, load_tokenizer
+from bertjax.tokenizer.tokenizer import Tokenizer
 from bertjax.training.loop import train
-from bertjax.training.state import abstract_state, describe, latest_state, new_state
+from bertjax.training.state import describe, initial_state, latest_state, state_shapes
 
 log = logging.getLogger("bertjax.pretrain")
 
-# MERGED: Takes a run back to before the steps that it is newly told to skip.
+__all__ = ["PretrainResult", "run"]
 
 
-def roll_back(run: Path, stored: PretrainConfig, config: PretrainConfig) -> PretrainConfig:
-    """The config with every range that the run has ever been given. Later checkpoints are moved
-    aside with a copy of the log, so that nothing is lost."""
+class PretrainResult(TypedDict, total=False):
+    """The last entry of metrics.jsonl. A task of your own adds its terms under their names."""
+
+    step: int
+    loss: float
+    """Of the last step's batch, in nats for each target. It is the sum of the terms below."""
+    mlm_loss: float
+    nsp_loss: float
+    lm_loss: float
+    gradient_norm: float
+    """Before clipping."""
+    learning_rate: float
+    tokens: int
+    """In the last step, without padding."""
+    tokens_per_second: float
+    mfu: float
+    """Model FLOPs utilization, from 0 to 1."""
+    compile_seconds: float
+    time: float
+    """Seconds since 1970."""
+    eval_loss: float
+    """On held-out text, as are all the figures below."""
+    eval_mlm_loss: float
+    eval_mask_loss: float
+    """The MLM loss at [MASK] positions alone."""
+    eval_mlm_accuracy: float
+    eval_nsp_loss: float
+    eval_nsp_accuracy: float
+    eval_nsp_random_share: float
+    eval_lm_loss: float
+    eval_lm_accuracy: float
+    unigram_mask_loss: float
+    """A unigram model's loss on the targets of eval_mask_loss."""
+    unigram_lm_loss: float
+    held_out_examples: int
+
+
+def run(config: PretrainConfig, task: Task | None = None) -> PretrainResult:
+    """Trains to the end or to config.stop_at, and returns the last entry of metrics.jsonl."""
+    show_log()
+    config = checked(config)
+    keep_freed_memory()
+    hosts.join(config.hosts)
+    hosts.check_alike(flatten(config) | {"bertjax": __version__})
+    folder, mesh = files.output_path(config.out, bucket=True), make_mesh(config.mesh)
+    check_path(folder)
+    with hosts.claim_shared_folder(folder, RUN_KIND, RUN_RECORD):
+        resumes = hosts.on_leader(lambda: bool(saved_steps(folder)))
+        hosts.on_leader(lambda: (_resume if resumes else _begin)(config, task, folder))
+        record, tokenizer = read_run_record(folder), load_tokenizer(folder / "tokenizer")
+        config = dataclasses.replace(record.config, hosts=config.hosts)
+        task = task or resolving.default_task(config)
+        data = reopen_data(config, record.stores, folder)
+        phases = build_phases(config, task, tokenizer, data, mesh, folder / "data" / "index")
+        like = state_shapes(config, task, mesh)
+        describe(like, mesh)
+        if resumes:
+            start, state = latest_state(folder, like)
+            done = start >= min(config.steps, config.stop_at or config.steps)
+            log.info(
+                f"{folder} is at step {start:,} already."
+                if done
+                else f"Resuming at step {start:,}."
+            )
+        else:
+            initial = open_pretrained(config.init) if config.init else None
+            hosts.check_alike({"the step of --init": initial and initial.step})
+            start, state = 0, initial_state(config, task, like, initial)
+        try:
+            return cast(PretrainResult, train(config, task, mesh, phases, state, folder, start))
+        except DivergedError as error:
+            raise DivergedError(
+                f"{error} If one stretch of data is to blame, the same command with --skip "
+                "FIRST-LAST goes back to before those steps and leaves them out."
+            ) from None
+
+
+def _begin(config: PretrainConfig, task: Task | None, folder: Path) -> None:
+    """Prepares a new run's tokenizer and token stores, and writes its record."""
+    check_never_saved(folder)
+    check_inputs_survive(config, folder)
+    given = given_settings(config).as_record()
+    if config.init:
+        config = resolving.with_architecture(config, open_pretrained(config.init).model)
+        log.info(f"The architecture, weights and tokenizer are those of {config.init}.")
+    config = dataclasses.replace(config, model=with_family(config.model))
+    resolving.check_lengths(config)
+    if task is None:
+        resolving.default_task(config)  # Raises before any time is spent on the text.
+    else:
+        resolving.check_own_task(config, task)
+    tokenizer = settle_tokenizer(config, folder)
+    config = resolving.with_vocabulary(config, tokenizer)
+    data = prepare_data(config, tokenizer, folder)
+    models = pretrained.fingerprint_models(config.init)
+    write_run_record(folder, RunRecord(config, _name(task), data.as_record(folder), models, given))
+
+
+def _resume(config: PretrainConfig, task: Task | None, folder: Path) -> None:
+    """Checks that the config continues the run, and records the settings that may change."""
+    record, given = read_run_record(folder), given_settings(config)
+    tokenizer = load_tokenizer(folder / "tokenizer")
+    if config.init:
+        config = resolving.with_architecture(config, record.config.model)
+    config = resolving.with_vocabulary(config, tokenizer)
+    config = with_recorded(config, given, record.config, record.given)
+    if config.model.family is None:  # The run chose its family as it began.
+        config = with_values(config, {"model.family": record.config.model.family})
+    record = _follow_inputs(record, config, tokenizer)
+    check_resumable(record, config, _name(task))
+    pretrained.warn_if_changed(record.models, config.out)
+    if config.skip:
+        # A run that cannot go on is not rolled back.
+        open_stores(config, record.stores, folder)
+    config = _roll_back(folder, record.config, config)
+    write_run_record(folder, dataclasses.replace(record, config=config, given=given.as_record()))
+
+
+def _follow_inputs(record: RunRecord, config: PretrainConfig, tokenizer: Tokenizer) -> RunRecord:
+    """Returns the record with the new paths of --init and --tokenizer.source, if they hold the
+    same weights and the same tokenizer. Any other change is left to be refused by name."""
+    stored, models = record.config, record.models
+    init, source = config.init, config.tokenizer.source
+    with contextlib.suppress(UserError):
+        if init and stored.init in models and init != stored.init:
+            found = pretrained.fingerprint_models(init)
+            if found[init] == models[stored.init]:
+                stored, models = with_values(stored, {"init": init}), found
+    with contextlib.suppress(UserError):
+        if source and stored.tokenizer.source not in (None, source):
+            named = find_tokenizer(source, config.tokenizer)
+            if named.fingerprint == tokenizer.fingerprint:
+                stored = with_values(stored, {"tokenizer.source": source})
+    return dataclasses.replace(record, config=stored, models=models)
+
+
+def _roll_back(run: Path, stored: PretrainConfig, config: PretrainConfig) -> PretrainConfig:
+    """Takes a run back to before any new range of --skip, and returns the config with all ranges.
+
+    Later checkpoints are moved aside with a copy of the log, so that nothing is lost.
+    """
     new = [steps for steps in config.skipped if steps not in stored.skipped]
     config = dataclasses.replace(config, skip=tuple(dict.fromkeys(stored.skip + config.skip)))
     first, saved = min((steps.start for steps in new), default=config.steps + 1), saved_steps(run)
@@ -66,83 +206,6 @@ def roll_back(run: Path, stored: PretrainConfig, config: PretrainConfig) -> Pret
         files.move_folder(run / "checkpoints" / str(step), aside / str(step))
     log.info(f"Rolled back to step {saved[-len(later) - 1]:,}. Later checkpoints are in {aside}.")
     return config
-
-
-__all__ = ["run"]
-
-
-def run(config: PretrainConfig, task: Task | None = None) -> dict[str, Any]:
-    """Trains to the end or to config.stop_at, and returns the last entry of metrics.jsonl."""
-    show_log()
-    config = checked(config)
-    keep_freed_memory()
-    join(config.hosts)
-    hosts.check_alike(flatten(config) | {"bertjax": __version__})
-    folder, mesh = files.output_path(config.out, bucket=True), make_mesh(config.mesh)
-    check_path(folder)
-    with hosts.claim_shared_folder(folder, RUN_KIND, RUN_RECORD):
-        resumes = hosts.on_leader(lambda: bool(saved_steps(folder)))
-        hosts.on_leader(lambda: (_resume if resumes else _begin)(config, task, folder))
-        record, tokenizer = read_run_record(folder), load_tokenizer(folder / "tokenizer")
-        config = dataclasses.replace(record.config, hosts=config.hosts)
-        task = task or resolving.default_task(config)
-        data = reopen_data(config, record.stores, folder)
-        phases = build_phases(config, task, tokenizer, data, mesh, folder / "data" / "index")
-        like = abstract_state(config.model, task, mesh)
-        describe(like, mesh)
-        if resumes:
-            start, state = latest_state(folder, like)
-            done = start >= min(config.steps, config.stop_at or config.steps)
-            log.info(
-                f"{folder} is at step {start:,} already."
-                if done
-                else f"Resuming at step {start:,}."
-            )
-        else:
-            initial = open_pretrained(config.init) if config.init else None
-            hosts.check_alike({"the step of --init": initial and initial.step})
-            start, state = 0, new_state(config.model, task, like, config.seed, initial)
-        try:
-            return train(config, task, mesh, phases, state, folder, start)
-        except DivergedError as error:
-            raise DivergedError(
-                f"{error} If one stretch of data is to blame, the same command with --skip "
-                "FIRST-LAST goes back to before those steps and leaves them out."
-            ) from None
-
-
-def _begin(config: PretrainConfig, task: Task | None, folder: Path) -> None:
-    check_never_saved(folder)
-    check_inputs_survive(config, folder)
-    given = given_settings(config).as_record()
-    if config.init:
-        config = resolving.with_architecture(config, open_pretrained(config.init).model)
-        log.info(f"The architecture, weights and tokenizer are those of {config.init}.")
-    resolving.check_lengths(config)
-    if task is None:
-        resolving.default_task(config)  # A misfit shows before the text is prepared.
-    else:
-        resolving.check_own_task(config, task)
-    tokenizer = settle_tokenizer(config, folder)
-    config = resolving.with_vocabulary(config, tokenizer)
-    data = prepare_data(config, tokenizer, folder)
-    models = pretrained.of_models(config.init)
-    write_run_record(folder, RunRecord(config, _name(task), data.as_record(folder), models, given))
-
-
-def _resume(config: PretrainConfig, task: Task | None, folder: Path) -> None:
-    record, given = read_run_record(folder), given_settings(config)
-    if config.init:
-        config = resolving.with_architecture(config, record.config.model)
-    config = resolving.with_vocabulary(config, load_tokenizer(folder / "tokenizer"))
-    config = with_recorded(config, given, record.config, record.given)
-    check_resumable(record, config, _name(task))
-    pretrained.warn_if_changed(record.models, config.out)
-    if config.skip:
-        # A run that cannot go on is not rolled back.
-        open_stores(config, record.stores, folder)
-    config = roll_back(folder, record.config, config)
-    write_run_record(folder, dataclasses.replace(record, config=config, given=given.as_record()))
 
 
 def _name(task: Task | None) -> str | None:

@@ -1,4 +1,4 @@
-"""From a run's token stores to the batches of each of its phases."""
+"""Builds each phase of pretraining from the token stores: its batches and its evaluation."""
 
 import collections
 import dataclasses
@@ -27,24 +27,96 @@ from bertjax.training.programs import Programs, layout_for
 
 log = logging.getLogger(__name__)
 
-# MERGED: Means over held-out batches, beside those of a unigram model.
-
 UNIGRAM_SAMPLE = 2**23
+"""The number of training tokens from which the unigram baseline is estimated."""
+
+
+def build_phases(
+    config: PretrainConfig, task: Task, tokenizer: Tokenizer, data: RunData, mesh: Mesh, cache: Path
+) -> list[Phase]:
+    """Returns one phase for each sequence length. Indices of examples are kept in `cache`."""
+    corpora, held = split_corpora(config, task, data)
+    log.info(
+        f"Training on {sum(map(len, corpora)):,} tokens, with {len(held or ()):,} for evaluation."
+    )
+    weights = _weights(config, corpora)
+    _check_spans(config, corpora)
+    shards, size = local_row_shards(mesh), config.batch_size
+    nats = _unigram_nats(corpora, weights, tokenizer.vocab_size)
+
+    def examples_of(corpus: Corpus, length: int) -> Examples:
+        return leader_first(lambda: task.examples(corpus, tokenizer, length, cache, config.model))
+
+    phases = []
+    for number, (steps, length) in enumerate(lengths_by_step(config)):
+        layout = layout_for(config, mesh, length, len(steps), config.compute.pack and task.packs)
+        sources = [examples_of(corpus, length) for corpus in corpora]
+        stages = [(step - steps.start) * size for step in stage_starts(config)]
+        order = Order([len(source) for source in sources], weights, config.seed, number, stages)
+        batches, evaluation = Batches(sources, order, size, layout, shards), None
+        baselines: dict[str, float] = {}
+        if held and config.evaluation.examples:
+            try:
+                examples = examples_of(held, length)
+            except UserError as error:
+                raise UserError(
+                    f"The text for evaluation ({len(held):,} tokens) does not suit the objective. "
+                    f"Raise --holdout, give other --eval-data, or give --holdout 0.\n({error})"
+                ) from None
+            limit = min(len(examples), config.evaluation.examples)
+            # One seed for all runs, so that their held-out losses can be compared.
+            order = Order([len(examples)], [1.0], seed=0)
+            one_shape = dataclasses.replace(layout, shape_cost=math.inf)
+            held_out = Batches([examples], order, size, one_shape, shards, limit)
+            baselines = _unigram_baseline(task, held_out, nats) | {"held_out_examples": limit}
+            evaluation = HeldOut(task, held_out)
+        phases.append(Phase(steps, batches, evaluation, baselines))
+    return phases
+
+
+def lengths_by_step(config: PretrainConfig) -> list[tuple[range, int]]:
+    """Returns each phase's steps and sequence length."""
+    objective = config.objective
+    if objective.final_length in (None, objective.length):
+        return [(range(config.steps), objective.length)]
+    switch = round(config.steps * (1 - objective.final_share))
+    return [
+        (range(switch), objective.length),
+        (range(switch, config.steps), objective.final_length or 0),
+    ]
+
+
+def stage_starts(config: PretrainConfig) -> list[int]:
+    """Returns the number of steps before each stage of masking."""
+    shares = config.objective.stage_shares or [1.0] * len(config.objective.stages)
+    return [round(config.steps * sum(shares[:n]) / sum(shares)) for n in range(len(shares))]
+
+
+def split_corpora(
+    config: PretrainConfig, task: Task, data: RunData
+) -> tuple[list[Corpus], Corpus | None]:
+    """Returns the training text of each source, and the held-out text of all."""
+    corpora = [Corpus(stores) for stores in data.train]
+    if data.evaluation:
+        return corpora, Corpus(data.evaluation)
+    if not config.holdout:
+        return corpora, None
+    splits = [hold_out(corpus, config.holdout, task.least_documents) for corpus in corpora]
+    return [kept for kept, _ in splits], join([held for _, held in splits])
 
 
 @dataclass(frozen=True)
 class HeldOut:
+    """The evaluation of pretraining: the mean of each of the task's terms over fixed batches."""
+
     task: Task
     batches: Batches
-    beside: dict[str, float]
-    """Figures to log beside each evaluation."""
 
     def __call__(self, programs: Programs, params: Params) -> dict[str, float]:
-        batches = self.batches.accumulated(programs.accumulation)
-        return evaluate(programs, self.task, params, batches) | self.beside
+        return _means(programs, self.task, params, self.batches.accumulated(programs.accumulation))
 
 
-def evaluate(programs: Programs, task: Task, params: Params, batches: Batches) -> dict[str, float]:
+def _means(programs: Programs, task: Task, params: Params, batches: Batches) -> dict[str, float]:
     sums: dict[str, float] = collections.defaultdict(float)
     counts: dict[str, float] = collections.defaultdict(float)
 
@@ -61,8 +133,8 @@ def evaluate(programs: Programs, task: Task, params: Params, batches: Batches) -
     return {f"eval_{name}": value for name, value in {"loss": loss, **means}.items()}
 
 
-def unigram_nats(corpora: list[Corpus], weights: list[float], vocab_size: int) -> np.ndarray:
-    """The loss for each piece under add-one frequencies from the training text."""
+def _unigram_nats(corpora: list[Corpus], weights: list[float], vocab_size: int) -> np.ndarray:
+    """Returns each token's loss under add-one frequencies from the training text."""
     probability = np.zeros(vocab_size)
     for corpus, weight in zip(corpora, weights, strict=True):
         counts = 1 + np.bincount(
@@ -72,8 +144,8 @@ def unigram_nats(corpora: list[Corpus], weights: list[float], vocab_size: int) -
     return -np.log(probability)
 
 
-def unigram_baseline(task: Task, batches: Batches, nats: np.ndarray) -> dict[str, float]:
-    """The unigram model's loss on exactly the targets of one of the task's terms."""
+def _unigram_baseline(task: Task, batches: Batches, nats: np.ndarray) -> dict[str, float]:
+    """Returns the unigram model's loss on exactly the targets of one of the task's terms."""
     name, total, count = "", 0.0, 0
     for step in range(len(batches)):
         if (found := task.unigram_targets(batches.load(step).batch)) is None:
@@ -83,23 +155,6 @@ def unigram_baseline(task: Task, batches: Batches, nats: np.ndarray) -> dict[str
     # Hosts that share rows count them alike in both sums.
     total, count = np.sum(gather([float(total), count]), 0)
     return {f"unigram_{name}": float(total / count)} if count else {}
-
-
-def lengths_by_step(config: PretrainConfig) -> list[tuple[range, int]]:
-    objective = config.objective
-    if objective.final_length in (None, objective.length):
-        return [(range(config.steps), objective.length)]
-    switch = round(config.steps * (1 - objective.final_share))
-    return [
-        (range(switch), objective.length),
-        (range(switch, config.steps), objective.final_length or 0),
-    ]
-
-
-def stage_starts(config: PretrainConfig) -> list[int]:
-    """How many steps come before each stage of masking."""
-    shares = config.objective.stage_shares or [1.0] * len(config.objective.stages)
-    return [round(config.steps * sum(shares[:n]) / sum(shares)) for n in range(len(shares))]
 
 
 def _weights(config: PretrainConfig, corpora: list[Corpus]) -> list[float]:
@@ -123,57 +178,3 @@ def _check_spans(config: PretrainConfig, corpora: list[Corpus]) -> None:
             )
         if bare:
             log.warning(f"No {stage} is marked in {', '.join(bare)}, so its masks stay basic.")
-
-
-def split_corpora(
-    config: PretrainConfig, task: Task, data: RunData
-) -> tuple[list[Corpus], Corpus | None]:
-    """The training text of each source, and the held-out text of all."""
-    corpora = [Corpus(stores) for stores in data.train]
-    if data.evaluation:
-        return corpora, Corpus(data.evaluation)
-    if not config.holdout:
-        return corpora, None
-    splits = [hold_out(corpus, config.holdout, task.least_documents) for corpus in corpora]
-    return [kept for kept, _ in splits], join([held for _, held in splits])
-
-
-def build_phases(
-    config: PretrainConfig, task: Task, tokenizer: Tokenizer, data: RunData, mesh: Mesh, cache: Path
-) -> list[Phase]:
-    corpora, held = split_corpora(config, task, data)
-    log.info(
-        f"Training on {sum(map(len, corpora)):,} tokens, with {len(held or ()):,} for evaluation."
-    )
-    weights = _weights(config, corpora)
-    _check_spans(config, corpora)
-    shards, size = local_row_shards(mesh), config.batch_size
-    nats = unigram_nats(corpora, weights, tokenizer.vocab_size)
-
-    def examples_of(corpus: Corpus, length: int) -> Examples:
-        return leader_first(lambda: task.examples(corpus, tokenizer, length, cache))
-
-    phases = []
-    for number, (steps, length) in enumerate(lengths_by_step(config)):
-        layout = layout_for(config, mesh, length, len(steps), config.compute.pack and task.packs)
-        sources = [examples_of(corpus, length) for corpus in corpora]
-        stages = [(step - steps.start) * size for step in stage_starts(config)]
-        order = Order([len(source) for source in sources], weights, config.seed, number, stages)
-        batches, evaluation = Batches(sources, order, size, layout, shards), None
-        if held and config.evaluation.examples:
-            try:
-                examples = examples_of(held, length)
-            except UserError as error:
-                raise UserError(
-                    f"The text for evaluation ({len(held):,} tokens) does not suit the objective. "
-                    f"Raise --holdout, give other --eval-data, or give --holdout 0.\n({error})"
-                ) from None
-            limit = min(len(examples), config.evaluation.examples)
-            # One seed for all runs, so that their held-out losses can be compared.
-            order = Order([len(examples)], [1.0], seed=0)
-            one_shape = dataclasses.replace(layout, shape_cost=math.inf)
-            held_out = Batches([examples], order, size, one_shape, shards, limit)
-            beside = unigram_baseline(task, held_out, nats) | {"held_out_examples": limit}
-            evaluation = HeldOut(task, held_out, beside)
-        phases.append(Phase(steps, batches, evaluation))
-    return phases

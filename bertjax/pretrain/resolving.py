@@ -14,12 +14,13 @@ log = logging.getLogger(__name__)
 
 
 def with_architecture(config: PretrainConfig, trained: ModelConfig) -> PretrainConfig:
-    """Trained weights fix the architecture; dropout and all the rest stay the config's."""
+    """Returns the config with the architecture of trained weights. Dropout stays the config's."""
     fixed = {name: getattr(trained, name) for name in ARCHITECTURE}
     return dataclasses.replace(config, model=dataclasses.replace(config.model, **fixed))
 
 
 def with_vocabulary(config: PretrainConfig, tokenizer: Tokenizer) -> PretrainConfig:
+    """Returns the config with model.vocab_size filled in from the tokenizer."""
     pieces = tokenizer.vocab_size
     rows = config.model.vocab_size or pieces
     check_vocabulary(rows, tokenizer)
@@ -29,6 +30,7 @@ def with_vocabulary(config: PretrainConfig, tokenizer: Tokenizer) -> PretrainCon
 
 
 def check_lengths(config: PretrainConfig) -> None:
+    """Raises if examples are longer than the model allows, and warns of an endless warm-up."""
     longest = max(config.objective.length, config.objective.final_length or 0)
     if longest > config.model.max_positions:
         raise UserError(
@@ -45,6 +47,7 @@ def check_lengths(config: PretrainConfig) -> None:
 
 
 def default_task(config: PretrainConfig) -> Task:
+    """Returns the task of config.objective, or raises if the model does not suit it."""
     objective, model = config.objective, config.model
     origin = f" (from {config.init})" if config.init else ""
     if objective.kind == "causal":
@@ -68,7 +71,7 @@ def default_task(config: PretrainConfig) -> Task:
 
 
 def check_own_task(config: PretrainConfig, task: Task) -> None:
-    """One that extends an objective must suit the config, or the model may see its targets."""
+    """Raises if a subclass of an objective contradicts the config, which could leak targets."""
     if not isinstance(task, CausalLM | MaskedLM):
         return
     usual = default_task(config)

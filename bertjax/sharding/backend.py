@@ -20,6 +20,7 @@ FIELDS = {"attention": "attention", "norm": "add_norm", "cross-entropy": "vocabu
 def workload_of(
     model: ModelConfig, dtype: str, length: int, *, packed: bool, training: bool, logits: bool
 ) -> Workload:
+    """Returns what the choice of kernels needs to know about a model and its batches."""
     specs = attention_specs(model)
     if not training:
         specs = tuple(dataclasses.replace(spec, dropout=0.0) for spec in specs)
@@ -42,7 +43,7 @@ def make_backend(
     mesh: Mesh,
     recorded: Mapping[str, str] | None = None,
 ) -> tuple[Backend, Choice]:
-    """Every host of the mesh must call this, since they agree on one choice of kernels."""
+    """Chooses the kernels, and returns the backend with that choice. Every host must call this."""
     devices = list(mesh.devices.flat)
     device = next((d for d in devices if d.process_index == jax.process_index()), devices[0])
     options = {"gather": hosts.gather} if mesh.is_multi_process else {}

@@ -1,4 +1,4 @@
-"""What the hosts of a job agree on. Each function here must be called by all of them."""
+"""Connects a job's hosts, and lets them agree. Every host must make the same calls here."""
 
 import contextlib
 import json
@@ -25,38 +25,65 @@ from bertjax.terminal import console
 
 T = TypeVar("T")
 
+START_SECONDS = 900
 SECONDS_TO_SEE_A_FILE = 10.0
 _OWN_SETTINGS = ("hosts.", "corpus.workers")
 
 
+def join(config: ClusterConfig) -> None:
+    """Connects to the job's other hosts. A lone machine asks the network nothing.
+
+    Call it before JAX is first used. From then on only host 0 logs and prints.
+    """
+    how = None if jax.distributed.is_initialized() else find_cluster(config, os.environ)
+    if how and not _started_alone(how):
+        # It would swallow SIGTERM while data is prepared. The loop has its own way to stop.
+        jax.config.update("jax_enable_preemption_service", False)
+        try:
+            jax.distributed.initialize(
+                **how,
+                initialization_timeout=START_SECONDS,
+                heartbeat_timeout_seconds=config.timeout_seconds,
+                shutdown_timeout_seconds=config.timeout_seconds,
+            )
+        except (RuntimeError, ValueError) as error:
+            raise UserError(
+                f"Cannot join the other hosts: {first_line(error)} Run the same command on each, "
+                "before anything else uses JAX, or give --hosts.count 1 to work alone."
+            ) from None
+    if jax.process_index():
+        console.quiet = True
+
+
 def is_leader() -> bool:
-    """Host 0 writes whatever only one host may."""
+    """Returns whether this is host 0, which writes the run's files."""
     return jax.process_index() == 0
 
 
 def gather(value: Any) -> list[Any]:
-    """Each host's value, which is anything that JSON can hold."""
+    """All-gathers a value that JSON can hold, and returns a list with each host's."""
     if jax.process_count() == 1:
         return [value]
     content = np.frombuffer(json.dumps(value).encode(), np.uint8)
     sizes = multihost_utils.process_allgather(np.int32(len(content)))
-    # Few widths make for few compilations.
+    # Powers of two keep the number of compilations small.
     padding = (1 << max(8, int(sizes.max()).bit_length())) - len(content)
     rows = multihost_utils.process_allgather(np.pad(content, (0, padding)))
     return [json.loads(row[:size].tobytes()) for row, size in zip(rows, sizes, strict=True)]
 
 
 def fetch(array: jax.Array) -> np.ndarray:
-    """The whole array, on every host."""
+    """Returns a sharded array in full, on every host."""
     if array.is_fully_addressable:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
 
 
 def on_leader(work: Callable[[], T]) -> T:
-    """Host 0 does work that uses no device, and all get its result, which JSON must hold.
+    """Runs `work` on host 0, and returns its result on every host.
 
-    The hosts ask each other for news every second, so no wait runs into a collective's time limit.
+    The work must use no device, and return what JSON can hold. The hosts poll every second, so a
+    long wait never hits a collective's timeout.
     """
     if jax.process_count() == 1:
         return work()
@@ -86,14 +113,14 @@ def on_leader(work: Callable[[], T]) -> T:
 
 
 def leader_first(work: Callable[[], T]) -> T:
-    """Every host does the work, but the others only once host 0 has filled any caches for them."""
+    """Runs `work` on host 0, which fills any shared caches, and then on the other hosts."""
     results: list[T] = []
     on_leader(lambda: results.append(work()))
     return results[0] if results else work()
 
 
 def check_alike(settings: Mapping[str, Any]) -> None:
-    """Hosts that differ would hang in a collective or, worse, add up unrelated gradients."""
+    """Raises if the hosts' settings differ. They would hang, or add up unrelated gradients."""
     first, *others = gather({k: v for k, v in settings.items() if not k.startswith(_OWN_SETTINGS)})
     for host, theirs in enumerate(others, 1):
         if names := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
@@ -106,7 +133,7 @@ def check_alike(settings: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def claim_shared_folder(folder: Path, kind: str, record: str) -> Iterator[None]:
-    """Host 0 holds the folder, and the others make sure that they see that very one."""
+    """Locks the folder on host 0, and checks that every other host sees the same folder."""
     marker, in_bucket = files.marker_of(folder, kind), files.is_remote(folder)
     token = secrets.token_hex(8)
 
@@ -128,7 +155,7 @@ def claim_shared_folder(folder: Path, kind: str, record: str) -> Iterator[None]:
 
 
 def _appears(path: Path, content: str) -> bool:
-    """A network file system may take a moment."""
+    """Returns whether the file gets this content soon. A network file system may lag."""
     deadline = time.monotonic() + SECONDS_TO_SEE_A_FILE
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError):
@@ -139,8 +166,10 @@ def _appears(path: Path, content: str) -> bool:
 
 
 class Votes:
-    """The largest of each host's numbers. Among several hosts it is that of the call before, so
-    that no host has to wait for the step that it has just launched."""
+    """An all-reduce (maximum) of each host's flags, through which hosts agree to stop or save.
+
+    On several hosts the result is read one call later, so the loop never waits for it.
+    """
 
     def __init__(self, mesh: Mesh) -> None:
         self._devices, self._sharding = mesh.size, NamedSharding(mesh, jax.P(mesh.axis_names))
@@ -156,38 +185,9 @@ class Votes:
         return [0] * len(numbers) if earlier is None else np.asarray(earlier).tolist()
 
 
-# MERGED: Finds the job's other hosts and connects to them. A lone machine asks the network
-# MERGED: nothing.
-
-START_SECONDS = 900
-
-
-def join(config: ClusterConfig) -> None:
-    """Connects to the job's other hosts, if it has any, which must come before JAX is first used.
-    From then on only host 0 logs and prints."""
-    how = None if jax.distributed.is_initialized() else find_cluster(config, os.environ)
-    if how and not _started_alone(how):
-        # It would swallow SIGTERM while data is prepared. The loop has its own way to stop.
-        jax.config.update("jax_enable_preemption_service", False)
-        try:
-            jax.distributed.initialize(
-                **how,
-                initialization_timeout=START_SECONDS,
-                heartbeat_timeout_seconds=config.timeout_seconds,
-                shutdown_timeout_seconds=config.timeout_seconds,
-            )
-        except (RuntimeError, ValueError) as error:
-            raise UserError(
-                f"Cannot join the other hosts: {first_line(error)} Run the same command on each, "
-                "before anything else uses JAX, or give --hosts.count 1 to work alone."
-            ) from None
-    if jax.process_index():
-        console.quiet = True
-
-
 def _started_alone(how: Mapping[str, Any]) -> bool:
-    """Whether JAX is already running on a TPU VM that is no part of a pod. Any TPU VM might be in
-    one, but libtpu finds a pod's other hosts by itself, so a running JAX knows their number."""
+    """Returns whether JAX is already running on a TPU VM that is not in a pod. libtpu finds a
+    pod's other hosts by itself, so a running JAX knows their number."""
     on_tpu_vm = how["cluster_detection_method"] == "gcetpu"
     one_slice = int(os.environ.get("MEGASCALE_NUM_SLICES") or 1) == 1
     return on_tpu_vm and one_slice and _jax_has_started() and jax.process_count() == 1
@@ -203,7 +203,7 @@ def _jax_has_started() -> bool:
 def find_cluster(
     config: ClusterConfig, environment: Mapping[str, str], pci: Path = PCI
 ) -> dict[str, Any] | None:
-    """The arguments for jax.distributed, or None to work alone."""
+    """Returns the arguments for jax.distributed.initialize, or None to work alone."""
     given = (config.coordinator, config.count, config.index)
     if config.count == 1:
         return None

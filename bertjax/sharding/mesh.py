@@ -1,4 +1,4 @@
-"""The one mesh: data, fsdp and tensor."""
+"""The device mesh, whose axes are data, fsdp and tensor."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from bertjax.kernels.hardware import warn_of_gpu_fault
 
 AXES = ("data", "fsdp", "tensor")
 ROWS = ("data", "fsdp")
-"""The axes that share out a batch's rows."""
+"""The axes over which a batch's rows are sharded."""
 
 
 def make_mesh(spec: str, devices: Sequence[Any] | None = None) -> Mesh:
@@ -43,8 +43,11 @@ def make_mesh(spec: str, devices: Sequence[Any] | None = None) -> Mesh:
 
 
 def across_slices(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
-    """The network between TPU slices is slow, so only data crosses it, with one sum for a step.
-    JAX calls each GPU machine a slice too, and there fsdp may cross as well."""
+    """Returns the grid of devices for a job on several slices.
+
+    The network between TPU slices is slow, so only the data axis crosses it, with one all-reduce a
+    step. JAX calls each GPU machine a slice too, and there fsdp may cross as well.
+    """
     slices, (data, fsdp, tensor) = len({device.slice_index for device in devices}), shape
     by_data = math.gcd(data, slices)
     by_fsdp = slices // by_data
@@ -76,7 +79,7 @@ def row_shards(mesh: Mesh) -> int:
 
 
 def local_row_shards(mesh: Mesh) -> list[int]:
-    """The shares of a batch that this host's devices hold."""
+    """Returns the indices of the batch's shards that this host's devices hold."""
     by_shard = mesh.devices.reshape(row_shards(mesh), -1)
     host = jax.process_index()
     return [

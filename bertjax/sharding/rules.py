@@ -1,4 +1,4 @@
-"""Where every parameter, activation and batch lies on the mesh."""
+"""The sharding of every parameter, optimizer state, activation and batch."""
 
 import logging
 import math
@@ -47,6 +47,7 @@ ACTIVATIONS: dict[str, Axes] = {
 
 
 def path_name(path: Any) -> str:
+    """Returns a leaf's path in a tree as text, such as encoder/embeddings/tokens."""
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
@@ -72,8 +73,24 @@ def with_shardings(mesh: Mesh, shapes: Any) -> Any:
     return placed
 
 
+def shard_like_params(mesh: Mesh, state: Any, params: Any) -> Any:
+    """Gives each shape in an optimizer's state a sharding.
+
+    An array whose path ends in a parameter's, and which has its shape, is sharded like that
+    parameter. Any other, such as a count or a factored moment, is replicated.
+    """
+    by_path = dict(jax.tree.leaves_with_path(params))
+
+    def sharded(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        owners = (by_path[path[n:]] for n in range(len(path)) if path[n:] in by_path)
+        sharding = next((x.sharding for x in owners if x.shape == leaf.shape), replicated(mesh))
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return jax.tree.map_with_path(sharded, state)
+
+
 def batch_sharding(mesh: Mesh, stacked: bool = False) -> NamedSharding:
-    """For every array of a batch: any stacked steps, the micro-batches, then rows or shards."""
+    """Shards a batch's arrays, whose axes are any stacked steps, micro-batches, then rows."""
     return NamedSharding(mesh, P(None, None, ROWS) if stacked else P(None, ROWS))
 
 
@@ -86,6 +103,7 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def place(mesh: Mesh, x: Array, role: str) -> Array:
+    """Constrains an activation to the sharding of its role in ACTIVATIONS."""
     if mesh.size == 1:
         return x
     spec = _fit(mesh, ACTIVATIONS[role], x.shape)
@@ -93,7 +111,7 @@ def place(mesh: Mesh, x: Array, role: str) -> Array:
 
 
 def spread(mesh: Mesh, kernel: Kernel, arguments: Sequence[Any], results: Any) -> Kernel:
-    """Runs a kernel that the compiler cannot split on each device's share of its arguments.
+    """Wraps a kernel that XLA cannot partition in shard_map, to run on each device's shard.
 
     `arguments` and `results` name the role of each array, or of each tree of arrays.
     """
@@ -106,7 +124,7 @@ def spread(mesh: Mesh, kernel: Kernel, arguments: Sequence[Any], results: Any) -
                 misfits.update(set(ACTIVATIONS[role]) - set(_fit(mesh, ACTIVATIONS[role], x.shape)))
 
         def spec(role: str) -> P:
-            # An axis that does not divide one array divides none, so that their shares match.
+            # An axis that does not divide one array shards none, so that their shards match.
             return P(*(None if axes in misfits else axes for axes in ACTIVATIONS[role]))
 
         # Dropout's hashes may be None, where the roles have a whole tree.

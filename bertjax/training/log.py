@@ -1,17 +1,20 @@
-"""A run's metrics.jsonl, and the TensorBoard events and plot that are drawn from it."""
+"""A run's metrics.jsonl, its copies (TensorBoard, a plot, W&B), and the best step that it shows."""
 
+import functools
+import importlib
 import io
 import json
 import logging
 import math
 import secrets
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from bertjax.config import TrainingConfig
 from bertjax.config.fields import flatten
@@ -21,170 +24,28 @@ from bertjax.sharding.hosts import is_leader
 
 log = logging.getLogger(__name__)
 
-# MERGED: A run's curves, as a PNG image.
+Entry = dict[str, Any]
+"""One line of metrics.jsonl."""
 
+EVENTS = "events.out.tfevents.bertjax"
 PLOTTED_SCORES = ("accuracy", "f1", "pearson", "perplexity")
-
-
-def plot(entries: list[dict[str, Any]]) -> bytes:
-    from matplotlib.figure import Figure
-
-    names = list(dict.fromkeys(name for entry in entries for name in entry))
-    terms = [name for name in names if name.endswith("_loss") and not name.startswith("eval_")]
-    terms = [name.removeprefix("unigram_") for name in terms] or ["loss"]
-    scores = [name for name in PLOTTED_SCORES if f"eval_{name}" in names]
-    panels = [*dict.fromkeys(terms), *scores, "learning_rate", "tokens_per_second"]
-    figure = Figure(figsize=(3.6 * len(panels), 3.2), layout="constrained")
-    styles = {"": ("training", "C0-"), "eval_": ("held out", "C1o-"), "unigram_": ("unigram", "k:")}
-    for axes, panel in zip(figure.subplots(1, len(panels)), panels, strict=True):
-        for prefix, (label, style) in styles.items():
-            if points := [(e["step"], e[prefix + panel]) for e in entries if prefix + panel in e]:
-                axes.plot(*zip(*points, strict=True), style, label=label, markersize=3, linewidth=1)
-        axes.set(title=panel.replace("_", " "), xlabel="step")
-        axes.locator_params(axis="x", nbins=5)
-        if panel.endswith("loss"):
-            axes.legend(frameon=False)
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=110)
-    return image.getvalue()
-
-
-# MERGED: A local folder whose log files are copied to a run in a bucket.
-
+SECONDS_BETWEEN_PLOTS = 600
 SECONDS_BETWEEN_COPIES = 60
 
 
-class Mirror:
-    def __init__(self, run: Path) -> None:
-        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        self.folder = Path(self._scratch.name)
-        self._run, self._thread, self._copied = run, ThreadPoolExecutor(1), time.monotonic()
-
-    def copy(self) -> bool:
-        """Returns whether the copy succeeded. Raises only if another job has taken the run over."""
-        return self._thread.submit(self._try_to_copy).result()
-
-    def copy_if_due(self) -> None:
-        """In the background, and never fatal: the next checkpoint waits for a copy of its own."""
-        if time.monotonic() > self._copied + SECONDS_BETWEEN_COPIES:
-            self._copied = time.monotonic()
-            self._thread.submit(self._try_to_copy)
-
-    def close(self) -> None:
-        with self._scratch, self._thread:
-            self.copy()
-
-    def _copy(self) -> None:
-        files.confirm_claims()
-        for path in (self.folder / "metrics.jsonl", *self.folder.glob("tensorboard/*")):
-            target = self._run / path.relative_to(self.folder).as_posix()
-            files.write_atomically(target, path.read_bytes())
-
-    def _try_to_copy(self) -> bool:
-        try:
-            self._copy()
-        except UserError:
-            raise
-        except Exception as error:  # The network's errors are of many kinds.
-            log.warning(f"The log was not copied to {self._run}: {first_line(error)}")
-            return False
-        return True
-
-
-# MERGED: Copies the log to Weights & Biases. Nothing that goes wrong here stops a run.
-
-
-class Tracker:
-    def __init__(self, run: Path, scratch: Path, config: TrainingConfig) -> None:
-        self._run: Any = None
-        if config.log.wandb:
-            self._attempt(lambda: self._start(run, scratch, config))
-
-    def _start(self, run: Path, scratch: Path, config: TrainingConfig) -> None:
-        import wandb
-
-        if not (record := run / "wandb.json").exists():
-            files.write_record(record, "wandb", 1, {"id": secrets.token_hex(8)})
-        entity, _, project = str(config.log.wandb).rpartition("/")
-        self._run = wandb.init(
-            entity=entity or None,
-            project=project,
-            id=files.read_record(record, "wandb", 1)["id"],
-            name=files.absolute(run).name,
-            resume="allow",
-            dir=scratch,
-            config=flatten(config),
-            allow_val_change=True,
-            settings=wandb.Settings(console="off", quiet=True, login_timeout=30),
-        )
-        # Its own step may not go back, and a resumed run's does.
-        self._run.define_metric("*", step_metric="step")
-
-    def add(self, entry: dict[str, Any]) -> None:
-        if self._run:
-            self._attempt(lambda: self._run.log(entry))
-
-    def close(self) -> None:
-        if self._run:
-            self._attempt(self._run.finish)
-
-    def _attempt(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except Exception as error:  # It may be missing, logged out or offline.
-            hint = " Install it with pip install wandb." if isinstance(error, ImportError) else ""
-            log.warning(f"Going on without Weights & Biases: {first_line(error)}.{hint}")
-            self._run = None
-
-
-Entry = dict[str, Any]
-
-EVENTS = "events.out.tfevents.bertjax"
-SECONDS_BETWEEN_PLOTS = 600
-
-
-def read_entries(run: Path, last_step: int) -> list[Entry]:
-    """The entries up to a step. A kill may have cut the last line, but never one that was saved."""
-    path = run / "metrics.jsonl"
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    entries = _entries(lines)
-    if files.is_remote(run) and last_step > (logged := entries[-1]["step"] if entries else 0):
-        from bertjax.checkpoints import steps  # Orbax takes seconds to import.
-
-        # The copy of the log failed, so the checkpoint holds the rest.
-        if last_step in steps.saved_steps(run):
-            entries += [
-                e for e in _entries(steps.saved_log_lines(run, last_step)) if e["step"] > logged
-            ]
-    return [entry for entry in entries if entry["step"] <= last_step]
-
-
-def _entries(lines: Iterable[str | bytes]) -> list[Entry]:
-    entries = []
-    for line in lines:
-        try:
-            entry = json.loads(line)
-        except ValueError:
-            continue
-        entries.append({key: math.nan if value is None else value for key, value in entry.items()})
-    return entries
-
-
 class History:
-    """Every host keeps the entries, and host 0 writes them.
+    """A run's log. Every host keeps the entries, and host 0 writes them.
 
     A bucket cannot append, so there the files grow in a local folder and are copied now and then.
     """
 
     def __init__(self, run: Path, step: int, config: TrainingConfig) -> None:
         """Forgets what followed `step`, since those steps are about to run again."""
-        from tensorboardX.record_writer import RecordWriter
-
         self._run, self._plotted, self._writes = run, time.monotonic(), is_leader()
         self.entries = read_entries(run, step)
         if not self._writes:
             return
-        self._mirror = Mirror(run) if files.is_remote(run) else None
+        self._mirror = _Mirror(run) if files.is_remote(run) else None
         folder = self._mirror.folder if self._mirror else run
         self._copied = 0
         self._tracker = Tracker(run, folder, config)
@@ -194,7 +55,7 @@ class History:
         for earlier in (run / "tensorboard").glob(f"{EVENTS}.*"):
             earlier.unlink()
         # A new name tells a TensorBoard that is already running to read it from the start.
-        self._events = RecordWriter(
+        self._events = _tensorboard().RecordWriter(
             str((folder / "tensorboard").resolve() / f"{EVENTS}.{time.time_ns()}")
         )
         for entry in self.entries:
@@ -240,39 +101,26 @@ class History:
         self.refresh_plot(force=True)
 
 
-def _line(entry: Entry) -> bytes:
-    return files.to_json(entry).encode() + b"\n"
-
-
-def _event(entry: Entry) -> bytes:
-    from tensorboardX.proto import event_pb2
-
-    event: Any = event_pb2.Event(step=entry["step"], wall_time=entry["time"])
-    for name, value in entry.items():
-        if name not in ("step", "time"):
-            event.summary.value.add(tag=name, simple_value=value)
-    return event.SerializeToString()
-
-
-# MERGED: The best step and early stopping. Both follow from the log alone, so they survive a
-# MERGED: resume.
-
-
 @dataclass(frozen=True)
 class Selection:
+    """Picks the best step and decides on early stopping, from the log alone, so that both survive
+    a resume."""
+
     metric: str
     patience: int | None = None
     lower_is_better: bool = False
 
     def merit(self, value: float) -> float:
+        """Returns the score with a sign that makes higher better."""
         return -value if self.lower_is_better else value
 
     def best(self, entries: Sequence[Entry]) -> int | None:
-        """Of equal scores, the latest wins."""
+        """Returns the step with the best score. Of equal scores, the latest wins."""
         merits = self._merits(entries)
         return max(reversed(merits), key=merits.__getitem__, default=None)
 
     def exhausted(self, entries: Sequence[Entry]) -> bool:
+        """Returns whether `patience` evaluations have passed with no better score."""
         merits = list(self._merits(entries).values())
         if not merits or self.patience is None:
             return False
@@ -281,3 +129,161 @@ class Selection:
     def _merits(self, entries: Sequence[Entry]) -> dict[int, float]:
         key = f"eval_{self.metric}"
         return {entry["step"]: self.merit(entry[key]) for entry in entries if key in entry}
+
+
+def read_entries(run: Path, last_step: int) -> list[Entry]:
+    """Returns the entries up to a step. A last line that a kill cut short is ignored."""
+    path = run / "metrics.jsonl"
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    entries = _entries(lines)
+    if files.is_remote(run) and last_step > (logged := entries[-1]["step"] if entries else 0):
+        from bertjax.checkpoints import steps  # Orbax takes seconds to import.
+
+        # The copy of the log failed, so the checkpoint holds the rest.
+        if last_step in steps.saved_steps(run):
+            entries += [
+                e for e in _entries(steps.saved_log_lines(run, last_step)) if e["step"] > logged
+            ]
+    return [entry for entry in entries if entry["step"] <= last_step]
+
+
+def _entries(lines: Iterable[str | bytes]) -> list[Entry]:
+    entries = []
+    for line in lines:
+        try:
+            entry = json.loads(line)
+        except ValueError:
+            continue
+        entries.append({key: math.nan if value is None else value for key, value in entry.items()})
+    return entries
+
+
+def _line(entry: Entry) -> bytes:
+    return files.to_json(entry).encode() + b"\n"
+
+
+def _event(entry: Entry) -> bytes:
+    event = _tensorboard().proto.event_pb2.Event(step=entry["step"], wall_time=entry["time"])
+    for name, value in entry.items():
+        if name not in ("step", "time"):
+            event.summary.value.add(tag=name, simple_value=value)
+    return event.SerializeToString()
+
+
+@functools.cache
+def _tensorboard() -> Any:
+    """Imports tensorboardX without PyTorch, which it would load for seconds if installed."""
+    hidden = sys.modules.setdefault("torch", cast(Any, None)) is None
+    try:
+        return importlib.import_module("tensorboardX")
+    finally:
+        if hidden:
+            del sys.modules["torch"]
+
+
+def plot(entries: list[dict[str, Any]]) -> bytes:
+    """Returns a PNG image of the losses, the scores, the learning rate and the speed."""
+    from matplotlib.figure import Figure
+
+    names = list(dict.fromkeys(name for entry in entries for name in entry))
+    terms = [name for name in names if name.endswith("_loss") and not name.startswith("eval_")]
+    terms = [name.removeprefix("unigram_") for name in terms] or ["loss"]
+    scores = [name for name in PLOTTED_SCORES if f"eval_{name}" in names]
+    panels = [*dict.fromkeys(terms), *scores, "learning_rate", "tokens_per_second"]
+    figure = Figure(figsize=(3.6 * len(panels), 3.2), layout="constrained")
+    styles = {"": ("training", "C0-"), "eval_": ("held out", "C1o-"), "unigram_": ("unigram", "k:")}
+    for axes, panel in zip(figure.subplots(1, len(panels)), panels, strict=True):
+        for prefix, (label, style) in styles.items():
+            if points := [(e["step"], e[prefix + panel]) for e in entries if prefix + panel in e]:
+                axes.plot(*zip(*points, strict=True), style, label=label, markersize=3, linewidth=1)
+        axes.set(title=panel.replace("_", " "), xlabel="step")
+        axes.locator_params(axis="x", nbins=5)
+        if panel.endswith("loss"):
+            axes.legend(frameon=False)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110)
+    return image.getvalue()
+
+
+class _Mirror:
+    """A local folder whose log files are copied to a run in a bucket."""
+
+    def __init__(self, run: Path) -> None:
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self.folder = Path(self._scratch.name)
+        self._run, self._thread, self._copied = run, ThreadPoolExecutor(1), time.monotonic()
+
+    def copy(self) -> bool:
+        """Returns whether the copy succeeded. Raises only if another job has taken the run over."""
+        return self._thread.submit(self._try_to_copy).result()
+
+    def copy_if_due(self) -> None:
+        """Copies in the background, ignoring failure: the next checkpoint makes its own copy."""
+        if time.monotonic() > self._copied + SECONDS_BETWEEN_COPIES:
+            self._copied = time.monotonic()
+            self._thread.submit(self._try_to_copy)
+
+    def close(self) -> None:
+        with self._scratch, self._thread:
+            self.copy()
+
+    def _copy(self) -> None:
+        files.confirm_claims()
+        for path in (self.folder / "metrics.jsonl", *self.folder.glob("tensorboard/*")):
+            target = self._run / path.relative_to(self.folder).as_posix()
+            files.write_atomically(target, path.read_bytes())
+
+    def _try_to_copy(self) -> bool:
+        try:
+            self._copy()
+        except UserError:
+            raise
+        except Exception as error:  # The network's errors are of many kinds.
+            log.warning(f"The log was not copied to {self._run}: {first_line(error)}")
+            return False
+        return True
+
+
+class Tracker:
+    """Copies the log to Weights & Biases. No failure of that stops a run."""
+
+    def __init__(self, run: Path, scratch: Path, config: TrainingConfig) -> None:
+        self._run: Any = None
+        if config.log.wandb:
+            self._attempt(lambda: self._start(run, scratch, config))
+
+    def _start(self, run: Path, scratch: Path, config: TrainingConfig) -> None:
+        import wandb
+
+        if not (record := run / "wandb.json").exists():
+            files.write_record(record, "wandb", 1, {"id": secrets.token_hex(8)})
+        entity, _, project = str(config.log.wandb).rpartition("/")
+        self._run = wandb.init(
+            entity=entity or None,
+            project=project,
+            id=files.read_record(record, "wandb", 1)["id"],
+            name=files.absolute(run).name,
+            resume="allow",
+            dir=scratch,
+            config=flatten(config),
+            allow_val_change=True,
+            settings=wandb.Settings(console="off", quiet=True, login_timeout=30),
+        )
+        # W&B's own step counter cannot go back, as a resumed run's step does.
+        self._run.define_metric("*", step_metric="step")
+
+    def add(self, entry: dict[str, Any]) -> None:
+        if self._run:
+            self._attempt(lambda: self._run.log(entry))
+
+    def close(self) -> None:
+        if self._run:
+            self._attempt(self._run.finish)
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:  # It may be missing, logged out or offline.
+            hint = " Install it with pip install wandb." if isinstance(error, ImportError) else ""
+            log.warning(f"Going on without Weights & Biases: {first_line(error)}.{hint}")
+            self._run = None

@@ -1,12 +1,12 @@
-"""The one training loop."""
+"""The one training loop, for pretraining and fine-tuning alike."""
 
-import contextlib
 import functools
 import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from jax.sharding import Mesh
@@ -20,10 +20,10 @@ from bertjax.models.transformer import flops_per_token
 from bertjax.sharding.hosts import Votes, gather
 from bertjax.tasks.task import Objective, Params
 from bertjax.training.log import Entry, Selection
-from bertjax.training.memory import fitted
-from bertjax.training.monitor import Launched, Monitor, calls, check_finite
+from bertjax.training.memory import fit_to_memory
+from bertjax.training.monitor import Monitor, check_finite
 from bertjax.training.profile import Profiler
-from bertjax.training.programs import Programs
+from bertjax.training.programs import Programs, load_calls
 from bertjax.training.signals import explained_errors, stop_requests, watchdog
 from bertjax.training.state import State, is_finite
 
@@ -37,7 +37,10 @@ class Phase:
     steps: range
     batches: Batches
     evaluate: Callable[[Programs, Params], Entry] | None
-    """Gives the figures to log, with eval_ before the name of each score."""
+    """Returns the scores, each with eval_ before its name. Any other figure that it returns was
+    calibrated for these weights, as a decision threshold is, and is saved in their checkpoint."""
+    baselines: Entry = field(default_factory=dict)
+    """Constant figures to log beside each evaluation."""
 
 
 def train(
@@ -50,77 +53,97 @@ def train(
     start: int,
     selection: Selection | None = None,
 ) -> Entry:
-    """Trains from step `start` to the end or the pause, and returns the last entry of the log.
+    """Trains from step `start` to the end or to config.stop_at, and returns the last log entry.
 
-    A selection keeps the best checkpoint, and may end the run early.
+    With a `selection`, the best checkpoint is kept and the run may stop early.
     """
-    remaining = _to_run(config, start, min(config.steps, config.stop_at or config.steps))
+    remaining = _steps_between(config, start, min(config.steps, config.stop_at or config.steps))
     end = remaining[-1] + 1 if remaining else start
-    size = 1 if config.profile else config.compute.steps_per_call
-    pauses = functools.partial(_pauses, config)
+    per_call = 1 if config.profile else config.compute.steps_per_call
+    ends_call = functools.partial(_needs_state, config)
     with (
-        stop_requests() as stops,
-        watchdog(config.hosts) as beat,
-        contextlib.closing(Monitor(run, config, start, end)) as monitor,
-        contextlib.closing(Saver(run, config.checkpoint)) as saver,
-        contextlib.closing(Profiler(run, remaining, config.profile)) as profiler,
+        stop_requests() as signals,
+        watchdog(config.hosts) as heartbeat,
+        closing(Monitor(run, config, start, end)) as monitor,
+        closing(Saver(run, config.checkpoint)) as saver,
+        closing(Profiler(run, remaining, config.profile)) as profiler,
         explained_errors(),
     ):
-        entries, timing = monitor.history.entries, _SaveTiming(config.checkpoint, mesh)
+        history, timer = monitor.history, _SaveTimer(config.checkpoint, mesh)
         for phase in phases:
-            steps = _to_run(config, max(start, phase.steps.start), min(end, phase.steps.stop))
-            if not steps or (selection and selection.exhausted(entries)):
+            first = phase.steps.start
+            steps = _steps_between(config, max(start, first), min(end, phase.steps.stop))
+            if not steps or (selection and selection.exhausted(history.entries)):
                 continue
-            # A pause must not add a candidate that a run without one would never see.
+            # A pause must not add a candidate for the best step that an unpaused run would lack.
             last = phase.steps.stop if selection else steps[-1] + 1
             programs = Programs(config, task, mesh, phase.batches.layout, state, run)
-            ideal_seconds = _announce(config, task, mesh, phase, programs)
-            monitor.restart_clock()
-            batches, compiled = fitted(programs, state, phase.batches, mesh), 0.0
-            for call in calls(batches, phase.steps.start, steps, size, pauses, programs.put):
+            monitor.start_phase(programs, _announce(config, task, mesh, phase, programs))
+            batches = fit_to_memory(programs, state, phase.batches, mesh)
+
+            for call in load_calls(batches, first, steps, per_call, ends_call, programs.put):
+                # Train. This returns at once, while the devices work.
                 profiler.before(call.steps[0], programs.training_program(state, call.batch), state)
                 state, metrics = programs.train(state, call.batch, *call.steps)
-                done, compiling = call.steps[-1] + 1, programs.compile_seconds - compiled
-                compiled = programs.compile_seconds
-                monitor.launched(Launched(call, metrics, ideal_seconds, compiling))
-                beat()
+                monitor.launched(call, metrics)
+                heartbeat()
 
-                stopping, due = timing.agree(done, max(stops, default=0))
-                evaluating = done == last or _due(done, config.evaluation.every)
-                saving = stopping or due or done == end
+                done = call.steps[-1] + 1
+                signal, save_is_due = timer.agree(done, max(signals, default=0))
+                evaluating = done == last or _is_due(done, config.evaluation.every)
+                saving = signal or save_is_due or done == end
                 if not (evaluating or saving):
                     continue
+
+                # Evaluate and log, before saving, so that every checkpoint's step is in the log.
                 entry = monitor.finish()
                 profiler.finish(state)
+                calibrated: Entry = {}
                 if evaluating and phase.evaluate:
-                    entry |= _announced(done, phase.evaluate(programs, state.params))
-                # Logged first, so that every checkpoint's step is in the log.
+                    scores, calibrated = _report(done, phase.evaluate(programs, state.params))
+                    entry |= scores | calibrated | phase.baselines
                 monitor.record(entry)
-                best = selection.best(entries) if selection else None
-                exhausted = bool(selection and selection.exhausted(entries))
+                best = selection.best(history.entries) if selection else None
+                exhausted = selection and selection.exhausted(history.entries)
+
+                # Save, in the background.
                 if saving or best == done or exhausted:
                     check_finite(done, {"a_weight": 0.0 if is_finite(state) else math.nan})
-                    uncopied = monitor.history.flush()
-                    saver.save(done, *state, best, entry.get("threshold"), uncopied)
-                    monitor.history.refresh_plot()
-                    timing.saved()
+                    uncopied = history.flush()
+                    saver.save(done, state.params, state.optimizer, best, calibrated, uncopied)
+                    history.refresh_plot()
+                    timer.saved()
+
+                # Stop, if the scores have stalled or a signal has come.
                 if exhausted and done < config.steps:
                     log.info(f"Stopping early at step {done:,}. The best was step {best:,}.")
                     break
-                if stopping and done < end:
+                if signal and done < end:
                     saver.wait()
-                    raise Stopped(stopping, f"Saved step {done}. The same command resumes.")
+                    raise Stopped(signal, f"Saved step {done}. The same command resumes.")
                 monitor.restart_clock()
-                compiled = programs.compile_seconds
         saver.wait(is_last=True)
-    if late := max(gather(max(stops, default=0))):  # Or a sweep would start its next run.
-        raise Stopped(late, "The last step is saved. The same command does whatever is left.")
-    return entries[-1] if entries else {"step": start}
+    # A signal during the last save must still stop a sweep from starting its next run.
+    if signal := max(gather(max(signals, default=0))):
+        raise Stopped(signal, "The last step is saved. The same command does whatever is left.")
+    return history.entries[-1] if history.entries else {"step": start}
 
 
-def _pauses(config: TrainingConfig, step: int) -> bool:
+def _steps_between(config: TrainingConfig, start: int, end: int) -> Sequence[int]:
+    """Returns the steps to run, counted from 0, less those of --skip, which counts from 1."""
+    steps = range(start, end)
+    skipped = {number - 1 for numbers in config.skipped for number in numbers}
+    return [step for step in steps if step not in skipped] if skipped else steps
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
+def _needs_state(config: TrainingConfig, step: int) -> bool:
+    """Returns whether an evaluation or a checkpoint is scheduled after this many steps."""
     periods = (config.evaluation.every, config.checkpoint.every, config.checkpoint.milestone)
-    return any(_due(step, every) for every in periods)
+    return any(_is_due(step, every) for every in periods)
 
 
 def _announce(
@@ -138,38 +161,29 @@ def _announce(
     return flops_per_token(config.model, length, task.predicted_share) / peak
 
 
-def _announced(step: int, figures: Entry) -> Entry:
+def _report(step: int, figures: Entry) -> tuple[Entry, Entry]:
+    """Logs an evaluation, and returns its scores and its calibrated figures apart."""
     check_finite(step, figures)
-    scores = {k.removeprefix("eval_"): v for k, v in figures.items() if k.startswith("eval_")}
-    log.info(f"Held out at step {step}: " + "  ".join(f"{k} {v:.3f}" for k, v in scores.items()))
-    return figures
+    scores = {name: x for name, x in figures.items() if name.startswith("eval_")}
+    shown = (f"{name.removeprefix('eval_')} {x:.3f}" for name, x in scores.items())
+    log.info(f"Held out at step {step}: {'  '.join(shown)}")
+    return scores, {name: x for name, x in figures.items() if name not in scores}
 
 
-def _due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0
+class _SaveTimer:
+    """Makes all hosts stop or save at the same step, although their signals and clocks differ."""
 
-
-def _to_run(config: TrainingConfig, start: int, end: int) -> Sequence[int]:
-    """Here a step is the count of those before it, and in `skipped` its number from 1."""
-    steps = range(start, end)
-    left_out = {number - 1 for numbers in config.skipped for number in numbers}
-    return [step for step in steps if step not in left_out] if left_out else steps
-
-
-class _SaveTiming:
-    """Signals and clocks differ between hosts, and all must save the same step."""
-
-    def __init__(self, rule: CheckpointConfig, mesh: Mesh) -> None:
-        self._rule, self._votes, self._saves = rule, Votes(mesh), 0
+    def __init__(self, config: CheckpointConfig, mesh: Mesh) -> None:
+        self._config, self._votes, self._saves = config, Votes(mesh), 0
         self.saved()
 
     def saved(self) -> None:
         self._saves, self._since = self._saves + 1, time.monotonic()
 
     def agree(self, step: int, signal: int) -> tuple[int, bool]:
-        """The signal that any host has had, or 0, and whether a checkpoint is due."""
-        rule = self._rule
-        overdue = rule.minutes is not None and time.monotonic() > self._since + 60 * rule.minutes
-        # A vote gives the number of the save that it wants, since it may be counted after it.
+        """Returns the signal that any host has had, or 0, and whether a checkpoint is due."""
+        minutes, periods = self._config.minutes, (self._config.every, self._config.milestone)
+        overdue = minutes is not None and time.monotonic() > self._since + 60 * minutes
+        # Votes are read a step late, so each names the save it asks for, which may be done by then.
         signal, wanted = self._votes.cast([signal, self._saves * overdue])
-        return signal, wanted == self._saves or _due(step, rule.every) or _due(step, rule.milestone)
+        return signal, wanted == self._saves or any(_is_due(step, every) for every in periods)

@@ -1,6 +1,7 @@
-"""Whether a step fits its devices, known from compiling it, and the accumulation at which it does.
+"""Raises gradient accumulation until a step fits the devices' memory.
 
-The state is donated to a step, so one that ran out of memory could not be tried again.
+A step is measured by compiling it. One that ran out of memory could not be tried again, since its
+state is donated.
 """
 
 import logging
@@ -27,9 +28,10 @@ USABLE = 0.95
 
 
 class Need(NamedTuple):
-    """Bytes on each device."""
+    """The bytes that a step needs on each device."""
 
     held: int
+    """The state, the batch and the code."""
     scratch: int | None
     """None if the compiler ran out of memory, and did not say by how much."""
     compiled: bool
@@ -39,40 +41,19 @@ class Need(NamedTuple):
         return None if self.scratch is None else self.held + self.scratch
 
     def fits(self, limit: int, smallest: bool, growth: float = 1.0) -> bool:
-        """With room to spare, and for `growth` times the rows, unless no smaller step exists."""
+        """Returns whether the step fits with headroom, even at `growth` times the rows. The
+        `smallest` possible step needs no headroom."""
         room, growth = (limit, 1.0) if smallest else (USABLE * limit, growth)
         return self.compiled and self.held + (self.scratch or 0) * growth <= room
 
 
-def measure(programs: Programs, state: State, batch: Batch) -> tuple[Need, Compiled | None]:
-    try:
-        program = programs.training_program(state, batch)
-    except jax.errors.JaxRuntimeError as error:
-        if not re.search(OUT_OF_MEMORY, str(error)):
-            raise
-        return Need(bytes_per_device(state), _quoted_scratch(str(error)), False), None
-    return Need(*compiler.memory_of(program), True), program
-
-
-def _quoted_scratch(message: str) -> int | None:
-    found = re.search(r"temporaries \(([\d.]+)([KMGT])\)", message)
-    return round(float(found[1]) * 1024 ** (1 + "KMGT".index(found[2]))) if found else None
-
-
-def fewer_rows(rows: int, need: Need, limit: int, growth: float = 1.0) -> int:
-    """The rows for each device that may fit. Some scratch does not shrink with them, and each try
-    is a compilation, so they are at least halved."""
-    excess = (need.scratch or 0) * growth / max(USABLE * limit - need.held, 1)
-    return max(1, rows >> max(1, math.ceil(math.log2(max(excess, 1)))))
-
-
-def fitted(programs: Programs, state: State, batches: Batches, mesh: Mesh) -> Batches:
-    """The same examples for each step, in enough micro-batches to fit every host's devices."""
+def fit_to_memory(programs: Programs, state: State, batches: Batches, mesh: Mesh) -> Batches:
+    """Returns the same batches, split into enough micro-batches to fit every host's devices."""
     limit, asked = least_memory(mesh), batches.layout.accumulation
     if limit is None:
         return batches
     while True:
-        # The phase's first step, wherever a run resumes, so that it decides the same.
+        # Always the phase's first step, so that a resumed run decides alike.
         need = _largest(gather(measure(programs, state, programs.put(batches.load(0).batch))[0]))
         rows, accumulation = batches.shapes[-1].rows, batches.layout.accumulation
         smallest = rows == 1 or accumulation >= batches.size
@@ -95,6 +76,29 @@ def fitted(programs: Programs, state: State, batches: Batches, mesh: Mesh) -> Ba
         )
     programs.accumulation = accumulation
     return batches
+
+
+def measure(programs: Programs, state: State, batch: Batch) -> tuple[Need, Compiled | None]:
+    """Compiles a step, and returns its need and its program, which is None if it had no room."""
+    try:
+        program = programs.training_program(state, batch)
+    except jax.errors.JaxRuntimeError as error:
+        if not re.search(OUT_OF_MEMORY, str(error)):
+            raise
+        return Need(bytes_per_device(state), _quoted_scratch(str(error)), False), None
+    return Need(*compiler.memory_of(program), True), program
+
+
+def _quoted_scratch(message: str) -> int | None:
+    found = re.search(r"temporaries \(([\d.]+)([KMGT])\)", message)
+    return round(float(found[1]) * 1024 ** (1 + "KMGT".index(found[2]))) if found else None
+
+
+def fewer_rows(rows: int, need: Need, limit: int, growth: float = 1.0) -> int:
+    """Returns the rows for each device to try next. Some scratch memory does not shrink with the
+    rows, and each try is a compilation, so they are at least halved."""
+    excess = (need.scratch or 0) * growth / max(USABLE * limit - need.held, 1)
+    return max(1, rows >> max(1, math.ceil(math.log2(max(excess, 1)))))
 
 
 def _largest(needs: list[Any]) -> Need:

@@ -1,19 +1,84 @@
-"""The optimizers and their schedules. All three keep the same two moments."""
+"""The optimizers, the learning-rate schedule, and the update that applies them.
 
+An optimizer is a function from the config and this step's learning rate to an Optax
+transformation, with a line in `config.training.OPTIMIZERS`.
+"""
+
+import pkgutil
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
-from bertjax.config import OptimizerConfig
+from bertjax.config.training import OPTIMIZERS, OptimizerConfig
 
-DECAYED = ("kernel", "tokens", "positions", "types")
+_DECAYED = ("kernel", "tokens", "positions", "types")
+
+
+def adamw(config: OptimizerConfig, rate: ArrayLike) -> optax.GradientTransformation:
+    """Adam with decoupled weight decay, as torch.optim.AdamW."""
+    return _with_named_slots(
+        optax.scale_by_adam(config.beta1, config.beta2, config.epsilon),
+        optax.add_decayed_weights(config.weight_decay, decay_mask),
+        optax.scale_by_learning_rate(rate),
+    )
+
+
+def bert_adam(config: OptimizerConfig, rate: ArrayLike) -> optax.GradientTransformation:
+    """AdamW without bias correction, as in the BERT paper's code."""
+
+    def scale(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        mu = optax.tree.update_moment(gradients, state.mu, config.beta1, 1)
+        nu = optax.tree.update_moment(gradients, state.nu, config.beta2, 2)
+        updates = jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + config.epsilon), mu, nu)
+        return updates, state._replace(mu=mu, nu=nu)
+
+    return _with_named_slots(
+        optax.GradientTransformation(optax.scale_by_adam().init, scale),
+        optax.add_decayed_weights(config.weight_decay, decay_mask),
+        optax.scale_by_learning_rate(rate),
+    )
+
+
+def lamb(config: OptimizerConfig, rate: ArrayLike) -> optax.GradientTransformation:
+    """AdamW with a trust ratio for each kernel and embedding."""
+    return _with_named_slots(
+        optax.scale_by_adam(config.beta1, config.beta2, config.epsilon),
+        optax.add_decayed_weights(config.weight_decay, decay_mask),
+        optax.masked(optax.scale_by_trust_ratio(), decay_mask),
+        optax.scale_by_learning_rate(rate),
+    )
+
+
+def decay_mask(params: Any) -> Any:
+    """Returns True for each kernel and embedding, and False for each bias and gain."""
+    # By name, since an attention bias has two dimensions too.
+    return jax.tree.map_with_path(lambda path, _: path[-1].key in _DECAYED, params)
+
+
+def _with_named_slots(*parts: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Chains the parts of an Adam-like optimizer, with {"mu": ..., "nu": ...} as its whole state.
+
+    Optax's own state is rebuilt in each step, so no checkpoint depends on Optax's classes.
+    """
+    chain = optax.chain(*parts)
+
+    def zeros(params: Any) -> dict[str, Any]:
+        return {"mu": optax.tree.zeros_like(params), "nu": optax.tree.zeros_like(params)}
+
+    def apply(gradients: Any, slots: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        state = optax.tree.set(chain.init(params), count=extra["step"], **slots)
+        updates, state = chain.update(gradients, state, params)
+        return updates, {name: optax.tree.get(state, name) for name in slots}
+
+    return optax.GradientTransformationExtraArgs(zeros, apply)
 
 
 def learning_rate(config: OptimizerConfig, steps: int, step: Array | int) -> Array:
-    """The rate of the update that follows `step` earlier ones. With warm-up, the first is 0."""
+    """Returns the rate of the update that follows `step` earlier ones. Warm-up starts at 0."""
     warmup = config.warmup_steps
     progress = (
         step / steps if config.schedule == "bert" else (step - warmup) / max(1, steps - warmup)
@@ -23,44 +88,25 @@ def learning_rate(config: OptimizerConfig, steps: int, step: Array | int) -> Arr
     return config.learning_rate * jnp.where(step < warmup, step / max(1, warmup), decayed)
 
 
+def init(config: OptimizerConfig, params: Any) -> Any:
+    """Returns the optimizer's state before the first step."""
+    return _build(config, config.learning_rate).init(params)
+
+
 def update(
-    config: OptimizerConfig, rate: Array, step: Array, params: Any, moments: Any, gradients: Any
+    config: OptimizerConfig, rate: Array, params: Any, state: Any, gradients: Any, **extra: Any
 ) -> tuple[Any, Any]:
-    """New parameters and moments. Optax's own state is rebuilt here, so none of it is stored."""
-    chain = _chain(config, rate)
-    state = optax.tree.set(chain.init(params), count=step, **moments)
-    changes, state = chain.update(gradients, state, params)
-    return optax.apply_updates(params, changes), {k: optax.tree.get(state, k) for k in moments}
+    """Clips the gradients, and returns the parameters and the optimizer's state after one step.
+
+    `extra` holds Optax's extra arguments: the `step`, and the loss as `value`.
+    """
+    if config.clip_norm:
+        clip = optax.clip_by_global_norm(config.clip_norm)
+        gradients, _ = clip.update(gradients, optax.EmptyState())
+    updates, state = _build(config, rate).update(gradients, state, params, **extra)
+    return optax.apply_updates(params, updates), state
 
 
-def zero_moments(params: Any) -> dict[str, Any]:
-    return {"mu": optax.tree.zeros_like(params), "nu": optax.tree.zeros_like(params)}
-
-
-def _decays(params: Any) -> Any:
-    # By name, since a bias for each head has two dimensions too.
-    return jax.tree.map_with_path(lambda path, _: path[-1].key in DECAYED, params)
-
-
-def _chain(config: OptimizerConfig, rate: Array) -> optax.GradientTransformation:
-    adam = _adam_without_correction if config.kind == "bert-adam" else optax.scale_by_adam
-    lamb = config.kind == "lamb"
-    return optax.chain(
-        optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
-        adam(config.beta1, config.beta2, config.epsilon),
-        optax.add_decayed_weights(config.weight_decay, _decays),
-        optax.masked(optax.scale_by_trust_ratio(), _decays) if lamb else optax.identity(),
-        optax.scale_by_learning_rate(rate),
-    )
-
-
-def _adam_without_correction(
-    beta1: float, beta2: float, epsilon: float
-) -> optax.GradientTransformation:
-    def step(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        mu = optax.tree.update_moment(gradients, state.mu, beta1, 1)
-        nu = optax.tree.update_moment(gradients, state.nu, beta2, 2)
-        changes = jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + epsilon), mu, nu)
-        return changes, state._replace(mu=mu, nu=nu)
-
-    return optax.GradientTransformation(optax.scale_by_adam().init, step)
+def _build(config: OptimizerConfig, rate: ArrayLike) -> optax.GradientTransformationExtraArgs:
+    build = pkgutil.resolve_name(OPTIMIZERS[config.kind])
+    return optax.with_extra_args_support(build(config, rate))

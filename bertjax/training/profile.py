@@ -17,9 +17,7 @@ from bertjax.terminal import table
 
 log = logging.getLogger(__name__)
 
-# MERGED: Sorts the operations in a trace by their kind, and by the part of the step that they are
-# MERGED: for.
-
+WARM_UP_STEPS, TRACED_STEPS = 2, 3
 MOST_ROWS = 12
 # The first pattern that matches any of a fused operation's opcodes, or a library's name, decides.
 KINDS = {
@@ -49,8 +47,52 @@ _COMPUTATION = re.compile(r"^(?:ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTI
 _INSTRUCTION = re.compile(r"%([\w.-]+) = .*?[\]})] ([a-z][\w-]*)\((.*)")
 
 
+class Profiler:
+    """Traces a few steps of one shape, since programs reuse the names of their operations."""
+
+    def __init__(self, run: Path, steps: Sequence[int], wanted: bool) -> None:
+        self._folder = run / "profile"
+        self._first = steps[: WARM_UP_STEPS + 1][-1] if wanted and steps and is_leader() else None
+        self._program: Compiled | None = None
+        self._count = 0
+
+    def before(self, step: int, program: Compiled, state: Any) -> None:
+        """Starts or ends the trace, if either is due before this step."""
+        if self._count == TRACED_STEPS or program is not self._program:
+            self.finish(state)
+        if step == self._first:
+            jax.block_until_ready(state)
+            self._scratch = tempfile.TemporaryDirectory()
+            jax.profiler.start_trace(self._scratch.name)
+            self._program = program
+        self._count += self._program is not None
+
+    def finish(self, state: Any) -> None:
+        """Ends any trace and writes its report. `state` is what the last traced step returned."""
+        if self._program is None:
+            return
+        jax.block_until_ready(state)
+        text, self._program = self._program.as_text() or "", None
+        jax.profiler.stop_trace()
+        with self._scratch as name:
+            written = [path for path in Path(name).rglob("*") if path.is_file()]
+            trace = next(path for path in written if path.name.endswith(".xplane.pb"))
+            table = report(seconds_in(trace), text, self._count)
+            for path in written:
+                target = self._folder / path.relative_to(name).as_posix()
+                target.parent.mkdir(parents=True, exist_ok=True)
+                files.write_atomically(target, path.read_bytes())
+        files.write_atomically(self._folder / "costs.txt", f"{table}\n".encode())
+        log.info(f"{table}\nThe trace is in {self._folder}, for XProf or Perfetto.")
+
+    def close(self) -> None:
+        if self._program is not None:
+            with self._scratch:
+                jax.profiler.stop_trace()
+
+
 def seconds_in(trace: Path) -> Counter[str]:
-    """The time of each operation, on the first device."""
+    """Returns the time of each operation, on the first device."""
     planes = list(jax.profiler.ProfileData.from_file(str(trace)).planes)
     devices = [plane for plane in planes if re.match(r"/device:[GT]PU:", plane.name)]
     seconds: Counter[str] = Counter()
@@ -64,7 +106,7 @@ def seconds_in(trace: Path) -> Counter[str]:
 
 
 def classify(program: str) -> dict[str, tuple[str, str] | None]:
-    """The kind and the part of each instruction in a compiled program's text."""
+    """Returns each instruction's kind, and the part of the step that it serves."""
     bodies = {name: _INSTRUCTION.findall(body) for name, body in _COMPUTATION.findall(program)}
 
     def within(opcode: str, rest: str) -> list[tuple[str, str]]:
@@ -86,6 +128,7 @@ def classify(program: str) -> dict[str, tuple[str, str] | None]:
 
 
 def report(seconds: Mapping[str, float], program: str, steps: int) -> str:
+    """Returns tables of the costliest kinds of operation and parts of the step."""
     known = classify(program)
     by_kind: Counter[str] = Counter()
     by_part: Counter[str] = Counter()
@@ -107,49 +150,3 @@ def report(seconds: Mapping[str, float], program: str, steps: int) -> str:
 
 def _first(patterns: Mapping[str, str], words: list[str]) -> str:
     return next(k for k, pattern in patterns.items() if any(re.search(pattern, w) for w in words))
-
-
-WARM_UP_STEPS, TRACED_STEPS = 2, 3
-
-
-class Profiler:
-    """Traces steps of one shape, since each shape's program gives the same names to other work."""
-
-    def __init__(self, run: Path, steps: Sequence[int], wanted: bool) -> None:
-        self._folder = run / "profile"
-        self._first = steps[: WARM_UP_STEPS + 1][-1] if wanted and steps and is_leader() else None
-        self._program: Compiled | None = None
-        self._count = 0
-
-    def before(self, step: int, program: Compiled, state: Any) -> None:
-        if self._count == TRACED_STEPS or program is not self._program:
-            self.finish(state)
-        if step == self._first:
-            jax.block_until_ready(state)
-            self._scratch = tempfile.TemporaryDirectory()
-            jax.profiler.start_trace(self._scratch.name)
-            self._program = program
-        self._count += self._program is not None
-
-    def finish(self, state: Any) -> None:
-        """`state` is what the last traced step returned."""
-        if self._program is None:
-            return
-        jax.block_until_ready(state)
-        text, self._program = self._program.as_text() or "", None
-        jax.profiler.stop_trace()
-        with self._scratch as name:
-            written = [path for path in Path(name).rglob("*") if path.is_file()]
-            trace = next(path for path in written if path.name.endswith(".xplane.pb"))
-            table = report(seconds_in(trace), text, self._count)
-            for path in written:
-                target = self._folder / path.relative_to(name).as_posix()
-                target.parent.mkdir(parents=True, exist_ok=True)
-                files.write_atomically(target, path.read_bytes())
-        files.write_atomically(self._folder / "costs.txt", f"{table}\n".encode())
-        log.info(f"{table}\nThe trace is in {self._folder}, for XProf or Perfetto.")
-
-    def close(self) -> None:
-        if self._program is not None:
-            with self._scratch:
-                jax.profiler.stop_trace()

@@ -1,18 +1,20 @@
-"""The steps, compiled for a mesh with the fastest kernels that suit the model."""
+"""The training and evaluation steps, compiled for a mesh, and the batches that they are fed."""
 
 import functools
+import itertools
 import logging
 import math
 import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.stages import Compiled
 
-from bertjax.batching.batches import Batch
+from bertjax.batching.batches import Batch, Batches, prefetch
 from bertjax.batching.packing import Layout
 from bertjax.checkpoints.records import read_kernels, write_kernels
 from bertjax.config import TrainingConfig
@@ -30,31 +32,13 @@ from bertjax.training.step import Terms, evaluation_step, train_step, train_step
 log = logging.getLogger(__name__)
 
 
-def choose_backend(
-    config: TrainingConfig, task: Objective, mesh: Mesh, layout: Layout, run: Path | None = None
-) -> tuple[Backend, str]:
-    """The backend, and a line that describes it. A run's folder records the kernels that were
-    chosen, and the run keeps them while its device and these settings stay the same."""
-    compute, device = config.compute, mesh.devices.flat[0]
-    dtype, logits = choose_dtype(compute, device).name, task.predicted_share > 0
-    workload = workload_of(
-        config.model, dtype, layout.length, packed=layout.pack, training=True, logits=logits
-    )
-    if run is None:
-        backend, choice = make_backend(compute, workload, mesh)
-    else:
-        conditions = {"device": device.device_kind, "devices": mesh.size, "dtype": dtype}
-        conditions |= {"compute.kernels": compute.kernels, "compute.attention": compute.attention}
-        recorded = on_leader(lambda: read_kernels(run, layout.length, conditions))
-        backend, choice = make_backend(compute, workload, mesh, recorded)
-        if choice.names != recorded:
-            on_leader(lambda: write_kernels(run, layout.length, conditions, choice.names))
-    layers = ("scanned" if backend.scan else "unrolled") + " layers" + " with remat" * backend.remat
-    return backend, f"{choice.description}, {dtype}, {layers}"
+# About the FLOPs that a device could do while one layer compiles. They are fixed and not measured,
+# since a resumed run must choose the same shape buckets.
+CPU_FLOPS, ACCELERATOR_FLOPS = 2e11, 1e15
 
 
 class Programs:
-    """Compiles once for each shape of batch, ahead of the call, so that time is counted apart."""
+    """The compiled steps. Each shape of batch is compiled once, and that time is counted apart."""
 
     def __init__(
         self,
@@ -65,7 +49,7 @@ class Programs:
         like: State,
         run: Path | None = None,
     ) -> None:
-        self.backend, self.description = choose_backend(config, task, mesh, layout, run)
+        self.backend, self.description = _choose_backend(config, task, mesh, layout, run)
         self.options = options_for(mesh.devices.flat[0], config.deterministic)
         self.accumulation = layout.accumulation
         self.compile_seconds = 0.0
@@ -90,6 +74,7 @@ class Programs:
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), batch)
 
     def train(self, state: State, batch: Batch, *steps: int) -> tuple[State, Terms]:
+        """Runs one step, or several if the batch is stacked. `state` is donated."""
         numbers = np.array(steps if _is_stacked(batch) else steps[0], np.int32)
         return self.training_program(state, batch)(state, batch, numbers)
 
@@ -97,18 +82,19 @@ class Programs:
         return self._program("evaluation", self._evaluate, params, batch)(params, batch)
 
     def training_program(self, state: State, batch: Batch) -> Compiled:
-        """Runs nothing, so shapes with shardings can stand for the arrays."""
+        """Returns the compiled step without running it, so the arguments may be mere shapes."""
         jitted = self._train_several if _is_stacked(batch) else self._train
         numbers = np.zeros(batch.tokens.shape[:-3], np.int32)
         return self._program("training", jitted, state, batch, numbers)
 
     def forget(self) -> None:
+        """Drops the compiled programs."""
         self._compiled.clear()
 
     def _program(self, name: str, jitted: Any, weights: Any, batch: Batch, *rest: Any) -> Compiled:
         key = (name, batch.shapes)
         if key not in self._compiled:
-            jax.block_until_ready(weights)  # So that no step's time hides in the compiler's.
+            jax.block_until_ready(weights)  # So that no training is counted as compiling.
             started = time.perf_counter()
             try:
                 with self.backend.precision():
@@ -127,14 +113,34 @@ def _is_stacked(batch: Batch) -> bool:
     return batch.tokens.ndim == 4
 
 
-# MERGED: How a run's steps are laid out in rows, and how many shapes of them are worth compiling.
+def _choose_backend(
+    config: TrainingConfig, task: Objective, mesh: Mesh, layout: Layout, run: Path | None = None
+) -> tuple[Backend, str]:
+    """Returns the backend, and a line that describes it.
 
-# About the arithmetic that a device does while one layer compiles. These are not timed on the spot,
-# since a resumed run must choose the same shapes.
-CPU_FLOPS, ACCELERATOR_FLOPS = 2e11, 1e15
+    A run records its kernels, and keeps them while its devices and settings stay the same.
+    """
+    compute, device = config.compute, mesh.devices.flat[0]
+    dtype, logits = choose_dtype(compute, device).name, task.predicted_share > 0
+    workload = workload_of(
+        config.model, dtype, layout.length, packed=layout.pack, training=True, logits=logits
+    )
+    if run is None:
+        backend, choice = make_backend(compute, workload, mesh)
+    else:
+        conditions = {"device": device.device_kind, "devices": mesh.size, "dtype": dtype}
+        conditions |= {"compute.kernels": compute.kernels, "compute.attention": compute.attention}
+        recorded = on_leader(lambda: read_kernels(run, layout.length, conditions))
+        backend, choice = make_backend(compute, workload, mesh, recorded)
+        if choice.names != recorded:
+            on_leader(lambda: write_kernels(run, layout.length, conditions, choice.names))
+    layers = ("scanned" if backend.scan else "unrolled") + " layers" + " with remat" * backend.remat
+    return backend, f"{choice.description}, {dtype}, {layers}"
 
 
 def layout_for(config: TrainingConfig, mesh: Mesh, length: int, steps: int, pack: bool) -> Layout:
+    """Returns how a phase's examples are laid out in rows. The layout knows what a compilation
+    costs in rows of training, which bounds the number of shape buckets."""
     compute, on_cpu = config.compute, mesh.devices.flat[0].platform == "cpu"
     compiling = (config.model.layers + 2) * (CPU_FLOPS if on_cpu else ACCELERATOR_FLOPS)
     one_row = (
@@ -143,3 +149,53 @@ def layout_for(config: TrainingConfig, mesh: Mesh, length: int, steps: int, pack
     # Steps that share a call must share a shape.
     cost = compiling / one_row if compute.steps_per_call == 1 else math.inf
     return Layout(length, row_shards(mesh), compute.accumulation, pack, cost)
+
+
+class Call(NamedTuple):
+    """The input of one call to the compiled step, which may run several steps."""
+
+    steps: list[int]
+    """The steps, counted from 0."""
+    batch: Batch
+    """On the devices. Several steps' batches are stacked."""
+    tokens: list[int]
+    """The number of tokens in each step, without padding."""
+
+
+def load_calls(
+    batches: Batches,
+    first: int,
+    steps: Iterable[int],
+    size: int,
+    ends_call: Callable[[int], bool],
+    put: Callable[[Batch], Batch],
+) -> Iterator[Call]:
+    """Yields the calls for these steps, loaded ahead in the background.
+
+    A call has `size` steps or one, so that only two programs are compiled. `first` is the phase's
+    first step, and `ends_call` says whether the loop needs the state after a step.
+    """
+    load = functools.partial(_load, batches, first, size, put)
+    return itertools.chain.from_iterable(prefetch(load, _groups(steps, size, ends_call)))
+
+
+def _groups(
+    steps: Iterable[int], size: int, ends_call: Callable[[int], bool]
+) -> Iterator[list[int]]:
+    group: list[int] = []
+    for step in steps:
+        group.append(step)
+        if (step + 1) % size == 0 or len(group) == size or ends_call(step + 1):
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+def _load(
+    batches: Batches, first: int, size: int, put: Callable[[Batch], Batch], steps: list[int]
+) -> list[Call]:
+    rows, tokens = zip(*(batches.load(step - first) for step in steps), strict=True)
+    if len(steps) == size > 1 and len({batch.shapes for batch in rows}) == 1:
+        return [Call(steps, put(jax.tree.map(lambda *each: np.stack(each), *rows)), list(tokens))]
+    return [Call([s], put(batch), [n]) for s, batch, n in zip(steps, rows, tokens, strict=True)]

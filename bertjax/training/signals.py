@@ -1,4 +1,4 @@
-"""What can end a run from outside its arithmetic: signals, a stall, a lost host, full memory."""
+"""Handles what ends a run from outside: a signal, a stall, a lost host or a lack of memory."""
 
 import contextlib
 import os
@@ -43,8 +43,10 @@ def stop_requests() -> Iterator[list[int]]:
 
 @contextlib.contextmanager
 def watchdog(config: HostsConfig) -> Iterator[Callable[[], None]]:
-    """Yields a function to call after each step. A thread that is stuck in a collective cannot be
-    interrupted, so the whole process ends."""
+    """Ends the process if steps stop finishing, and yields a function to call after each step.
+
+    It exits rather than raises, since a thread that is stuck in a collective cannot be interrupted.
+    """
     minutes = config.stall_minutes or (STALL_MINUTES if jax.process_count() > 1 else None)
     last, over = [time.monotonic()], threading.Event()
 
@@ -72,6 +74,7 @@ def watchdog(config: HostsConfig) -> Iterator[Callable[[], None]]:
 
 @contextlib.contextmanager
 def explained_errors() -> Iterator[None]:
+    """Turns XLA's errors for a lack of memory or a lost host into messages with a remedy."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:

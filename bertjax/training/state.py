@@ -1,11 +1,13 @@
-"""The training state: created, loaded and restored already sharded."""
+"""The training state: its shapes and shardings, and how it is made or restored already sharded."""
 
+import dataclasses
+import functools
 import logging
 import math
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,105 +15,64 @@ from jax.sharding import Mesh
 
 from bertjax.checkpoints import steps
 from bertjax.checkpoints.pretrained import Pretrained
-from bertjax.config import ModelConfig
+from bertjax.config import ModelConfig, TrainingConfig
 from bertjax.errors import UserError
 from bertjax.kernels import compiler
 from bertjax.kernels.backend import Backend
+from bertjax.sharding import rules
 from bertjax.sharding.hosts import gather, on_leader
 from bertjax.tasks.task import Objective, Params, abstract_params, init_params
-from bertjax.training.optimizers import zero_moments
+from bertjax.training import optimizers
 
 log = logging.getLogger(__name__)
 
-# MERGED: How much memory a device has, and whether the training state fits it.
 
-
-def bytes_per_device(tree: Any) -> int:
-    leaves = jax.tree.leaves(tree)
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-
-
-def least_memory(mesh: Mesh) -> int | None:
-    """The bytes of the smallest device of any host. All hosts must ask."""
-    return min(filter(None, gather(compiler.memory_limit(mesh.local_devices[0]))), default=None)
-
-
-def check_room(like: Any) -> None:
-    mesh = jax.tree.leaves(like)[0].sharding.mesh
-    limit = least_memory(mesh) or min(gather(_machine_memory()))
-    if limit and (size := bytes_per_device(like)) > limit:
-        raise UserError(
-            f"The weights and the optimizer's moments alone need {size / 2**30:,.2f} GiB of a "
-            f"device's {limit / 2**30:,.2f} GiB. Share them out among the devices, as with "
-            "--mesh fsdp=8, which does not change the result, or train a smaller model."
-        )
-
-
-def _machine_memory() -> int:
-    """0 where the system does not tell."""
-    if "SC_PHYS_PAGES" not in getattr(os, "sysconf_names", ()):
-        return 0
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-class State(NamedTuple):
-    """Always float32, with one entry for each layer and the true vocabulary."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class State:
+    """Everything that a step changes."""
 
     params: Params
-    moments: dict[str, Params]
-    """A part of the encoder that has none is frozen."""
+    """Always float32, with one entry for each layer and an unpadded vocabulary."""
+    optimizer: Any
+    """The optimizer's state, which covers only the parameters that are trained."""
+    frozen: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+    """The parts of the encoder, such as "layer_0", that get no gradient and no weight decay."""
 
 
-def abstract_state(
-    model: ModelConfig, task: Objective, mesh: Mesh, frozen: Collection[str] = ()
-) -> State:
-    params = abstract_params(model, task.heads(model, Backend()), mesh)
-    trained = params | {"encoder": {k: v for k, v in params["encoder"].items() if k not in frozen}}
-    return State(params, {"mu": trained, "nu": trained})
-
-
-def split_frozen(state: State) -> tuple[Params, Params]:
-    """The parameters that are trained, and the parts of the encoder that are not."""
-    encoder, moving = state.params["encoder"], state.moments["mu"]["encoder"]
-    trained = state.params | {"encoder": {name: encoder[name] for name in moving}}
-    return trained, {name: part for name, part in encoder.items() if name not in moving}
+def split_frozen(params: Params, frozen: Collection[str]) -> tuple[Params, Params]:
+    """Returns the parameters that are trained, and the parts of the encoder that are frozen."""
+    encoder = params["encoder"]
+    trained = {name: part for name, part in encoder.items() if name not in frozen}
+    return params | {"encoder": trained}, {k: part for k, part in encoder.items() if k in frozen}
 
 
 def with_frozen(trained: Params, frozen: Params) -> Params:
+    """Undoes `split_frozen`."""
     return trained | {"encoder": trained["encoder"] | frozen}
 
 
-def describe(like: State, mesh: Mesh) -> None:
-    count, frozen = (
-        sum(x.size for x in jax.tree.leaves(t)) for t in (like.params, split_frozen(like)[1])
-    )
-    axes = ",".join(f"{axis}={size}" for axis, size in mesh.shape.items())
-    log.info(
-        f"{count:,} parameters{f', {frozen:,} of them frozen,' if frozen else ''} on {mesh.size} x "
-        f"{mesh.devices.flat[0].device_kind} ({axes})."
-    )
-    if mesh.size < jax.device_count():
-        log.warning(f"The mesh uses only {mesh.size} of the {jax.device_count()} devices.")
-
-
-def shardings_of(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.sharding, tree)
-
-
-def new_state(
-    model: ModelConfig,
-    task: Objective,
-    like: State,
-    seed: int,
-    pretrained: Pretrained | None = None,
+def state_shapes(
+    config: TrainingConfig, task: Objective, mesh: Mesh, frozen: Collection[str] = ()
 ) -> State:
-    check_room(like)
-    heads = task.heads(model, Backend())
+    """Returns a state of shapes and shardings, with no memory behind them."""
+    params = abstract_params(config.model, task.heads(config.model, Backend()), mesh)
+    trained, _ = split_frozen(params, frozen)
+    optimizer = jax.eval_shape(functools.partial(optimizers.init, config.optimizer), trained)
+    return State(params, rules.shard_like_params(mesh, optimizer, trained), tuple(frozen))
+
+
+def initial_state(
+    config: TrainingConfig, task: Objective, like: State, pretrained: Pretrained | None = None
+) -> State:
+    """Returns the state before the first step, with random or pretrained weights."""
+    _check_fits(like)
+    model, heads = config.model, task.heads(config.model, Backend())
 
     def random(select: Any) -> Any:
         shardings = shardings_of(select(like.params))
         make = jax.jit(lambda key: select(init_params(model, heads, key)), out_shardings=shardings)
-        return make(jax.random.key(seed))
+        return make(jax.random.key(config.seed))
 
     if pretrained is None:
         params = random(lambda tree: tree)
@@ -123,12 +84,24 @@ def new_state(
                 "That is expected for a new task."
             )
             params["heads"] |= random(lambda tree: {name: tree["heads"][name] for name in fresh})
-    zeros = jax.jit(zero_moments, out_shardings=shardings_of(like.moments))
-    return State(params, zeros(split_frozen(State(params, like.moments))[0]))
+    init = jax.jit(optimizers.init, static_argnums=0, out_shardings=shardings_of(like.optimizer))
+    return State(params, init(config.optimizer, split_frozen(params, like.frozen)[0]), like.frozen)
+
+
+def abstract_state(
+    model: ModelConfig, task: Objective, mesh: Mesh, frozen: Collection[str] = ()
+) -> State:
+    return state_shapes(TrainingConfig(model=model), task, mesh, frozen)
+
+
+def new_state(
+    model: ModelConfig, task: Objective, like: State, seed: int, pretrained: Any = None
+) -> State:
+    return initial_state(TrainingConfig(model=model, seed=seed), task, like, pretrained)
 
 
 def latest_state(run: Path, like: State) -> tuple[int, State]:
-    """Later checkpoints that are damaged are moved aside, once an earlier one has been read."""
+    """Returns the latest undamaged checkpoint's step and state. Later ones are moved aside."""
     on_leader(lambda: steps.complete_merges(run))
     saved = on_leader(lambda: steps.saved_steps(run))
     step, state = steps.first_whole(saved[::-1], lambda step: restore_state(run, step, like))
@@ -137,13 +110,60 @@ def latest_state(run: Path, like: State) -> tuple[int, State]:
 
 
 def restore_state(run: Path, step: int, like: State) -> State:
-    check_room(like)
-    return State(
-        steps.restore(run, step, "params", like.params),
-        steps.restore(run, step, "optimizer", like.moments),
+    """Reads one checkpoint onto the shardings of `like`."""
+    _check_fits(like)
+    params = steps.restore(run, step, "params", like.params)
+    return State(params, steps.restore(run, step, "optimizer", like.optimizer), like.frozen)
+
+
+def describe(like: State, mesh: Mesh) -> None:
+    """Logs the number of parameters, and the devices that hold them."""
+    count, frozen = (
+        sum(x.size for x in jax.tree.leaves(tree))
+        for tree in (like.params, split_frozen(like.params, like.frozen)[1])
     )
+    axes = ",".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+    log.info(
+        f"{count:,} parameters{f', {frozen:,} of them frozen,' if frozen else ''} on {mesh.size} x "
+        f"{mesh.devices.flat[0].device_kind} ({axes})."
+    )
+    if mesh.size < jax.device_count():
+        log.warning(f"The mesh uses only {mesh.size} of the {jax.device_count()} devices.")
 
 
 @jax.jit
 def is_finite(state: State) -> jax.Array:
-    return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(state)]).all()
+    floats = (x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.inexact))
+    return jnp.stack([jnp.isfinite(x).all() for x in floats]).all()
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.sharding, tree)
+
+
+def bytes_per_device(tree: Any) -> int:
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def least_memory(mesh: Mesh) -> int | None:
+    """Returns the bytes of the smallest device of any host. Every host must call this."""
+    return min(filter(None, gather(compiler.memory_limit(mesh.local_devices[0]))), default=None)
+
+
+def _check_fits(like: State) -> None:
+    mesh = jax.tree.leaves(like)[0].sharding.mesh
+    limit = least_memory(mesh) or min(gather(_machine_memory()))
+    if limit and (size := bytes_per_device(like)) > limit:
+        raise UserError(
+            f"The weights and the optimizer's moments alone need {size / 2**30:,.2f} GiB of a "
+            f"device's {limit / 2**30:,.2f} GiB. Shard them over the devices, as with "
+            "--mesh fsdp=8, which does not change the result, or train a smaller model."
+        )
+
+
+def _machine_memory() -> int:
+    """Returns this machine's bytes of memory, or 0 if the system does not say."""
+    if "SC_PHYS_PAGES" not in getattr(os, "sysconf_names", ()):
+        return 0
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

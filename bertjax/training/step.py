@@ -26,15 +26,17 @@ def train_step(
     batch: Batch,
     step: Array,
 ) -> tuple[State, Terms]:
-    trained, frozen = split_frozen(state)
+    """Returns the state after one update, and the step's metrics."""
+    trained, frozen = split_frozen(state.params, state.frozen)
     metrics, gradients = loss_and_gradients(config, task, backend, trained, batch, step, frozen)
     rate = optimizers.learning_rate(config.optimizer, config.steps, step)
     with jax.named_scope("optimizer"):
-        trained, moments = optimizers.update(
-            config.optimizer, rate, step, trained, state.moments, gradients
+        extra = {"step": step, "value": metrics["loss"]}
+        trained, optimizer = optimizers.update(
+            config.optimizer, rate, trained, state.optimizer, gradients, **extra
         )
         metrics |= {"gradient_norm": optax.tree.norm(gradients), "learning_rate": rate}
-    return State(with_frozen(trained, frozen), moments), metrics
+    return State(with_frozen(trained, frozen), optimizer, state.frozen), metrics
 
 
 def train_steps(
@@ -45,7 +47,7 @@ def train_steps(
     batches: Batch,
     steps: Array,
 ) -> tuple[State, Terms]:
-    """Several steps in one program. Their batches are stacked, and so are their metrics."""
+    """Runs several steps in one program. Their batches are stacked, and so are their metrics."""
 
     def one(state: State, scanned: tuple[Batch, Array]) -> tuple[State, Terms]:
         return train_step(config, task, backend, state, *scanned)
@@ -62,6 +64,7 @@ def loss_and_gradients(
     step: Array,
     frozen: Params | None = None,
 ) -> tuple[Terms, Params]:
+    """Returns the loss with its terms, and the gradients, both summed over the micro-batches."""
     # Dividing by the whole batch's counts makes the micro-batches' results simply add up.
     counts = task.counts(batch)
 
@@ -81,7 +84,7 @@ def loss_and_gradients(
 def evaluation_step(
     config: TrainingConfig, task: Objective, backend: Backend, params: Params, batch: Batch
 ) -> tuple[Terms, Terms]:
-    """Every term's sum and count, without dropout. Only these scalars leave the device."""
+    """Returns each term's sum and count, without dropout. Only these scalars leave the device."""
 
     def sums(micro: Batch) -> Terms:
         return task.sums(run_forward(config.model, task, backend, params, micro))
@@ -90,7 +93,7 @@ def evaluation_step(
 
 
 def _total(function: Callable[[Batch], Any], batch: Batch) -> Any:
-    """The sum of a function over the micro-batches."""
+    """Returns the sum of a function over the micro-batches."""
     first = jax.tree.map(lambda x: x[0], batch)
     if len(batch.tokens) == 1:
         return function(first)

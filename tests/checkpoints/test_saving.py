@@ -20,9 +20,9 @@ from bertjax.training.state import State, latest_state
 from tests.support import small_config
 
 
-def state(step):
+def trees(step):
     params = {"encoder": {"w": jnp.arange(6.0) + step}, "heads": {"h": {"b": jnp.ones(3)}}}
-    return State(params, {"mu": params})
+    return params, {"mu": params}
 
 
 def saver_of(run, **settings):
@@ -32,17 +32,17 @@ def saver_of(run, **settings):
 def save(run, *numbers, best=None, **settings):
     with saver_of(run, **settings) as saver:
         for step in numbers:
-            saver.save(step, *state(step), best)
+            saver.save(step, *trees(step), best)
         saver.wait(is_last=True)
 
 
 def resume(run):
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "data"), jax.P())
     like = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), state(0)
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), State(*trees(0))
     )
     step, found = latest_state(run, like)
-    np.testing.assert_equal(*jax.device_get((tuple(found), tuple(state(step)))))
+    np.testing.assert_equal(*jax.device_get(((found.params, found.optimizer), trees(step))))
     return step
 
 
@@ -195,7 +195,7 @@ def test_a_checkpoint_holds_the_log_that_could_not_be_copied(bucket, monkeypatch
             history.add(entry)
             uncopied = history.flush()
             patch.setattr(files, "write_atomically", fail)
-        saver.save(3, *state(3), log_lines=uncopied)
+        saver.save(3, *trees(3), log_lines=uncopied)
     assert (run / "metrics.jsonl").read_text().count("\n") == 1
     with contextlib.closing(History(run, 3, config)) as history:
         assert history.entries == entries

@@ -78,7 +78,7 @@ def run(text, cache, tmp_path):
     run.process.kill()
 
 
-def test_pitfall_30_pauses_and_signals_save_and_change_nothing(run, undisturbed):
+def test_pauses_and_signals_save_and_change_nothing(run, undisturbed):
     assert run.start("7").wait(200) == 0, run.stderr()
     assert saved_steps(run.folder) == [7]
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -99,7 +99,7 @@ def test_a_finished_run_is_left_as_it_is(finished):
     assert (run / "metrics.jsonl").read_bytes() == before
 
 
-def test_pitfall_31_a_half_written_save_is_ignored_and_replaced(finished, halfway):
+def test_a_half_written_save_is_ignored_and_replaced(finished, halfway):
     config, run = halfway
     leftover = run / "checkpoints" / "12.orbax-checkpoint-tmp"
     (leftover / "params").mkdir(parents=True)
@@ -115,7 +115,7 @@ def test_pitfall_31_a_half_written_save_is_ignored_and_replaced(finished, halfwa
 
 
 @pytest.mark.exhaustive
-def test_pitfall_32_a_run_moves_between_meshes(finished, halfway):
+def test_a_run_moves_between_meshes(finished, halfway):
     config, run = halfway
     compute = {"accumulation": 2, "scan": True}
     assert (
@@ -249,7 +249,7 @@ def test_init_continues_released_weights(released, data_path, tmp_path, name, pr
     assert result[f"eval_{term}"] < result[f"unigram_{term}"] - 1
 
 
-def test_pitfall_1_a_casing_flag_may_not_contradict_init(released, text, tmp_path):
+def test_a_casing_flag_may_not_contradict_init(released, text, tmp_path):
     init = released("google/bert_uncased_L-2_H-128_A-2")
     with pytest.raises(UserError, match="lower"):
         pretrain.run(
@@ -262,7 +262,7 @@ def test_pitfall_1_a_casing_flag_may_not_contradict_init(released, text, tmp_pat
 @pytest.mark.parametrize(
     ("gap", "message"), [("\n\n", "every pair would be random"), ("\n", "no second document")]
 )
-def test_pitfall_21_a_layout_that_makes_nsp_meaningless(tmp_path, gap, message):
+def test_a_layout_that_makes_nsp_meaningless(tmp_path, gap, message):
     path = tmp_path / "sentences.txt"
     path.write_text("".join(f"This is sentence number {i} of the file.{gap}" for i in range(100)))
     with pytest.raises(UserError, match=message):
@@ -279,7 +279,7 @@ class Poisoned(CausalLM):
 
 
 @pytest.mark.parametrize(("every", "saved"), [(1, [1, 2]), (2, [2])])
-def test_pitfall_27_a_loss_that_is_not_finite_is_named_and_not_saved(text, tmp_path, every, saved):
+def test_a_loss_that_is_not_finite_is_named_and_not_saved(text, tmp_path, every, saved):
     config = small_config("gpt2-tiny", out=tmp_path, data=text, model={"layers": 1})
     with pytest.raises(DivergedError, match="At step 3, loss is nan"):
         pretrain.run(changed(config, checkpoint={"every": every}), Poisoned())
@@ -323,7 +323,7 @@ def test_weighted_stores_and_eval_data_resume_without_the_text(prepared, tmp_pat
         pretrain.run(config)
 
 
-def test_pitfall_29_a_store_from_another_tokenizer_is_refused(finished, prepared, tmp_path):
+def test_a_store_from_another_tokenizer_is_refused(finished, prepared, tmp_path):
     store = prepared[0].stores[0].folder
     with pytest.raises(UserError, match="another tokenizer"):
         pretrain.run(small_config(out=tmp_path, data=store, tokenizer={"source": finished[1]}))

@@ -48,7 +48,7 @@ def train(data_path, tmp_path_factory):
         assert main(["pretrain", *as_flags(config)]) == 0
         used = json.loads((folder / "kernels.json").read_text())["lengths"]["46"]["kernels"]
         losses = [entry["loss"] for entry in read_metrics(folder)]
-        return set(used.values()), losses, state_at(folder, 3).moments["mu"]
+        return set(used.values()), losses, state_at(folder, 3).optimizer["mu"]
 
     return run
 

@@ -11,7 +11,7 @@ from bertjax.pretrain.resolving import default_task
 from bertjax.sharding import rules
 from bertjax.sharding.mesh import make_mesh, row_shards
 from bertjax.training.programs import Programs
-from bertjax.training.state import abstract_state, new_state
+from bertjax.training.state import initial_state, state_shapes
 from bertjax.training.step import loss_and_gradients
 from tests.support import assert_trees_close, batches_of, changed, exhaustive, small_config
 
@@ -53,7 +53,7 @@ def set_up(config, prepared, cache):
         accumulation=compute.accumulation,
         pack=compute.pack and task.packs,
     )
-    state = new_state(config.model, task, abstract_state(config.model, task, mesh), config.seed)
+    state = initial_state(config, task, state_shapes(config, task, mesh))
     return config, task, batches, state, Programs(config, task, mesh, batches.layout, state)
 
 
@@ -70,7 +70,7 @@ def ten_steps(prepared, tmp_path_factory):
             losses.append(float(metrics["loss"]))
             if step == 0:
                 # With no clipping, the first moment is now a tenth of the gradient.
-                gradients = jax.tree.map(lambda mu: 10 * np.array(mu), state.moments["mu"])
+                gradients = jax.tree.map(lambda mu: 10 * np.array(mu), state.optimizer["mu"])
         return losses, gradients, jax.device_get(state.params), batch.tokens.shape
 
     return run
@@ -114,7 +114,7 @@ def test_fsdp_divides_each_devices_bytes_before_and_after_a_step(prepared, tmp_p
 
 def test_an_axis_that_does_not_divide_is_logged(caplog):
     config = small_config(model={"vocab_size": 150})
-    abstract_state(config.model, default_task(config), make_mesh("tensor=2"))
+    state_shapes(config, default_task(config), make_mesh("tensor=2"))
     assert "tensor=2 does not divide 5" in caplog.text
 
 

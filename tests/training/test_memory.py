@@ -9,7 +9,6 @@ from bertjax.pretrain.resolving import default_task
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.pretraining import Windows
 from bertjax.training import memory, state
-from bertjax.training import state as room
 from tests import several_hosts
 from tests.support import batches_of, changed, read_metrics, small_config
 from tests.tiny_models import tuning_config
@@ -96,7 +95,7 @@ def fit(monkeypatch, prepared):
         monkeypatch.setattr(compiler, "memory_of", lambda rows: compiler.Memory(0, rows * GIB))
         monkeypatch.setattr(compiler, "memory_limit", lambda device: programs.limit)
         batches = batches or batches_of(Windows(prepared[0], 8, False), 24, 8, pack=False)
-        return memory.fitted(programs, {}, batches, make_mesh("data=1")).layout.accumulation
+        return memory.fit_to_memory(programs, {}, batches, make_mesh("data=1")).layout.accumulation
 
     return fit
 
@@ -113,7 +112,7 @@ def test_the_smallest_step_needs_no_headroom_and_otherwise_is_an_error(fit):
         fit(Refusing(GIB // 2))
 
 
-def test_room_is_left_for_the_next_rung_of_the_ladder(fit, prepared, tmp_path):
+def test_room_is_left_for_the_next_shape_bucket(fit, prepared, tmp_path):
     task = default_task(small_config(objective={"short_share": 0.9}))
     batches = batches_of(task.examples(*prepared, 32, tmp_path), 64, 32)
     rows = batches.shapes[-1].rows
@@ -122,7 +121,7 @@ def test_room_is_left_for_the_next_rung_of_the_ladder(fit, prepared, tmp_path):
 
 
 def test_every_host_follows_the_one_with_least_room(fit, monkeypatch):
-    monkeypatch.setattr(room, "gather", lambda limit: [limit, 13 * GIB])
+    monkeypatch.setattr(state, "gather", lambda limit: [limit, 13 * GIB])
     assert fit(Refusing(80 * GIB)) == 2
     monkeypatch.setattr(memory, "gather", lambda need: [need, [0, 3 * need.scratch, True]])
     assert fit(Refusing(80 * GIB)) == 8
@@ -131,8 +130,8 @@ def test_every_host_follows_the_one_with_least_room(fit, monkeypatch):
 def test_a_state_that_cannot_fit_is_told_to_use_fsdp(monkeypatch):
     config = small_config(model={"vocab_size": 150})
     task = default_task(config)
-    like = state.abstract_state(config.model, task, make_mesh("data=1"))
+    like = state.state_shapes(config, task, make_mesh("data=1"))
     size = 12 * sum(x.size for x in jax.tree.leaves(like.params))
     monkeypatch.setattr(compiler, "memory_limit", lambda device: size - 1)
     with pytest.raises(UserError, match="--mesh fsdp"):
-        state.new_state(config.model, task, like, 0)
+        state.initial_state(config, task, like)

@@ -11,27 +11,26 @@ from bertjax.config import OptimizerConfig
 from bertjax.pretrain.resolving import default_task
 from bertjax.sharding.mesh import make_mesh
 from bertjax.sharding.rules import path_name
-from bertjax.training.optimizers import learning_rate, update, zero_moments
-from bertjax.training.state import abstract_state
+from bertjax.training.optimizers import init, learning_rate, update
+from bertjax.training.state import state_shapes
 from tests.support import small_config
 
 
 @pytest.mark.parametrize(("kind", "size"), [("bert-adam", 3.162), ("adamw", 1.0)])
-def test_pitfall_26_the_first_update(kind, size):
+def test_only_bias_correction_keeps_the_first_update_at_the_learning_rate(kind, size):
     config, params = OptimizerConfig(kind=kind, clip_norm=0), {"kernel": jnp.zeros(1)}
-    moved, _ = update(config, 0.1, 0, params, zero_moments(params), {"kernel": jnp.ones(1)})
+    moved, _ = update(config, 0.1, params, init(config, params), {"kernel": jnp.ones(1)}, step=0)
     assert moved["kernel"][0] == pytest.approx(-0.1 * size, rel=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["bert-adam", "adamw", "lamb"])
 @pytest.mark.parametrize(("preset", "decayed"), [("bert-tiny", 12), ("gpt2-tiny", 8)])
-def test_pitfall_26_only_kernels_and_embeddings_decay(kind, preset, decayed):
+def test_only_kernels_and_embeddings_decay(kind, preset, decayed):
     config = small_config(preset, model={"vocab_size": 10, "layers": 1}, optimizer={"kind": kind})
-    like = abstract_state(config.model, default_task(config), make_mesh("data=1")).params
-    ones = jax.tree.map(lambda x: np.ones(x.shape, np.float32), like)
+    like = state_shapes(config, default_task(config), make_mesh("data=1")).params
+    ones = jax.tree.map(lambda x: np.ones((2,) * x.ndim, np.float32), like)
     zeros = jax.tree.map(np.zeros_like, ones)
-    step = jax.jit(functools.partial(update, config.optimizer))
-    moved, _ = step(0.1, 0, ones, {"mu": zeros, "nu": zeros}, zeros)
+    moved, _ = update(config.optimizer, 0.1, ones, {"mu": zeros, "nu": zeros}, zeros, step=0)
     shrunk = [path_name(path) for path, x in jax.tree.leaves_with_path(moved) if np.max(x) < 1]
     assert len(shrunk) == decayed
     assert not [name for name in shrunk if "norm" in name or "bias" in name]
@@ -43,12 +42,12 @@ def test_ten_steps_follow_the_published_formula(kind):
     config = OptimizerConfig(kind=kind, weight_decay=0.1)
     weights = {"a": {"kernel": random.normal(size=5)}, "b": {"kernel": 9 * random.normal(size=5)}}
     params = jax.tree.map(jnp.float32, weights)
-    moments, step = zero_moments(params), jax.jit(functools.partial(update, config))
+    moments, step = init(config, params), jax.jit(functools.partial(update, config))
     first, second = dict.fromkeys("ab", 0), dict.fromkeys("ab", 0)
     for t in range(1, 11):
         raw = random.normal(size=(2, 5))
         gradients = {"a": {"kernel": raw[0]}, "b": {"kernel": raw[1]}}
-        params, moments = step(0.01, t - 1, params, moments, gradients)
+        params, moments = step(0.01, params, moments, gradients, step=t - 1)
         for name, gradient in zip("ab", raw / max(1, np.linalg.norm(raw)), strict=True):
             weight = weights[name]["kernel"]
             m = first[name] = 0.9 * first[name] + 0.1 * gradient

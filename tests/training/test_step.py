@@ -17,7 +17,7 @@ from bertjax.config import ObjectiveConfig
 from bertjax.kernels.backend import Backend
 from bertjax.tasks.pretraining import CausalLM, MaskedLM
 from bertjax.tasks.task import init_params
-from bertjax.training.optimizers import zero_moments
+from bertjax.training import optimizers
 from bertjax.training.state import State
 from bertjax.training.step import loss_and_gradients, train_step
 from tests import oracle
@@ -77,7 +77,7 @@ def test_gradients_and_ten_steps_match_pytorch(prepared, tmp_path, family):
     optimizer = torch.optim.AdamW(groups, lr=3e-3, betas=(0.9, 0.98), eps=1e-5)
     scheduler = transformers.get_linear_schedule_with_warmup(optimizer, 2, 10)
     step = jax.jit(functools.partial(train_step, config, task, Backend()))
-    state = State(params, zero_moments(params))
+    state = State(params, optimizers.init(config.optimizer, params))
     for number in range(10):
         state, metrics = step(state, ours.load(number).batch, number)
         optimizer.zero_grad()
@@ -113,7 +113,7 @@ def differentiate(config, task, batch, dtype=jnp.float32):
     return jax.jit(run)(jax.random.key(0))
 
 
-def test_pitfall_25_accumulation_weighs_each_target_alike():
+def test_accumulation_weighs_each_target_alike():
     config = small_config("gpt2-tiny", model={"vocab_size": 10, "layers": 1})
     losses = np.array([[[4] + [0] * 8], [[1] * 9]])
     batch = causal_batch(0 * losses, losses, (losses > 0) * 1)
@@ -122,7 +122,7 @@ def test_pitfall_25_accumulation_weighs_each_target_alike():
     assert gradients["encoder"]["final_norm"]["scale"][0] == pytest.approx(1.3)
 
 
-def test_pitfall_24_a_real_end_of_text_is_a_target_and_padding_is_not(tmp_path):
+def test_a_real_end_of_text_is_a_target_and_padding_is_not(tmp_path):
     reference = oracle.random_model("gpt2", vocab_size=50257)
     reference.save_pretrained(tmp_path)
     model, task, params = oracle.load(tmp_path)
@@ -140,7 +140,7 @@ def test_pitfall_24_a_real_end_of_text_is_a_target_and_padding_is_not(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
-def test_pitfalls_23_and_27_padding_alone_gives_zero_loss_and_gradients(prepared, tmp_path, dtype):
+def test_padding_alone_gives_zero_loss_and_gradients(prepared, tmp_path, dtype):
     config = small_config(model={"vocab_size": 150, "layers": 1})
     task = MaskedLM(ObjectiveConfig())
     batch = batches_of(task.examples(*prepared, 32, tmp_path), 2, 32).load(0).batch
@@ -149,12 +149,12 @@ def test_pitfalls_23_and_27_padding_alone_gives_zero_loss_and_gradients(prepared
     assert all(leaf.dtype == jnp.float32 and not leaf.any() for leaf in jax.tree.leaves(gradients))
 
 
-def test_pitfall_27_small_updates_add_up_in_bfloat16():
+def test_small_updates_add_up_in_bfloat16():
     optimizer = {"learning_rate": 1e-4, "warmup_steps": 0, "final_ratio": 1.0}
     config = small_config("gpt2-tiny", model={"vocab_size": 10, "layers": 1}, optimizer=optimizer)
     task, batch = GivenLosses(), causal_batch([[[0]]], [[[1]]], [[[1]]])
     params = jax.jit(functools.partial(init_params, config.model, {}))(jax.random.key(0))
-    state = State(params, zero_moments(params))
+    state = State(params, optimizers.init(config.optimizer, params))
     step = jax.jit(functools.partial(train_step, config, task, Backend(jnp.bfloat16)))
     for number in range(100):
         state, _ = step(state, batch, number)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bertjax.pretrain.resolving import default_task
-from bertjax.training.monitor import calls
+from bertjax.training.programs import load_calls
 from tests.support import batches_of, small_config
 
 
@@ -19,7 +19,7 @@ def test_a_call_is_whole_or_one_step_and_never_passes_a_pause(
     prepared, tmp_path, steps, pauses, expected
 ):
     batches = batches_of(default_task(small_config()).examples(*prepared, 32, tmp_path), 4, 32)
-    found = list(calls(batches, 0, steps, 3, pauses.__contains__, lambda batch: batch))
+    found = list(load_calls(batches, 0, steps, 3, pauses.__contains__, lambda batch: batch))
     assert [call.steps for call in found] == expected
     for call in found:
         alone = [batches.load(step) for step in call.steps]

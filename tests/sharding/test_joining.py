@@ -6,7 +6,7 @@ import pytest
 
 from bertjax.config import HostsConfig
 from bertjax.errors import UserError
-from bertjax.sharding import hosts as cluster
+from bertjax.sharding import hosts
 from bertjax.sharding.hosts import find_cluster
 from bertjax.sharding.mesh import across_slices
 
@@ -38,24 +38,24 @@ def test_a_cluster_is_found_from_the_machine_alone(tmp_path, environment, card, 
 
 
 @pytest.mark.parametrize(
-    ("method", "hosts", "alone"), [("gcetpu", 1, True), ("gcetpu", 4, False), ("slurm", 1, False)]
+    ("method", "count", "alone"), [("gcetpu", 1, True), ("gcetpu", 4, False), ("slurm", 1, False)]
 )
-def test_once_jax_has_started_only_a_lone_tpu_vm_goes_on(monkeypatch, method, hosts, alone):
+def test_once_jax_has_started_only_a_lone_tpu_vm_goes_on(monkeypatch, method, count, alone):
     """JAX refuses to connect by then, before it asks the network anything."""
     jax.devices()
-    monkeypatch.setattr(cluster, "find_cluster", lambda *_: {"cluster_detection_method": method})
-    monkeypatch.setattr(jax, "process_count", lambda: hosts)
+    monkeypatch.setattr(hosts, "find_cluster", lambda *_: {"cluster_detection_method": method})
+    monkeypatch.setattr(jax, "process_count", lambda: count)
     refusal = pytest.raises(UserError, match="before anything else uses JAX")
     with contextlib.nullcontext() if alone else refusal:
-        cluster.join(HostsConfig())
+        hosts.join(HostsConfig())
 
 
 def test_before_jax_has_started_a_tpu_vm_looks_for_its_pod(monkeypatch):
     calls = []
-    monkeypatch.setattr(cluster, "find_cluster", lambda *_: {"cluster_detection_method": "gcetpu"})
-    monkeypatch.setattr(cluster, "_jax_has_started", lambda: False)
+    monkeypatch.setattr(hosts, "find_cluster", lambda *_: {"cluster_detection_method": "gcetpu"})
+    monkeypatch.setattr(hosts, "_jax_has_started", lambda: False)
     monkeypatch.setattr(jax.distributed, "initialize", lambda **how: calls.append(how))
-    cluster.join(HostsConfig())
+    hosts.join(HostsConfig())
     assert [how["cluster_detection_method"] for how in calls] == ["gcetpu"]
 
 
