@@ -12,7 +12,7 @@ import numpy as np
 
 from bertjax.errors import UserError, first_line
 from bertjax.io import buckets, files, hub, parquet, sources, tfds
-from bertjax.io.catalogues import Address, Listing, Shard, choose
+from bertjax.io.catalogues import Address, DataFile, Listing, choose
 from bertjax.io.tables import Table, TableRow, open_parquet
 
 logger = logging.getLogger(__name__)
@@ -22,22 +22,22 @@ _BATCH = 64
 
 def open_catalogued(address: Address, listing: Listing) -> Table:
     """The rows of the split or slice that `address` names, across all its files."""
-    shards = choose(address, listing, lambda s: parquet.count_rows(str(hub.fetch(s))))
+    data_files = choose(address, listing, lambda s: parquet.count_rows(str(hub.fetch(s))))
     if address.catalogue == "hf":
-        tables = [open_parquet(str(hub.fetch(shard))) for shard in shards]
-        _check_alike(shards, tables)
+        tables = [open_parquet(str(hub.fetch(data_file))) for data_file in data_files]
+        _check_alike(data_files, tables)
         columns, types, names = tables[0].columns, tables[0].types, tables[0].class_names
     else:
-        columns, types, names = tuple(columns_of(shards[0])), {}, {}
+        columns, types, names = tuple(columns_of(data_files[0])), {}, {}
 
     def values(index: int) -> Iterator[dict[str, Any]]:
         if address.catalogue == "tfds":
-            return read_rows(shards[index], columns)
+            return read_rows(data_files[index], columns)
         rows = (row.values for row in tables[index].rows())
-        return itertools.islice(rows, *shards[index].part or (0, None))
+        return itertools.islice(rows, *data_files[index].part or (0, None))
 
     def rows() -> Iterator[TableRow]:
-        chained = itertools.chain.from_iterable(map(values, range(len(shards))))
+        chained = itertools.chain.from_iterable(map(values, range(len(data_files))))
         return itertools.starmap(TableRow, enumerate(chained, 1))
 
     names = {**listing.class_names, **names}
@@ -62,10 +62,10 @@ def labelled_rows(table: Table, column: str) -> Table | None:
     return replace(table, rows=lambda: (r for r in table.rows() if not unlabelled[r.number - 1]))
 
 
-def columns_of(shard: Shard) -> dict[str, bool]:
+def columns_of(data_file: DataFile) -> dict[str, bool]:
     """Each readable column of a TFDS file, and whether its cells are single strings."""
     kinds = tfds.import_tfds().features
-    info = tfds.read_info(shard.home, shard.stamp)
+    info = tfds.read_info(data_file.home, data_file.stamp)
     return {
         name: isinstance(feature, kinds.Tensor)
         and feature.shape == ()
@@ -74,23 +74,23 @@ def columns_of(shard: Shard) -> dict[str, bool]:
     }
 
 
-def read_rows(shard: Shard, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
+def read_rows(data_file: DataFile, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Yields a TFDS file's examples as Python values. Bytes that are UTF-8 become text."""
     import pyarrow
     from google.protobuf.message import DecodeError
 
-    info = tfds.read_info(shard.home, shard.stamp)
+    info = tfds.read_info(data_file.home, data_file.stamp)
     kinds, known = tfds.import_tfds().features, tfds.features_of(info)
     features = kinds.FeaturesDict({name: known[name] for name in columns})
     readers = {"array_record": _array_records, "parquet": _parquet_records, "tfrecord": _tfrecords}
-    start, stop = shard.span
-    path, done = shard.path, start
+    start, stop = data_file.span
+    path, done = data_file.path, start
     try:
         for record in readers[tfds.file_format(info)](path, start, stop):
             yield _plain(features.deserialize_example_np(record))
             done += 1
         if done < stop:
-            raise EOFError(f"it should have {shard.rows:,} rows")
+            raise EOFError(f"it should have {data_file.rows:,} rows")
     except ImportError as error:
         raise UserError(f"Reading {path} needs {error.name}. {tfds.INSTALL}") from None
     except (
@@ -154,13 +154,13 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _check_alike(shards: Sequence[Shard], tables: Sequence[Table]) -> None:
-    for shard, table in zip(shards, tables, strict=True):
+def _check_alike(data_files: Sequence[DataFile], tables: Sequence[Table]) -> None:
+    for data_file, table in zip(data_files, tables, strict=True):
         if (set(table.columns), table.class_names) != (
             set(tables[0].columns),
             tables[0].class_names,
         ):
             raise UserError(
-                f"{shard.name} has other columns or classes than {shards[0].name}. Give one split, "
-                "or a slice of its files such as train[:1shard]."
+                f"{data_file.name} has other columns or classes than {data_files[0].name}. Give "
+                "one split, or a slice of its files such as train[:1shard]."
             )
