@@ -20,7 +20,7 @@ from bertjax.config.fields import flatten
 from bertjax.prepare import store
 from bertjax.pretrain.resolving import default_task
 from bertjax.sharding.mesh import make_mesh
-from bertjax.training.state import abstract_state, restore_state
+from bertjax.training.state import restore_state, state_shapes
 
 SYLLABLES = ["ka", "lo", "mi", "nu", "pe", "ra", "si", "to", "vu", "we", "zo", "da"]
 
@@ -120,7 +120,7 @@ def assert_trees_close(actual, expected, tolerance):
 
 def state_at(run, step, mesh="data=1"):
     config = read_run_record(run).config
-    like = abstract_state(config.model, default_task(config), make_mesh(mesh))
+    like = state_shapes(config, default_task(config), make_mesh(mesh))
     return restore_state(run, step, like)
 
 

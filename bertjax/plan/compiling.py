@@ -43,7 +43,7 @@ from bertjax.sharding.mesh import make_mesh, row_shards
 from bertjax.tokenizer.loading import find_tokenizer, load_tokenizer
 from bertjax.training.memory import Need, measure
 from bertjax.training.programs import Programs
-from bertjax.training.state import abstract_state, bytes_per_device
+from bertjax.training.state import bytes_per_device, state_shapes
 
 PIECES = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a")
 DOCUMENTS = 8
@@ -101,7 +101,7 @@ def _compile_step(config: PretrainConfig, length: int, devices: list[Any]) -> St
     task, compute = default_task(config), config.compute
     mesh = make_mesh(config.mesh, devices)
     layout = Layout(length, row_shards(mesh), compute.accumulation, compute.pack and task.packs)
-    like = abstract_state(config.model, task, mesh)
+    like = state_shapes(config, task, mesh)
     programs = Programs(config, task, mesh, layout, like)
     abstract = functools.partial(jax.ShapeDtypeStruct, sharding=rules.batch_sharding(mesh))
     batch = jax.tree.map(lambda x: abstract(x.shape, x.dtype), fullest_batch(config, layout))

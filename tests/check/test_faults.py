@@ -207,7 +207,8 @@ def test_gradients_that_are_summed_twice(folder, monkeypatch):
 def test_a_resume_that_loses_the_optimizer_s_state(folder, monkeypatch):
     def without_moments(*arguments):
         start, state = latest(*arguments)
-        return start, state._replace(moments=jax.tree.map(lambda x: x * 0, state.moments))
+        zeros = jax.tree.map(lambda x: x * 0, state.optimizer)
+        return start, dataclasses.replace(state, optimizer=zeros)
 
     config = training.resumable(training.on_all_devices(folder, ComputeConfig())[0])
     config = dataclasses.replace(config, mesh="data=1")
