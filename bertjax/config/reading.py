@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["classify", "multilabel", "regress", "tag", "span", "choice", "lm"]
 Decimal = Literal["point", "comma"]
 
 

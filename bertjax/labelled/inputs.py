@@ -24,7 +24,7 @@ from bertjax.labelled.columns import UNKNOWN, Columns, find_columns
 from bertjax.labelled.conll import read_conll
 from bertjax.labelled.in_memory import Rows, as_table
 from bertjax.labelled.items import Item
-from bertjax.labelled.schemas import CLASSIFY, SCHEMAS, Schema
+from bertjax.labelled.schemas import CLASSIFY, Schema
 from bertjax.labelled.squad import read_squad
 from bertjax.metrics import is_entity_scheme
 
@@ -66,7 +66,6 @@ def open_inputs(
 
     `like` is how the model's training file was read, and `labels` are the model's.
     """
-    schema = SCHEMAS[schema] if isinstance(schema, str) else schema
     if address := find_address(path):
         listing = list_splits(address)
         table = open_catalogued(with_split(address, listing, "test"), listing)

@@ -18,10 +18,9 @@ from bertjax.labelled import inputs
 from bertjax.labelled.columns import UNKNOWN, Columns, find_columns
 from bertjax.labelled.conll import is_column, read_conll
 from bertjax.labelled.in_memory import Rows, as_table
-from bertjax.labelled.inputs import open_inputs  # noqa: F401
 from bertjax.labelled.items import Dataset, Item
 from bertjax.labelled.labels import LabelCells, Labelled
-from bertjax.labelled.schemas import SCHEMAS, Schema
+from bertjax.labelled.schemas import Schema
 from bertjax.labelled.squad import read_squad
 
 logger = logging.getLogger(__name__)
@@ -40,7 +39,6 @@ def read_own(path: str, schema: Schema, reading: Reading, like: Reading = UNKNOW
     `like` is how a model's training file was read. Its columns and settings hold here too, unless
     the file lacks them or `reading` gives others.
     """
-    schema = SCHEMAS[schema] if isinstance(schema, str) else schema
     if schema.read_folder == "as texts" and files.local_path(path).is_dir():
         sources = [source for source in find_sources([path]) if source.size]
         parts = [_read_path(source.name, schema, reading, like) for source in sources]
@@ -63,7 +61,6 @@ def read_rows(
 
 def read_catalogued(table: Table, schema: Schema, reading: Reading, like: Reading) -> Dataset:
     """`read_own` for a split of a TFDS or Hub data set, where the label -1 means no label."""
-    schema = SCHEMAS[schema] if isinstance(schema, str) else schema
     columns = find_columns(table, schema, reading, like)
     if not (labelled := labelled_rows(table, columns.labels[0]) if columns.labels else table):
         raise UserError(

@@ -49,7 +49,7 @@ def test_the_log_names_the_columns_and_counts_the_labels(read, caplog):
 
 
 def test_numbers_are_one_class_however_written_and_sort_by_value(read):
-    assert read(labelled(10, 1.0, "1", "2.0", -1)).labels == ("-1", "1", "2", "10")
+    assert read(labelled(10, 1.0, "1", "2.0", -2)).labels == ("-2", "1", "2", "10")
 
 
 def test_a_slip_in_a_label_s_spelling_makes_no_class_of_its_own(read):
