@@ -104,7 +104,9 @@ def _converse(config: GenerateConfig, streams: bool) -> Results:
     if interactive:
         print("Type a prompt. Ctrl-C stops a text, and Ctrl-D leaves.", file=sys.stderr)
     for turn, prompt in enumerate(_typed_lines(interactive)):
-        settings = fields_of(Sampling, config) | {"seed": (config.seed + turn) % 2**32}
+        settings: dict[str, Any] = fields_of(Sampling, config) | {
+            "seed": (config.seed + turn) % 2**32
+        }
         try:
             if streams:
                 _print_stream(prompt, model, settings)

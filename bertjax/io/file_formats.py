@@ -23,8 +23,9 @@ _BINARY = re.compile(
 )
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^"\n]*"\s*,')
 _MARKUP = re.compile(r"\s*<(\?xml|!doctype|html|mediawiki)", re.IGNORECASE)
-# Prose has a space after a comma, and a header has none.
-_HEADER = re.compile(r'(?:"?\w[\w ]{0,29}"?)?(?:([,;|])"?\w[\w ]{0,29}"?)+')
+# Prose in Latin letters has a space after a comma, and a header has none.
+_NAME = r'"?[A-Za-zÀ-ž0-9_][A-Za-zÀ-ž0-9_ ]{0,29}"?'
+_HEADER = re.compile(rf"(?:{_NAME})?(?:([,;|]){_NAME})+")
 
 
 def format_of(path: str, reading: InputReading) -> Format:

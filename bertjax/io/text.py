@@ -107,14 +107,17 @@ def detect_encoding(head: bytes, given: str | None, name: str, flag: str = "--en
     The given one does not apply to a file that has a byte-order mark or is plainly UTF-8, since one
     flag serves a whole folder. Token stores hash the result, so it is Python's canonical name.
     """
+    if len(head) >= HEAD:  # Half a UTF-8 character at the cut would pass for a code page's letter.
+        head = head[:-3] + re.sub(rb"[\xc2-\xf4][\x80-\xbf]*\Z", b"", head[-3:])
     guess = chardet.detect(
         head, encoding_era=chardet.EncodingEra.MODERN_WEB, no_match_encoding=None
     )
-    found = guess["encoding"] and codecs.lookup(guess["encoding"]).name.removesuffix("-sig")
+    found = codecs.lookup(guess["encoding"]).name.removesuffix("-sig") if guess["encoding"] else ""
     if given is not None:
         given = _canonical(given, flag)
         return found if head and found in ("utf-8", "utf-16", "utf-32") else given
-    if not head or found == "ascii":
+    # ASCII means UTF-8. The bytes decide, as chardet calls ASCII with a form feed Windows-1252.
+    if head.isascii() and not found.startswith(("utf-16", "utf-32", "iso2022")):
         return "utf-8"
     if not found:
         raise UserError(
@@ -122,9 +125,10 @@ def detect_encoding(head: bytes, given: str | None, name: str, flag: str = "--en
             f"encoding with {flag}."
         )
     if guess["confidence"] < chardet.MINIMUM_THRESHOLD:
+        line = decode_head(head, "utf-8").partition(BAD_BYTE)[0].count("\n") + 1
         raise UserError(
-            f"{name} is not UTF-8, and its text does not show its encoding. Save it as UTF-8, or "
-            f"give {flag}: cp1252 is Windows' encoding for Western languages."
+            f"{name}, line {line:,}, is not valid utf-8 text, and the file's encoding is unclear. "
+            f"Repair the line, or give {flag}, such as cp1252 for Western text from Windows."
         )
     return found
 
@@ -297,9 +301,6 @@ def read_whole(stream: Any, stored: BinaryIO, name: str) -> bytes:
 def has_byte_order_mark(head: bytes) -> bool:
     marks = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
     return head.startswith(marks)
-
-
-marked_encoding = has_byte_order_mark
 
 
 def damaged(source: Source, error: Exception, line: int | None = None) -> UserError:

@@ -81,6 +81,7 @@ def test_the_rows_of_any_table_are_texts_and_documents(tmp_path, name):
     "content",
     [
         "Question, answer\nWhat is it, then?\nA bird, I think.\n",
+        "床前明月光,疑是地上霜\n举头望明月,低头思故乡\n",
         "Text; label\nOne; two\nThree; four\n",
         "question,answer\nThat is all.\nOr is it, then, not?\nIt is.\n",
         "\tAn indented line.\n\tAnd another.\n\tA third.\n",

@@ -51,7 +51,7 @@ def test_a_file_given_twice_is_read_once(tree, caplog):
         ("builtin:python", "Did you mean builtin:python-docs"),
     ],
 )
-def test_pitfall_29_no_pattern_is_dropped_quietly(tree, pattern, message):
+def test_no_pattern_is_dropped_quietly(tree, pattern, message):
     with pytest.raises(UserError, match=message):
         tree("b.txt", pattern)
 

@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from bertjax.errors import UserError
-from bertjax.io.text import decode, detect_encoding, numbered_lines, read_text
+from bertjax.io.text import HEAD, decode, detect_encoding, numbered_lines, read_text
 from tests.french import LINES
 
 
@@ -37,7 +37,7 @@ def test_another_encoding_is_found_and_logged_once(tmp_path, caplog, text, encod
 
 def test_too_little_text_to_tell_needs_the_flag(tmp_path):
     path = saved(tmp_path, b"caf\xe9")
-    with pytest.raises(UserError, match="give --encoding"):
+    with pytest.raises(UserError, match=r"line 1, is not valid utf-8.*give --encoding"):
         read_text(path)
     assert (read_text(path, "cp1252"), read_text(path, "cp1251")) == ("café", "cafй")
     with pytest.raises(UserError, match="--encoding ansi-x is unknown"):
@@ -53,6 +53,9 @@ def test_the_flag_leaves_alone_a_file_that_is_plainly_unicode(tmp_path, encoding
     "head, given, stored",
     [
         (b"plain", None, "utf-8"),
+        (b"The end of a page.\x0cThe next page.", None, "utf-8"),
+        (b"\x1b[31mred\x1b[0m", None, "utf-8"),
+        pytest.param((b"x" * (HEAD - 1) + "é".encode())[:HEAD], None, "utf-8", id="cut"),
         ("é".encode("utf-8-sig"), None, "utf-8"),
         ("é".encode("utf-16"), None, "utf-16"),
         (b"plain", "UTF8", "utf-8"),

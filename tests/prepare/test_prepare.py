@@ -221,7 +221,7 @@ def test_workers_change_nothing(tmp_path, tokenizer, monkeypatch, tokenized):
     assert two.fingerprint == run(tmp_path / "one", contents, tokenizer, workers=1).fingerprint
 
 
-def test_pitfall_29_the_same_content_is_tokenized_once(tmp_path, tokenizer, tokenized):
+def test_the_same_content_is_tokenized_once(tmp_path, tokenizer, tokenized):
     first = run(tmp_path, {"a.txt": BOOK}, tokenizer)
     tokenized.clear()
     (tmp_path / "text" / "a.txt").unlink()
@@ -240,7 +240,7 @@ def test_pitfall_29_the_same_content_is_tokenized_once(tmp_path, tokenizer, toke
     ],
     ids=["same size", "shorter", "tokenizer", "format"],
 )
-def test_pitfall_29_any_change_rebuilds(tmp_path, tokenizers, caplog, text, kind, settings):
+def test_any_change_rebuilds(tmp_path, tokenizers, caplog, text, kind, settings):
     old = run(tmp_path, {"a.txt": JSONL}, tokenizers["byte-bpe"])
     new = run(tmp_path, {"a.txt": text}, tokenizers[kind], **settings)
     fresh = run(tmp_path / "fresh", {"a.txt": text}, tokenizers[kind], **settings)
@@ -255,7 +255,7 @@ def test_pitfall_29_any_change_rebuilds(tmp_path, tokenizers, caplog, text, kind
     [{"a.jsonl": JSONL}, {"a.txt": BOOK}, {"a.txt": BOOK[:9000], "b.jsonl": JSONL, "c.txt": BOOK}],
     ids=["one file", "one document", "several"],
 )
-def test_pitfall_22_and_29_an_interrupted_build_goes_on(tmp_path, tokenizer, tokenized, contents):
+def test_an_interrupted_build_goes_on(tmp_path, tokenizer, tokenized, contents):
     whole = run(tmp_path / "whole", contents, tokenizer)
     batches = len(tokenized)
     run(tmp_path, contents, tokenizer, format="paragraphs")
@@ -273,14 +273,14 @@ def test_pitfall_22_and_29_an_interrupted_build_goes_on(tmp_path, tokenizer, tok
     assert not list(resumed.folder.glob("shards/.*"))
 
 
-def test_pitfall_29_a_deleted_shard_is_built_again(tmp_path, tokenizer):
+def test_a_deleted_shard_is_built_again(tmp_path, tokenizer):
     first = run(tmp_path, {"a.jsonl": JSONL}, tokenizer)
     expected = parts(first)
     shutil.rmtree(first.folder / "shards" / first.shards[2].name)
     assert parts(run(tmp_path, {}, tokenizer)) == expected
 
 
-def test_pitfall_22_progress_is_shown(tmp_path, tokenizer, monkeypatch, caplog):
+def test_progress_is_shown(tmp_path, tokenizer, monkeypatch, caplog):
     monkeypatch.setattr(terminal, "SECONDS_BETWEEN_LINES", 0)
     run(tmp_path, {"a.txt": BOOK}, tokenizer)
     assert "Tokenizing: 100%" in caplog.text
