@@ -6,10 +6,10 @@ import torch
 import transformers
 
 from bertjax.checkpoints.pretrained import open_pretrained
-from bertjax.config import ObjectiveConfig
+from bertjax.config import ObjectiveConfig, TrainingConfig
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.pretraining import CausalLM, MaskedLM
-from bertjax.training.state import abstract_state
+from bertjax.training.state import state_shapes
 
 
 def random_model(family, vocab_size=150, positions=32, architecture=None, **settings):
@@ -57,7 +57,7 @@ def load(folder, mesh="data=1"):
     """The model's config, its pretraining task and its parameters, as bertjax reads them."""
     pretrained = open_pretrained(str(folder))
     task = MaskedLM(ObjectiveConfig()) if pretrained.model.direction == "both" else CausalLM()
-    like = abstract_state(pretrained.model, task, make_mesh(mesh)).params
+    like = state_shapes(TrainingConfig(model=pretrained.model), task, make_mesh(mesh)).params
     return pretrained.model, task, pretrained.load(like)
 
 

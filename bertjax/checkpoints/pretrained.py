@@ -75,8 +75,7 @@ def open_pretrained(model: str | Location) -> Pretrained:
     if spec:
         if not is_finished(path):
             log.warning(f"{path} has not finished training. Step {step:,} is used.")
-        if (threshold := steps.saved_threshold(path, step)) is not None:
-            spec = dataclasses.replace(spec, threshold=threshold)
+        spec = dataclasses.replace(spec, **steps.saved_calibration(path, step))
 
     def load(like: Params) -> Params:
         return steps.first_whole(choices, lambda n: steps.restore(path, n, "params", like))[1]
@@ -118,7 +117,8 @@ def fingerprint_model(name: str) -> str:
         from bertjax.checkpoints import steps  # Orbax takes seconds to import.
 
         step = steps.candidates(path, wanted)[0]
-        return files.digest([steps.saved_checksums(path, step), steps.saved_threshold(path, step)])
+        calibrated = steps.saved_calibration(path, step).values() or [None]
+        return files.digest([steps.saved_checksums(path, step), *calibrated])
     patterns = (*SMALL_FILES, *WEIGHT_FILES, *FLAX_FILES)
     return fingerprint_files(
         *sorted({file for each in patterns for file in path.glob(each)}, key=str)
