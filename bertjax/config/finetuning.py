@@ -14,6 +14,7 @@ from bertjax.config.training import (
     HostsConfig,
     LogConfig,
     OptimizerConfig,
+    OptimizerKind,
 )
 from bertjax.errors import UserError
 
@@ -114,7 +115,7 @@ class TaskSpec:
 class OptimizerChanges:
     """The optimizer and its schedule, where they differ from the recipe's."""
 
-    kind: Literal["bert-adam", "adamw", "lamb"] | None = None
+    kind: OptimizerKind | None = None
     """The optimizer. bert-adam is AdamW without bias correction, as in the BERT paper's code."""
     learning_rate: float | None = None
     """The peak learning rate."""

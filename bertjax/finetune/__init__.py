@@ -53,7 +53,7 @@ from bertjax.tokenizer.frame import MARKERS, needs_markers
 from bertjax.tokenizer.loading import find_tokenizer, load_tokenizer
 from bertjax.tokenizer.tokenizer import with_control_tokens
 from bertjax.training import loop
-from bertjax.training.state import abstract_state, describe, latest_state, new_state
+from bertjax.training.state import describe, initial_state, latest_state, state_shapes
 
 __all__ = ["FinetuneResult", "run"]
 
@@ -145,13 +145,13 @@ def _run(splits: Splits, own: TaskClass | None, config: FinetuneConfig) -> dict[
         examples = training_examples(task, splits.train)
         settings = recipes.training_config(config, model, spec, len(examples))
         batches = training_batches(settings, examples, spec.length, mesh)
-        like = abstract_state(model, tuning, mesh, recipes.frozen_parts(config, model))
+        like = state_shapes(settings, tuning, mesh, recipes.frozen_parts(config, model))
         describe(like, mesh)
         if resumes:
             start, state = latest_state(folder, like)
             log.info(f"{folder} has reached step {start:,} of {settings.steps:,}.")
         else:
-            start, state = 0, new_state(model, tuning, like, config.seed, initial)
+            start, state = 0, initial_state(settings, tuning, like, initial)
         if config.evaluation.metric or own:
             scorer.check_metric(state.params)
         phases = [loop.Phase(range(settings.steps), batches, scorer)]

@@ -135,8 +135,8 @@ class Encoded(NamedTuple):
 class LabelledTask(Protocol):
     """A fine-tuning task: any class with these members that is built from a Setting.
 
-    An optional method `calibrate(dev: Sequence[Scored])` may return {"threshold": value}, which is
-    then used for the dev scores and saved with the checkpoint.
+    An optional method `calibrate(dev: Sequence[Scored])` may return new values for fields of the
+    spec, such as `threshold`. They are used for the dev scores and saved with the checkpoint.
     """
 
     @property
