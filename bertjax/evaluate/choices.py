@@ -18,7 +18,7 @@ from bertjax.labelled.items import Item
 log = logging.getLogger(__name__)
 
 BLANK = "XXXXX"
-SCHEMAS = 273
+WSC_SIZE = 273
 _POSSESSIVE = ("my", "his", "her", "its", "our", "their")
 _DETERMINERS = ("a", "an", "the", *_POSSESSIVE)
 
@@ -67,10 +67,10 @@ def read_winograd(path: Path, split: Split, encoding: str | None) -> list[Item]:
         schemas = ElementTree.fromstring(read_bytes(path)).findall("schema")
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise UserError(f"{path} is not valid XML ({error}). Give WSCollection.xml.") from None
-    if len(schemas) > SCHEMAS:
-        log.info(f"The standard set is the first {SCHEMAS} of the {len(schemas)} in {path}.")
+    if len(schemas) > WSC_SIZE:
+        log.info(f"The standard set is the first {WSC_SIZE} of the {len(schemas)} in {path}.")
     items = []
-    for number, schema in enumerate(schemas[:SCHEMAS], 1):
+    for number, schema in enumerate(schemas[:WSC_SIZE], 1):
         names = ("text/txt1", "text/pron", "text/txt2", "correctAnswer")
         before, pronoun, after, right = (" ".join(schema.findtext(n, "").split()) for n in names)
         answers = [" ".join((answer.text or "").split()) for answer in schema.iter("answer")]

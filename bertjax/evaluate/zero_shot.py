@@ -136,7 +136,7 @@ PROTOCOLS = {
     "winograd": Protocol(
         choices.read_winograd,
         choices.score_winograd,
-        {"test": _part(choices.SCHEMAS, "WSCollection.xml")},
+        {"test": _part(choices.WSC_SIZE, "WSCollection.xml")},
         "schemas",
         ("pack",),
     ),

@@ -132,8 +132,11 @@ def require_labels(dataset: Dataset, remedy: str) -> None:
 
 
 def is_labelled(dataset: Dataset) -> bool:
-    """Whether every item has a label. A language model's texts are their own."""
-    return dataset.kind == "lm" or all(item.label is not None for item in dataset.items)
+    """Whether every item has the label that its kind of task needs, if that needs one."""
+    # An added kind has no benchmarks, and the reader of users' files has checked its labels.
+    schema = SCHEMAS.get(dataset.kind)
+    needs_labels = schema is not None and schema.read_labels is not None
+    return not needs_labels or all(item.label is not None for item in dataset.items)
 
 
 def _files_named_for(folder: Path, split: str) -> list[Path]:
