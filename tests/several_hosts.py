@@ -13,9 +13,12 @@ from bertjax.config.fields import flatten
 SCRIPT = """
 import json, sys
 from bertjax.cli.main import main
+from bertjax.sharding import hosts
+hosts.SECONDS_TO_SEE_A_FILE = 0.5
 for arguments in json.loads(sys.argv[1]):
     status = main(arguments)
     print(json.dumps({"status": status}), flush=True)
+assert "torch" not in sys.modules
 sys.exit(status)
 """
 
@@ -71,6 +74,9 @@ class Job:
     def printed(self, index):
         lines = (self.folders[index] / "out").read_text().splitlines()
         return [json.loads(line) for line in lines if line.startswith("{")]
+
+    def command_statuses(self, index):
+        return [each["status"] for each in self.printed(index) if each.keys() == {"status"}]
 
     def logged(self, index):
         return (self.folders[index] / "err").read_text()

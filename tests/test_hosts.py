@@ -75,13 +75,19 @@ def runs(tiny_model, tmp_path_factory, pytestconfig):
         model=str(folder / "causal-alone"), input=str(folder / "prompts.txt"), max_new_tokens=5
     )
     using = [command_of("evaluate", scoring), command_of("generate", writing)]
+
+    def mistakes(index):
+        config = changed(configs["causal"], mesh="", out=str(folder / "mistaken"))
+        changes = ({"out": "unshared"}, {"seed": index}, {"data": ("absent.txt",)})
+        return [command_of("pretrain", changed(config, **each)) for each in changes]
+
     on_four = tuple(configs) if pytestconfig.getoption("--exhaustive") else ("causal",)
     with Job(folder, 4, lambda index: commands(3, on_four)) as four:
         assert four.statuses() == [0] * 4, four.logged(0) + four.logged(1)
-    with Job(folder, 2, lambda index: commands(6) + using, devices=2) as two:
+    with Job(folder, 2, lambda index: mistakes(index) + commands(6) + using, devices=2) as two:
         assert two.statuses() == [0] * 2, two.logged(0) + two.logged(1)
-    for job in (four, two):
-        assert {each.get("status", 0) for each in job.printed(0)} == {0}, job.logged(0)
+    assert set(four.command_statuses(0)) == {0}, four.logged(0)
+    assert set(two.command_statuses(0)[3:]) == {0}, two.logged(0)
     return SimpleNamespace(
         folder=folder, configs=configs, two=two, scoring=scoring, writing=writing
     )
@@ -115,23 +121,11 @@ def test_evaluate_and_generate_agree_with_one_host_and_only_the_first_prints(run
     assert "Compiled" in runs.two.logged(0) and "Compiled" not in runs.two.logged(1)
 
 
-def test_mistakes_at_the_start_end_every_host(runs, tmp_path):
-    config = changed(runs.configs["causal"], mesh="")
-
-    def commands(index):
-        wrong = (
-            changed(config, out="unshared"),
-            changed(config, out=str(tmp_path / "run"), seed=index),
-            changed(config, out=str(tmp_path / "run"), data=("absent.txt",)),
-        )
-        return [command_of("pretrain", each) for each in wrong]
-
-    with Job(tmp_path, 2, commands) as job:
-        assert job.statuses() == [2, 2]
+def test_mistakes_at_the_start_end_the_command_on_every_host(runs):
     for index in range(2):
-        assert job.printed(index) == [{"status": 2}] * 3
+        assert runs.two.command_statuses(index)[:3] == [2] * 3
         for cause in ("unshared on host 1 is not the folder", "seed is 0 and 1", "absent.txt"):
-            assert cause in job.logged(index)
+            assert cause in runs.two.logged(index)
 
 
 def test_sigterm_to_one_host_saves_on_all_and_a_dead_host_ends_all(runs, tmp_path):
@@ -144,7 +138,7 @@ def test_sigterm_to_one_host_saves_on_all_and_a_dead_host_ends_all(runs, tmp_pat
         path = run / "metrics.jsonl"
         return lambda: path.exists() and path.read_text().count("\n") > step
 
-    with Job(tmp_path, 2, lambda index: [command_of("pretrain", config)] * 2, timeout=20) as job:
+    with Job(tmp_path, 2, lambda index: [command_of("pretrain", config)] * 2, timeout=6) as job:
         job.wait_for(reached(2))
         job.processes[1].send_signal(signal.SIGTERM)
         job.wait_for(lambda: job.printed(0) and job.printed(1))

@@ -43,11 +43,6 @@ FINETUNE_MAY_CHANGE = (
     *(name for name in MAY_CHANGE if name != "evaluation"),
     *("data", "train", "dev", "bad_rows", "keep_labels", "decimal"),
 )
-# The settings that name files, which are compared by where they lead.
-_PATHS = (
-    *("data", "eval_data", "init", "model", "head.partner", "tokenizer.source"),
-    *("corpus.phrase_lexicon", "corpus.entity_lexicon"),
-)
 
 
 @dataclass(frozen=True)
@@ -166,13 +161,10 @@ def refuse_changes(
 
 
 def _resolved(name: str, value: Any) -> Any:
-    """Returns a setting's value, with any path in the one spelling that all of its others share."""
-    if isinstance(value, tuple):
-        return tuple(_resolved(name, each) for each in value)
-    if name not in _PATHS or not value:
+    """Returns a setting's value, with a model's path in the spelling that all its others share."""
+    if name not in ("model", "head.partner") or not value:
         return value
-    remote = files.is_remote(value)
-    return os.path.normpath(value) if remote else os.path.realpath(os.path.expanduser(value))
+    return str(files.absolute(files.any_path(value)))
 
 
 def write_finetune_record(folder: Path, record: FinetuneRecord) -> None:

@@ -1,6 +1,5 @@
 """Pretraining: from a config to a run folder. The same config again resumes."""
 
-import contextlib
 import dataclasses
 import logging
 from pathlib import Path
@@ -28,7 +27,7 @@ from bertjax.kernels.hardware import keep_freed_memory
 from bertjax.pretrain import resolving
 from bertjax.pretrain.data import (
     check_inputs_survive,
-    open_stores,
+    follow_moves,
     prepare_data,
     reopen_data,
     settle_tokenizer,
@@ -38,8 +37,7 @@ from bertjax.sharding import hosts
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.task import Task
 from bertjax.terminal import show_log
-from bertjax.tokenizer.loading import find_tokenizer, load_tokenizer
-from bertjax.tokenizer.tokenizer import Tokenizer
+from bertjax.tokenizer.loading import load_tokenizer
 from bertjax.training.loop import train
 from bertjax.training.state import describe, initial_state, latest_state, state_shapes
 
@@ -149,39 +147,17 @@ def _begin(config: PretrainConfig, task: Task | None, folder: Path) -> None:
 def _resume(config: PretrainConfig, task: Task | None, folder: Path) -> None:
     """Checks that the config continues the run, and records the settings that may change."""
     record, given = read_run_record(folder), given_settings(config)
-    tokenizer = load_tokenizer(folder / "tokenizer")
     if config.init:
         config = resolving.with_architecture(config, record.config.model)
-    config = resolving.with_vocabulary(config, tokenizer)
+    config = resolving.with_vocabulary(config, load_tokenizer(folder / "tokenizer"))
     config = with_recorded(config, given, record.config, record.given)
     if config.model.family is None:  # The run chose its family as it began.
         config = with_values(config, {"model.family": record.config.model.family})
-    record = _follow_inputs(record, config, tokenizer)
+    record, config = follow_moves(record, config, folder)
     check_resumable(record, config, _name(task))
     pretrained.warn_if_changed(record.models, config.out)
-    if config.skip:
-        # A run that cannot go on is not rolled back.
-        open_stores(config, record.stores, folder)
     config = _roll_back(folder, record.config, config)
     write_run_record(folder, dataclasses.replace(record, config=config, given=given.as_record()))
-
-
-def _follow_inputs(record: RunRecord, config: PretrainConfig, tokenizer: Tokenizer) -> RunRecord:
-    """Returns the record with the new paths of --init and --tokenizer.source, if they hold the
-    same weights and the same tokenizer. Any other change is left to be refused by name."""
-    stored, models = record.config, record.models
-    init, source = config.init, config.tokenizer.source
-    with contextlib.suppress(UserError):
-        if init and stored.init in models and init != stored.init:
-            found = pretrained.fingerprint_models(init)
-            if found[init] == models[stored.init]:
-                stored, models = with_values(stored, {"init": init}), found
-    with contextlib.suppress(UserError):
-        if source and stored.tokenizer.source not in (None, source):
-            named = find_tokenizer(source, config.tokenizer)
-            if named.fingerprint == tokenizer.fingerprint:
-                stored = with_values(stored, {"tokenizer.source": source})
-    return dataclasses.replace(record, config=stored, models=models)
 
 
 def _roll_back(run: Path, stored: PretrainConfig, config: PretrainConfig) -> PretrainConfig:

@@ -1,118 +1,83 @@
-"""Real processes, stopped and killed, against one that nothing disturbed."""
+"""Real processes, stopped and killed, against a run that nothing disturbed."""
 
+import contextlib
 import random
 import signal
 import time
 
 import pytest
 
+from bertjax import pretrain
 from bertjax.checkpoints.steps import saved_steps
 from tests.support import (
     as_flags,
     assert_trees_close,
+    changed,
     read_metrics,
     small_config,
     start_bertjax,
     state_at,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 STEPS = 180
 TRAINING = ["step", "tokens", "mlm_loss", "nsp_loss", "gradient_norm", "learning_rate"]
 
 
-class Run:
-    """Dropout, prefetching, vocabulary training and several epochs are all in it."""
+def figures(run):
+    entries = read_metrics(run)
+    # A pause adds an evaluation, so only the last one is in every run.
+    return [{k: entry[k] for k in TRAINING} for entry in entries], entries[-1]["eval_loss"]
 
-    def __init__(self, folder, text, cache):
-        self.folder, self._cache = folder, cache
-        settings = {"checkpoint": {"every": 10, "keep": 2}, "evaluation": {"every": 50}}
-        self._config = small_config(
-            out=folder, data=text, steps=STEPS, model={"layers": 1}, **settings
-        )
 
-    def start(self, *flags):
-        arguments = as_flags(self._config)
-        if flags:
-            arguments[arguments.index("--stop_at") + 1] = flags[0]
-        self.process = start_bertjax(["pretrain", *arguments], self._cache)
-        return self.process
+def test_pauses_signals_and_kills_at_any_moment_change_nothing(text, tmp_path, pytestconfig):
+    """One run suffers them all. It has dropout, prefetching, a new vocabulary and many epochs."""
+    run, stderr, chance = tmp_path / "run", tmp_path / "stderr.txt", random.Random(0)
+    settings = {"checkpoint": {"every": 10, "keep": 2}, "evaluation": {"every": 50}}
+    config = small_config(out=run, data=text, steps=STEPS, model={"layers": 1}, **settings)
 
-    def wait_until(self, condition):
+    def saved():
+        return max(saved_steps(run), default=0)
+
+    def saving():
+        return any((run / "checkpoints").glob("*tmp*"))
+
+    def interrupt(number, ready=lambda: True, longest_delay=0.0, after_a_save=True):
+        """Starts a process, signals it once it is ready, and returns its exit status."""
+        before = saved() if after_a_save else -1
         deadline = time.monotonic() + 200
-        while not condition():
-            assert self.process.poll() is None, self.stderr()
-            assert time.monotonic() < deadline
-            time.sleep(0.001)
+        with contextlib.ExitStack() as stack:
+            process = start_bertjax(["pretrain", *as_flags(config)], tmp_path / "cache")
+            stack.callback(process.kill)
+            while not (saved() > before and ready()):
+                assert process.poll() is None and time.monotonic() < deadline, stderr.read_text()
+                time.sleep(0.004)
+            time.sleep(chance.uniform(0, longest_delay))
+            process.send_signal(number)
+            return process.wait(200)
 
-    def stderr(self):
-        return (self._cache.parent / "stderr.txt").read_text()
+    assert interrupt(signal.SIGKILL, run.exists, 0.05, after_a_save=False) == -signal.SIGKILL
+    pretrain.run(changed(config, stop_at=7))
+    assert saved_steps(run) == [7]
 
-    def saved(self):
-        return max(saved_steps(self.folder), default=0)
-
-    def saving(self):
-        return any((self.folder / "checkpoints").glob("*tmp*"))
-
-    def finish(self):
-        assert self.start().wait(200) == 0, self.stderr()
-        entries = read_metrics(self.folder)
-        # A pause adds an evaluation, so only the last one is in every run.
-        return [{k: entry[k] for k in TRAINING} for entry in entries], entries[-1]["eval_loss"]
-
-
-@pytest.fixture(scope="module")
-def cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("processes") / "cache"
-
-
-@pytest.fixture(scope="module")
-def undisturbed(text, cache):
-    run = Run(cache.parent / "undisturbed", text, cache)
-    return run.finish(), state_at(run.folder, STEPS)
-
-
-@pytest.fixture
-def run(text, cache, tmp_path):
-    run = Run(tmp_path / "run", text, cache)
-    yield run
-    run.process.kill()
-
-
-def test_pauses_and_signals_save_and_change_nothing(run, undisturbed):
-    assert run.start("7").wait(200) == 0, run.stderr()
-    assert saved_steps(run.folder) == [7]
     for number in (signal.SIGTERM, signal.SIGINT):
-        before = run.saved()
-        run.start()
-        run.wait_until(lambda before=before: run.saved() > before)
-        run.process.send_signal(number)
-        assert run.process.wait(200) == 128 + number
-        assert f"Saved step {run.saved()}." in run.stderr()
-        assert read_metrics(run.folder)[-1]["step"] == run.saved() < STEPS
-    assert run.finish() == undisturbed[0]
-    assert_trees_close(state_at(run.folder, STEPS), undisturbed[1], 0)
+        assert interrupt(number) == 128 + number
+        assert f"Saved step {saved()}." in stderr.read_text()
+        assert read_metrics(run)[-1]["step"] == saved() < STEPS
 
-
-def test_sigkill_at_any_moment_changes_nothing(run, undisturbed, pytestconfig):
-    chance, half_saves = random.Random(0), 0
-
-    def kill(condition, longest_delay):
-        run.start()
-        run.wait_until(condition)
-        time.sleep(chance.uniform(0, longest_delay))
-        run.process.kill()
-        assert run.process.wait() == -signal.SIGKILL
-
-    kill(run.folder.exists, 0.05)
-    for mid_save in (True, False, True, False):
-        before = run.saved()
-        if mid_save:
-            kill(lambda before=before: run.saved() > before and run.saving(), 0.01)
-        else:
-            kill(lambda before=before: run.saved() > before, 0.2)
-        half_saves += run.saving()
-        if half_saves and not mid_save and not pytestconfig.getoption("--exhaustive"):
+    half_saves = 0
+    for _ in range(2):
+        assert interrupt(signal.SIGKILL, saving, 0.01) == -signal.SIGKILL
+        half_saves += saving()
+        assert interrupt(signal.SIGKILL, longest_delay=0.2) == -signal.SIGKILL
+        half_saves += saving()
+        if half_saves and not pytestconfig.getoption("--exhaustive"):
             break
     assert half_saves
-    assert run.finish() == undisturbed[0]
-    assert_trees_close(state_at(run.folder, STEPS), undisturbed[1], 0)
+
+    pretrain.run(config)
+    undisturbed = tmp_path / "undisturbed"
+    pretrain.run(changed(config, out=str(undisturbed), checkpoint={"every": None}))
+    assert figures(run) == figures(undisturbed)
+    assert_trees_close(state_at(run, STEPS), state_at(undisturbed, STEPS), 0)

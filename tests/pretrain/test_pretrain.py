@@ -64,7 +64,7 @@ def halfway(finished, tmp_path):
     return changed(finished[0], out=str(run), checkpoint={"every": None}), run
 
 
-def test_the_run_folder(finished):
+def test_a_run_logs_evaluates_and_saves_as_configured(finished):
     _, run, result = finished
     entries, record = read_metrics(run), json.loads((run / "config.json").read_text())
     assert [entry["step"] for entry in entries] == list(range(1, 13))
@@ -187,12 +187,16 @@ def test_the_encoder_loads_for_a_task_that_needs_none_of_the_stored_heads(finish
     assert_trees_close(model.load_stored(like), {"encoder": stored["encoder"], "heads": {}}, 0)
 
 
-def test_resuming_says_that_init_has_other_weights_now(finished, text, tmp_path, caplog):
+def test_resuming_knows_init_by_its_weights(finished, text, tmp_path, caplog):
     first = shutil.copytree(finished[1], tmp_path / "first")
     settings = {"steps": 1, "evaluation": {"examples": 0}}
     config = small_config(out=tmp_path / "second", data=text, init=str(first), **settings)
     last = pretrain.run(config)
     assert pretrain.run(config) == last and "has changed" not in caplog.text
+    copy = shutil.copytree(first, tmp_path / "copy")
+    assert pretrain.run(changed(config, init=str(copy))) == last
+    with pytest.raises(UserError, match="init was"):
+        pretrain.run(changed(config, init=f"{first}@6"))
     shutil.rmtree(first / "checkpoints" / str(finished[0].steps))
     assert pretrain.run(config) == last and "first has changed since" in caplog.text
 
@@ -262,7 +266,7 @@ def test_a_casing_flag_may_not_contradict_init(released, text, tmp_path):
 @pytest.mark.parametrize(
     ("gap", "message"), [("\n\n", "every pair would be random"), ("\n", "no second document")]
 )
-def test_a_layout_that_makes_nsp_meaningless(tmp_path, gap, message):
+def test_a_corpus_that_makes_nsp_meaningless_is_refused(tmp_path, gap, message):
     path = tmp_path / "sentences.txt"
     path.write_text("".join(f"This is sentence number {i} of the file.{gap}" for i in range(100)))
     with pytest.raises(UserError, match=message):

@@ -46,7 +46,7 @@ def set_up(config, prepared, cache):
     task, mesh, compute = default_task(config), make_mesh(config.mesh), config.compute
     length = config.objective.length
     batches = batches_of(
-        task.examples(*prepared, length, cache),
+        task.examples(*prepared, length, cache, config.model),
         config.batch_size,
         length,
         shards=row_shards(mesh),
@@ -90,11 +90,18 @@ def test_losses_gradients_and_parameters_agree(ten_steps, name, mesh, compute):
     assert_trees_close(actual[2], expected[2], 1e-5)
 
 
-def test_packing_and_dropout_are_really_in_play(ten_steps):
+def test_packing_and_dropout_are_really_in_play(ten_steps, prepared, tmp_path):
     losses, *_, (_, rows, _) = ten_steps(MODELS["bert"])
     assert rows < MODELS["bert"].batch_size
+    config, task, batches, state, programs = set_up(MODELS["bert"], prepared, tmp_path)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def first_loss(config, params, batch):
+        return loss_and_gradients(config, task, programs.backend, params, batch, 0)[0]["loss"]
+
     for site in ("dropout", "attention_dropout"):
-        assert abs(ten_steps(changed(MODELS["bert"], model={site: 0.0}))[0][0] - losses[0]) > 1e-4
+        without = changed(config, model={site: 0.0})
+        assert abs(first_loss(without, state.params, batches.load(0).batch) - losses[0]) > 1e-4
 
 
 def test_fsdp_divides_each_devices_bytes_before_and_after_a_step(prepared, tmp_path):
