@@ -48,7 +48,7 @@ def test_a_mistake_exits_with_2_and_names_the_cause(
     assert not printed.out
 
 
-def test_from_text_to_a_vocabulary_a_store_and_a_run(capsys, text, tmp_path):
+def test_from_text_to_a_vocabulary_a_store_and_a_run(capsys, text, tmp_path, quick_compiles):
     vocabulary, store, run = tmp_path / "vocabulary", tmp_path / "store", tmp_path / "run"
     kind = ["--tokenizer.kind", "byte-bpe", "--tokenizer.vocab-size", 300]
     [trained] = results(capsys, "train-tokenizer", "--data", text, "--out", vocabulary, *kind)
@@ -81,7 +81,7 @@ def test_tokenize_keeps_text_as_text(capsys, released, text, ids):
     assert row["offsets"][0] == [0, 1]
 
 
-def test_the_quickstart_learns_and_names_the_next_command(capsys, tmp_path):
+def test_the_quickstart_learns_and_names_the_next_command(capsys, tmp_path, quick_compiles):
     short = "--steps 30 --optimizer.warmup-steps 5 --mesh data=1 --evaluation.examples 64"
     assert main(["pretrain", "--config", "quickstart", "--out", str(tmp_path), *short.split()]) == 0
     printed, entries = capsys.readouterr(), read_metrics(tmp_path)
