@@ -35,8 +35,8 @@ def format_of(path: str, reading: InputReading) -> Format:
     reverse. Raises for a file that holds no text, such as a PDF.
     """
     source = text.source_of(path)
-    if form := binary_format(source, text.read_head(source)):
-        return form
+    if binary := binary_format(source, text.read_head(source)):
+        return binary
     head = text.head_text(path, reading.encoding)
     if reading.delimiter == "none":
         return "text"

@@ -143,10 +143,10 @@ def _text_format(source: Source, sample: str, config: CorpusConfig) -> CorpusFor
     if re.match(r"\s*<doc[ >]", sample) and not source.foreign_kind:
         return "wiki"
     kind = "SQuAD's questions" if form == "squad" else source.foreign_kind
-    if kind := kind or (file_formats.is_markup(sample) and "markup"):
+    if kind or file_formats.is_markup(sample):
         raise UserError(
-            f"{source.name} looks like {kind}, not a corpus. Leave it out, convert it to plain "
-            "text, JSONL, CSV or Parquet, or give --corpus.format to read it as it is."
+            f"{source.name} looks like {kind or 'markup'}, not a corpus. Leave it out, convert "
+            "it to plain text, JSONL, CSV or Parquet, or give --corpus.format to read it as is."
         )
     if form == "json" or (form == "delimited" and config.delimiter != "none"):
         return "table"
