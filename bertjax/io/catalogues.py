@@ -180,6 +180,3 @@ def _row(end: str | None, total: int, address: Address) -> int | None:
     # To the nearest row, as TFDS and the Hub's own library round.
     row = round(percent * total / 100)
     return total + row if percent < 0 else row
-
-
-Shard = DataFile

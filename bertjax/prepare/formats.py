@@ -189,6 +189,3 @@ def _breaks_mid_sentence(lines: list[str]) -> bool:
     widths = sorted(map(len, inner))
     width = widths[len(widths) * 9 // 10]
     return width <= WRAP_WIDTH and ("" in lines or statistics.median(widths) > 0.75 * width)
-
-
-Layout, find_layout, with_layouts = SourceFormat, find_format, with_formats

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -243,6 +244,7 @@ def parallel_map(
     )
     pending: collections.deque[Future[Result]] = collections.deque()
     try:
+        _start_without_sigint(pool)
         for job in jobs:
             pending.append(pool.submit(_run_job, job))
             if len(pending) >= 2 * workers:
@@ -258,6 +260,16 @@ def parallel_map(
         pool.shutdown()
 
 
+def _start_without_sigint(pool: loky.ProcessPoolExecutor) -> None:
+    """Starts the workers with Ctrl-C blocked, which they inherit: it is the parent's to handle."""
+    resource_tracker.ensure_running()  # Its own start would unblock the signal.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        pool.submit(int)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 _worker_function: Callable[[Any], Any]
 """In a worker, the function that it runs. It holds the tokenizer, so it is sent only once."""
 
@@ -265,7 +277,6 @@ _worker_function: Callable[[Any], Any]
 def _start_worker(function: Callable[[Any], Any], parent: int) -> None:
     global _worker_function
     _worker_function = function
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
 
     def end_with_parent() -> None:  # loky's workers would outlive a parent that is killed.
         while os.getppid() == parent:

@@ -165,6 +165,3 @@ def read_lexicon(path: str, encoding: str | None, tokenizer: Tokenizer) -> Lexic
     for ids in entries:
         lengths.setdefault(ids[0], set()).add(len(ids))
     return Lexicon(entries, {first: sorted(each, reverse=True) for first, each in lengths.items()})
-
-
-as_marks = as_tags
