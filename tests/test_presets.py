@@ -13,13 +13,14 @@ from bertjax.config import (
     OptimizerConfig,
     PredictConfig,
     PretrainConfig,
+    TrainingConfig,
 )
 from bertjax.config.fields import checked, from_dict
 from bertjax.presets import preset_names
 from bertjax.pretrain.phases import lengths_by_step
 from bertjax.pretrain.resolving import check_lengths, default_task
 from bertjax.sharding.mesh import make_mesh
-from bertjax.training.state import abstract_state
+from bertjax.training.state import state_shapes
 from tests.support import changed
 
 # As transformers counts BertModel (with its pooler), OpenAIGPTModel and GPT2Model.
@@ -39,7 +40,9 @@ RELEASED = {
 def test_presets_have_the_released_parameter_counts(name):
     config = load_config(name)
     model = changed(config, model={"vocab_size": config.tokenizer.vocab_size}).model
-    params = abstract_state(model, default_task(config), make_mesh("data=1")).params
+    params = state_shapes(
+        TrainingConfig(model=model), default_task(config), make_mesh("data=1")
+    ).params
     counted = jax.tree.leaves([params["encoder"], params["heads"].get("pooler")])
     assert sum(leaf.size for leaf in counted) == RELEASED[name]
 

@@ -138,7 +138,7 @@ def planned(result: Mapping[str, Any]) -> str:
     lines = [
         f"{'Fits' if result['fits'] else 'Does not fit'} {where}: {result['chips']:,} x "
         f"{result['device']}, mesh {mesh}. Compiled, not run.",
-        f"{result['parameters']:,} parameters. With the optimizer's moments, they take "
+        f"{result['parameters']:,} parameters. With the optimizer's state, they take "
         f"{_size(result['state_bytes'])} of each chip.",
         *(line for phase in result["phases"] for line in _phase_rows(phase, result["limit_bytes"])),
         "",

@@ -58,6 +58,10 @@ def test_the_reference_has_types_defaults_and_docstrings():
     assert "embeddings" in flags["--layers"].text
 
 
+def test_every_flag_has_a_text():
+    assert not {flag.name for command in reference() for flag in command.flags if not flag.text}
+
+
 def test_help_and_completion_do_not_import_jax():
     program = (
         "import sys; from bertjax.cli.main import COMMANDS, main\n"
