@@ -164,7 +164,7 @@ def _resolved(name: str, value: Any) -> Any:
     """Returns a setting's value, with a model's path in the spelling that all its others share."""
     if name not in ("model", "head.partner") or not value:
         return value
-    return str(files.absolute(files.any_path(value)))
+    return value.rstrip("/") if files.is_remote(value) else files.absolute(files.local_path(value))
 
 
 def write_finetune_record(folder: Path, record: FinetuneRecord) -> None:

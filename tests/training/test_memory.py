@@ -113,8 +113,9 @@ def test_the_smallest_step_needs_no_headroom_and_otherwise_is_an_error(fit):
 
 
 def test_room_is_left_for_the_next_shape_bucket(fit, prepared, tmp_path):
-    task = default_task(small_config(objective={"short_share": 0.9}))
-    batches = batches_of(task.examples(*prepared, 32, tmp_path), 64, 32)
+    config = small_config(objective={"short_share": 0.9})
+    task = default_task(config)
+    batches = batches_of(task.examples(*prepared, 32, tmp_path, config.model), 64, 32)
     rows = batches.shapes[-1].rows
     assert fit(Refusing(int(rows * 1.1 * GIB)), batches) > 1
     assert fit(Refusing(int(rows * 1.25 * GIB)), batches) == 1

@@ -18,7 +18,10 @@ from tests.support import batches_of, small_config
 def test_a_call_is_whole_or_one_step_and_never_passes_a_pause(
     prepared, tmp_path, steps, pauses, expected
 ):
-    batches = batches_of(default_task(small_config()).examples(*prepared, 32, tmp_path), 4, 32)
+    config = small_config()
+    batches = batches_of(
+        default_task(config).examples(*prepared, 32, tmp_path, config.model), 4, 32
+    )
     found = list(load_calls(batches, 0, steps, 3, pauses.__contains__, lambda batch: batch))
     assert [call.steps for call in found] == expected
     for call in found:

@@ -61,7 +61,7 @@ def test_gradients_and_ten_steps_match_pytorch(prepared, tmp_path, family):
     schedule = {"kind": "adamw", "schedule": "linear", "weight_decay": 0.5, "learning_rate": 3e-3}
     config = small_config(optimizer=schedule | {"beta2": 0.98, "epsilon": 1e-5})
     config = changed(config, model=dataclasses.replace(model, dropout=0, attention_dropout=0))
-    examples = task.examples(*prepared, 32, tmp_path)
+    examples = task.examples(*prepared, 32, tmp_path, config.model)
     # We read packed rows; transformers reads the same examples one to a row.
     ours, theirs = batches_of(examples, 16, 32), batches_of(examples, 16, 32, pack=False)
 
@@ -143,7 +143,7 @@ def test_a_real_end_of_text_is_a_target_and_padding_is_not(tmp_path):
 def test_padding_alone_gives_zero_loss_and_gradients(prepared, tmp_path, dtype):
     config = small_config(model={"vocab_size": 150, "layers": 1})
     task = MaskedLM(ObjectiveConfig())
-    batch = batches_of(task.examples(*prepared, 32, tmp_path), 2, 32).load(0).batch
+    batch = batches_of(task.examples(*prepared, 32, tmp_path, config.model), 2, 32).load(0).batch
     terms, gradients = differentiate(config, task, jax.tree.map(np.zeros_like, batch), dtype)
     assert terms["loss"] == 0
     assert all(leaf.dtype == jnp.float32 and not leaf.any() for leaf in jax.tree.leaves(gradients))
@@ -164,7 +164,7 @@ def test_small_updates_add_up_in_bfloat16():
 
 def test_bfloat16_stays_close_to_float32(prepared, tmp_path):
     config, task = small_config(model={"vocab_size": 150}), MaskedLM(ObjectiveConfig())
-    batch = batches_of(task.examples(*prepared, 32, tmp_path), 8, 32).load(0).batch
+    batch = batches_of(task.examples(*prepared, 32, tmp_path, config.model), 8, 32).load(0).batch
     exact, rounded = (differentiate(config, task, batch, d) for d in (jnp.float32, jnp.bfloat16))
     assert exact[0]["mlm_loss"] == pytest.approx(math.log(150), abs=0.3)
     assert rounded[0]["loss"] != exact[0]["loss"]
