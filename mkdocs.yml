@@ -51,8 +51,10 @@ nav:
       - exchange.md
       - probing.md
       - reproducing.md
+      - extending.md
       - contributing.md
   - Explanations:
+      - tour.md
       - architecture.md
       - kernels.md
       - performance.md

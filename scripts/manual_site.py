@@ -103,7 +103,7 @@ def settings_page() -> str:
 
 def _configs() -> list[type]:
     public = [getattr(bertjax.config, name) for name in bertjax.config.__all__]
-    found = [kind for kind in _with_types_used(public) if dataclasses.is_dataclass(kind)]
+    found: list[Any] = [kind for kind in _with_types_used(public) if dataclasses.is_dataclass(kind)]
     return sorted(found, key=lambda kind: kind.__name__)
 
 
@@ -111,7 +111,11 @@ def python_page() -> str:
     """Every name in `bertjax.__all__` and in its modules' own, and the classes that they return."""
     top = {name: getattr(bertjax, name) for name in bertjax.__all__ if name != "config"}
     modules = [bertjax, *(x for x in top.values() if isinstance(x, types.ModuleType))]
-    parts = ["# Python API", "The arguments of the `run` functions are [configs](settings.md)."]
+    parts = [
+        "# Python API",
+        "The `run` functions take [configs](settings.md). A member that no other page shows is not "
+        "[promised](contributing.md#what-must-keep-working) to stay.",
+    ]
     public = []
     for module in modules:
         parts += [f"## {module.__name__}", _docstring(module)]
@@ -215,6 +219,7 @@ def _fields(kind: type) -> str:
 def _unqualified(code: str) -> str:
     """`collections.abc.Iterator[str]` as `Iterator[str]`, and a default config as its class."""
     code = re.sub(r"\b(?:bertjax|collections|flax|jax|pathlib|typing)(?:\.\w+)*\.(?=\w)", "", code)
+    code = re.sub(r"numpy\.ndarray\[.*?dtype\[numpy\.(\w+)\]\]", r"NDArray[\1]", code)
     return re.sub(r"(?<=Config)\(\w+=[^()]*\)", "()", code)
 
 

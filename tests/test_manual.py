@@ -5,6 +5,7 @@ tests/compatibility/test_documented_examples.py runs the tutorials and the Pytho
 
 import dataclasses
 import importlib
+import pkgutil
 import re
 import types
 
@@ -16,8 +17,9 @@ from bertjax.cli.main import main
 from bertjax.inference import model
 from scripts import manual_site
 from tests.compatibility.test_documented_examples import SHORT_EXAMPLES, TUTORIALS
-from tests.manual import PAGES, ROOT, blocks_in, commands
+from tests.manual import PAGES, ROOT, blocks_in, commands, current
 
+TOUR = ROOT / "docs" / "tour.md"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -64,6 +66,22 @@ def test_commands_are_valid_as_they_are_shown(page):
     for command, rest in re.findall(r"`bertjax ([a-z][a-z-]+) ([^`\n]*)", text):
         shown = set(re.findall(r"(?<!\S)--[\w.-]+", rest))
         assert not shown - flags[command] - {"--help", "--help-all", "--json"}
+
+
+def test_the_tour_names_what_its_files_define():
+    rows = re.findall(r"^\| \[(.*?)\.py\].*? \| (.*?) \|", TOUR.read_text(), re.MULTILINE)
+    assert len(rows) > 20
+    for path, names in rows:
+        module = "bertjax." + path.removesuffix("/__init__").replace("/", ".")
+        for name in re.findall("`(.*?)`", names):
+            found = pkgutil.resolve_name(f"{module}:{name}")
+            assert not callable(found) or found.__module__ == module
+
+
+def test_the_readme_s_tree_has_every_package():
+    [tree] = [block.code for block in current("README.md") if block.language == "text"]
+    shown = set(re.findall(r"(?:(?<=── )|(?<=/  )|(?<=\.py  ))(\w+)/", tree))
+    assert shown == {path.parent.name for path in ROOT.glob("bertjax/*/__init__.py")}
 
 
 def test_every_page_with_python_is_run():

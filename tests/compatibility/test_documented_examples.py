@@ -7,7 +7,7 @@ import ast
 import csv
 import dataclasses
 import json
-import shutil
+import string
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,8 @@ from tests.tiny_models import COLOURS, rows_for, write_rows
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-HUB = {"openai-community/gpt2": "gpt2", "google/bert_uncased_L-2_H-128_A-2": "bert"}
+SMALL_BERT = "google/bert_uncased_L-2_H-128_A-2"
+HUB = {"openai-community/gpt2": "gpt2", SMALL_BERT: "bert"}
 TUTORIALS = ("own-bert.md", "own-gpt2.md", "own-task.md", "colab.ipynb")
 # In this order, each finds the run folders that it names.
 SHORT_EXAMPLES = ("README.md", "using.md", "pretraining.md", "finetuning.md", "probing.md", "prose")
@@ -49,6 +50,17 @@ def editions(*pages):
     rest = iter(new)
     cases = {"both": new} if all(step in rest for step in old) else {"release": old, "today": new}
     return pytest.mark.parametrize("steps", cases.values(), ids=cases.keys())
+
+
+def write_bert(folder, tiny, layers):
+    """The tiny BERT with another depth, and with letters, so that it can spell any English."""
+    letters = [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]
+    tokens = list(dict.fromkeys([*(tiny / "vocab.txt").read_text().split(), *letters, "."]))
+    shape = {"num_hidden_layers": layers, "vocab_size": len(tokens)}
+    config = transformers.BertConfig.from_pretrained(tiny, **shape)
+    transformers.set_seed(0)
+    transformers.BertModel(config).save_pretrained(folder)
+    Path(folder, "vocab.txt").write_text("\n".join(tokens) + "\n")
 
 
 @pytest.fixture
@@ -94,7 +106,7 @@ def follow(tmp_path, monkeypatch, capsys, tiny_model):
     return run
 
 
-def test_every_page_with_python_is_run():
+def test_every_frozen_page_with_python_is_run():
     def has_python(blocks):
         return any(block.language == "python" for block in blocks)
 
@@ -139,7 +151,9 @@ def test_tasks_of_one_s_own(follow, steps):
 
 
 @editions("colab.ipynb")
-def test_the_notebook(follow, steps, monkeypatch):
+def test_the_notebook(follow, steps, tiny_model, monkeypatch):
+    Path(SMALL_BERT).unlink()
+    write_bert(SMALL_BERT, tiny_model("bert"), layers=1)
     load_config = bertjax.load_config
     monkeypatch.setattr(
         bertjax, "load_config", lambda name, **given: load_config(name, data="texts", **given)
@@ -151,9 +165,7 @@ def test_the_notebook(follow, steps, monkeypatch):
 
 @editions(*SHORT_EXAMPLES)
 def test_the_short_python_examples(follow, steps, tiny_model, tmp_path, monkeypatch):
-    deeper = shutil.copytree(tiny_model("bert"), "google-bert/bert-base-cased")
-    four_layers = transformers.BertConfig.from_pretrained(deeper, num_hidden_layers=4)
-    transformers.BertModel(four_layers).save_pretrained(deeper)
+    write_bert("google-bert/bert-base-cased", tiny_model("bert"), layers=4)
     Path("books").symlink_to("texts")
     write_rows(Path("tickets.csv"), rows_for("classify", 30))
     write_rows(Path("test.csv"), rows_for("classify", 3, seed=1))
