@@ -38,7 +38,6 @@ _NEVER = np.uint64(2**64 - 1)
 _WORD_ROUNDS = 3
 
 _LEAST_PAIRABLE = 0.05
-_BERT = ModelConfig()
 
 
 class Chunks(NamedTuple):
@@ -78,7 +77,7 @@ class MaskedExamples:
         objective: ObjectiveConfig,
         length: int,
         cache: Path,
-        model: ModelConfig = _BERT,
+        model: ModelConfig,
     ) -> None:
         frame, mask = plain_frame(model, tokenizer), tokenizer.specials.mask
         if not frame.before or mask is None:

@@ -142,7 +142,3 @@ def warn_if_changed(models: dict[str, str], out: str) -> None:
                 f"{name} has changed since {out} began, and these results come from its earlier "
                 "weights. To train the new ones, give another --out."
             )
-
-
-of_corpus, of_files = fingerprint_corpus, fingerprint_files
-of_model, of_models = fingerprint_model, fingerprint_models

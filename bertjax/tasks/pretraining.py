@@ -24,8 +24,6 @@ from bertjax.models.layers import ACTIVATIONS, activate, dense, layer_norm
 from bertjax.tasks.task import Forward
 from bertjax.tokenizer.tokenizer import Tokenizer
 
-_BERT = ModelConfig()
-
 
 @dataclass(frozen=True)
 class Windows:
@@ -68,12 +66,7 @@ class CausalLM:
     least_documents: ClassVar[int] = 0
 
     def examples(
-        self,
-        corpus: Corpus,
-        tokenizer: Tokenizer,
-        length: int,
-        cache: Path,
-        model: ModelConfig = _BERT,
+        self, corpus: Corpus, tokenizer: Tokenizer, length: int, cache: Path, model: ModelConfig
     ) -> Windows:
         return Windows(corpus, length, self.backwards)
 
@@ -156,12 +149,7 @@ class MaskedLM:
         return 2 if self.objective.nsp else 0
 
     def examples(
-        self,
-        corpus: Corpus,
-        tokenizer: Tokenizer,
-        length: int,
-        cache: Path,
-        model: ModelConfig = _BERT,
+        self, corpus: Corpus, tokenizer: Tokenizer, length: int, cache: Path, model: ModelConfig
     ) -> MaskedExamples:
         return MaskedExamples(corpus, tokenizer, self.objective, length, cache, model)
 

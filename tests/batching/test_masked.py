@@ -10,13 +10,14 @@ import bertjax
 from bertjax.batching.corpus import Corpus
 from bertjax.batching.masked import MaskedExamples
 from bertjax.batching.order import Order
-from bertjax.config import ObjectiveConfig, PrepareConfig, TokenizerConfig
+from bertjax.config import ModelConfig, ObjectiveConfig, PrepareConfig, TokenizerConfig
 from bertjax.prepare.store import open_store
 from bertjax.tokenizer.loading import load_tokenizer
 from bertjax.tokenizer.tokenizer import Specials
 from tests.support import batches_of, numbered_documents, write_store
 
 CLS, SEP, MASK = 1, 2, 3
+BERT = ModelConfig()
 TOKENIZER = SimpleNamespace(
     specials=Specials(cls=CLS, sep=SEP, mask=MASK),
     separator=SEP,
@@ -29,7 +30,7 @@ def examples_of(folder, sentence_lengths, length, **objective):
     documents = numbered_documents(sentence_lengths)
     shards = [part for part in (documents[:2], documents[2:]) if part]
     corpus = Corpus([write_store(folder / "store", *shards, separator=SEP)])
-    return MaskedExamples(corpus, TOKENIZER, ObjectiveConfig(**objective), length, folder)
+    return MaskedExamples(corpus, TOKENIZER, ObjectiveConfig(**objective), length, folder, BERT)
 
 
 def read(examples, start=0, count=None, seed=0):
@@ -121,7 +122,9 @@ def wikipedia(data_path, tmp_path_factory):
 @pytest.mark.parametrize("whole_word", [False, True])
 def test_masking_has_the_papers_shares_on_real_text(wikipedia, tmp_path, whole_word):
     tokenizer = wikipedia[1]
-    examples = MaskedExamples(*wikipedia, ObjectiveConfig(whole_word=whole_word), 128, tmp_path)
+    examples = MaskedExamples(
+        *wikipedia, ObjectiveConfig(whole_word=whole_word), 128, tmp_path, BERT
+    )
     drawn = read(examples, count=6000)
     shown, tokens, target = (
         np.concatenate([getattr(e, name) for e in drawn]) for name in ("shown", "tokens", "target")
@@ -149,7 +152,7 @@ def test_masking_has_the_papers_shares_on_real_text(wikipedia, tmp_path, whole_w
 
 def test_whole_words_are_never_torn_when_they_fit(prepared, tmp_path):
     objective = ObjectiveConfig(whole_word=True, nsp=False, mask_rate=0.5, short_share=0)
-    for example in read(MaskedExamples(*prepared, objective, 64, tmp_path)):
+    for example in read(MaskedExamples(*prepared, objective, 64, tmp_path, BERT)):
         inside = np.array([prepared[1].piece(i).startswith("##") for i in example.tokens[1:]])
         assert example.target.any()
         inside[0] = False  # A chunk may begin inside a word.

@@ -140,6 +140,17 @@ def test_the_pipelines_work(trained, architecture):
     assert ids.tolist() == [[9, end]]
 
 
+@pytest.mark.parametrize("architecture", RUNS)
+def test_a_run_stores_its_family_and_an_older_one_means_the_same(trained, tmp_path, architecture):
+    run, out, _ = trained(architecture)
+    family = transformers.AutoConfig.from_pretrained(out).model_type
+    run = shutil.copytree(run, tmp_path / "run")
+    record = json.loads((run / "config.json").read_text())
+    assert record["config"]["model"].pop("family") == family
+    (run / "config.json").write_text(json.dumps(record))
+    assert open_pretrained(str(run)).model.family == family
+
+
 def test_the_card_tells_of_the_run_and_of_no_folder(trained, tmp_path):
     run, out, result = trained("BertForPreTraining")
     card, config = (out / "README.md").read_text(), read_run_record(run).config
