@@ -146,11 +146,6 @@ def saved_calibration(run: Path, step: int) -> dict[str, float]:
     return {k: x for k, x in _info(run, step).items() if k not in _INFO_KEYS and x is not None}
 
 
-def saved_threshold(run: Path, step: int) -> float | None:
-    """The no-answer threshold that was tuned for these weights, if one was."""
-    return _info(run, step).get("threshold")
-
-
 def saved_log_lines(run: Path, step: int) -> list[str]:
     """Returns the lines that had not reached the run's metrics.jsonl when this step was saved."""
     return _info(run, step).get("log", [])

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from bertjax.checkpoints import steps
 from bertjax.checkpoints.pretrained import Pretrained
-from bertjax.config import ModelConfig, TrainingConfig
+from bertjax.config import TrainingConfig
 from bertjax.errors import UserError
 from bertjax.kernels import compiler
 from bertjax.kernels.backend import Backend
@@ -86,18 +86,6 @@ def initial_state(
             params["heads"] |= random(lambda tree: {name: tree["heads"][name] for name in fresh})
     init = jax.jit(optimizers.init, static_argnums=0, out_shardings=shardings_of(like.optimizer))
     return State(params, init(config.optimizer, split_frozen(params, like.frozen)[0]), like.frozen)
-
-
-def abstract_state(
-    model: ModelConfig, task: Objective, mesh: Mesh, frozen: Collection[str] = ()
-) -> State:
-    return state_shapes(TrainingConfig(model=model), task, mesh, frozen)
-
-
-def new_state(
-    model: ModelConfig, task: Objective, like: State, seed: int, pretrained: Any = None
-) -> State:
-    return initial_state(TrainingConfig(model=model, seed=seed), task, like, pretrained)
 
 
 def latest_state(run: Path, like: State) -> tuple[int, State]:

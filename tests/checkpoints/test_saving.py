@@ -88,6 +88,13 @@ def test_a_step_that_lacks_only_its_index_resumes(run):
     assert resume(run) == 2
 
 
+def test_calibrated_figures_stay_with_their_step(run):
+    with saver_of(run, keep=9) as saver:
+        saver.save(3, *trees(3), calibrated={"threshold": 0.0, "temperature": 1.5})
+    assert steps.saved_calibration(run, 3) == {"threshold": 0.0, "temperature": 1.5}
+    assert steps.saved_calibration(run, 2) == {}
+
+
 def test_the_latest_the_best_and_all_milestones_stay(run):
     save(run, 3, 4, best=1, milestone=3)
     assert steps.saved_steps(run) == [1, 3, 4]
