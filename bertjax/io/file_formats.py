@@ -53,13 +53,13 @@ def binary_format(source: Source, head: bytes) -> Literal["parquet", "workbook"]
     if not _BINARY.match(head):
         return None
     is_zip = head.startswith(b"PK")
-    if source.suffix in (".xlsx", ".xlsm", ".xls", ".ods") or (
-        is_zip and re.search(rb"xl/work(book|sheets)|opendocument\.spreadsheet", head)
+    if source.suffix in (".xlsx", ".xlsm") or (
+        is_zip and re.search(rb"xl/work(book|sheets)", head)
     ):
         return "workbook"
     raise UserError(
         f"{source.name} looks like {source.foreign_kind or 'a binary file'}, not text. Convert it "
-        "to plain text, JSONL, CSV or Parquet."
+        "to plain text, JSONL, CSV, .xlsx or Parquet."
     )
 
 

@@ -1,8 +1,10 @@
-"""Reads one sheet of an Excel or OpenDocument workbook into rows of cells."""
+"""Reads one sheet of an Excel workbook into rows of cells."""
 
 import datetime
 import itertools
 import logging
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,22 +27,34 @@ def read_sheet(path: Path, wanted: str | None) -> tuple[str, list[RawRow]]:
 
     `wanted` is a name or a number from 1. It is needed if several visible sheets hold a table.
     """
-    from python_calamine import CalamineError, CalamineWorkbook
+    import openpyxl  # Unlike calamine, it tells an error such as #N/A from an empty cell.
 
     archives.check_size(path)
     try:
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-            name = _named(path, book.sheet_names, wanted) if wanted else _table_sheet(path, book)
-            sheet = book.get_sheet_by_name(name)
-            cells = [list(map(_as_shown, row)) for row in sheet.to_python()]
-    except (CalamineError, OSError, OverflowError, ValueError) as error:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            name = _named(path, book.sheetnames, wanted) if wanted else _table_sheet(path, book)
+            rows = dict(_filled_rows(book[name]))
+    except UserError:
+        raise
+    except Exception as error:  # It passes on whatever zipfile and the XML parser raise.
         raise UserError(
-            f"Cannot read the workbook {path}: {first_line(error)}. Save it again without a "
+            f"Cannot read the workbook {path}: {first_line(error)}. Save it as .xlsx with no "
             "password, or as CSV."
         ) from None
-    columns = [column for column in zip(*cells, strict=True) if any(map(str.strip, column))]
-    rows = enumerate(zip(*columns, strict=True), 1 + (sheet.start or (0, 0))[0])
-    return name, [RawRow(number, list(row), [", ".join(row)]) for number, row in rows]
+    columns = sorted({at for row in rows.values() for at in row})
+    numbers = range(min(rows, default=1), max(rows, default=0) + 1)
+    cells = ([rows.get(number, {}).get(at, "") for at in columns] for number in numbers)
+    return name, [RawRow(n, row, [", ".join(row)]) for n, row in zip(numbers, cells, strict=True)]
+
+
+def _filled_rows(sheet: Any) -> Iterator[tuple[int, dict[int, str]]]:
+    """Yields the number of each row that has content, with its cells by column."""
+    sheet.reset_dimensions()  # Some programs state a wrong size.
+    for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
+        shown = ((at, _as_shown(value)) for at, value in enumerate(row) if value is not None)
+        if cells := {at: cell for at, cell in shown if cell.strip()}:
+            yield number, cells
 
 
 def _named(path: Path, names: list[str], wanted: str) -> str:
@@ -52,28 +66,22 @@ def _named(path: Path, names: list[str], wanted: str) -> str:
 
 def _table_sheet(path: Path, book: Any) -> str:
     """The only visible sheet with content, or the longest if no other has a usual column name."""
-    from python_calamine import SheetTypeEnum, SheetVisibleEnum
-
-    visible = (
-        book.get_sheet_by_name(sheet.name)
-        for sheet in book.sheets_metadata
-        if (sheet.typ, sheet.visible) == (SheetTypeEnum.WorkSheet, SheetVisibleEnum.Visible)
-    )
-    sheets = {sheet.name: sheet for sheet in visible if sheet.height}
+    visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+    sheets = {sheet.title: sheet for sheet in visible if any(_filled_rows(sheet))}
+    if len(sheets) == 1:
+        return next(iter(sheets))
     if not sheets:
         raise UserError(f"{path} has no rows on any visible sheet. Check that it was saved whole.")
-    longest = max(sheets, key=lambda name: sheets[name].height)
-    if others := [name for name in sheets if name != longest]:
-        tops = {name: sheet.to_python(nrows=_HEADER_ROWS) for name, sheet in sheets.items()}
-        named = [n for n in sheets if any(is_known(str(c)) for c in itertools.chain(*tops[n]))]
-        if named != [longest]:
-            raise UserError(
-                f"{path} has several sheets: {some_of(list(sheets))}. Give the one to read with "
-                "--sheet."
-            )
-        logger.warning(
-            "%s: the sheet %r is read, and not %s (see --sheet).", path, longest, some_of(others)
+    longest = max(sheets, key=lambda name: sum(1 for _ in _filled_rows(sheets[name])))
+    tops = {name: itertools.islice(_filled_rows(sheets[name]), _HEADER_ROWS) for name in sheets}
+    named = [n for n in sheets if any(is_known(c) for _, row in tops[n] for c in row.values())]
+    if named != [longest]:
+        raise UserError(
+            f"{path} has several sheets: {some_of(list(sheets))}. Give the one to read with "
+            "--sheet."
         )
+    others = some_of([name for name in sheets if name != longest])
+    logger.warning("%s: the sheet %r is read, and not %s (see --sheet).", path, longest, others)
     return longest
 
 

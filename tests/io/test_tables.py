@@ -335,6 +335,11 @@ def test_one_of_several_sheets_is_chosen_by_the_flag(tmp_path, caplog):
         assert cells(read(tmp_path, "a.xlsx", content, sheet=sheet)) == ROWS
 
 
+def test_an_error_in_a_workbook_is_not_an_empty_cell(tmp_path):
+    content = workbook(Data=[["text", "labels"], ["one", "#N/A"], ["two", None]])
+    assert cells(read(tmp_path, "a.xlsx", content)) == [["one", "#N/A"], ["two", ""]]
+
+
 def test_a_damaged_or_empty_workbook_is_refused(tmp_path):
     for content in (workbook(A=ROWS)[:-200], b"\xd0\xcf\x11\xe0" + bytes(600), workbook(A=[])):
         with pytest.raises(UserError, match=r"a\.xlsx"):
