@@ -141,7 +141,7 @@ def saved_checksums(run: Path, step: int) -> dict[str, int]:
     return _info(run, step)["checksums"]["params"]
 
 
-def saved_calibration(run: Path, step: int) -> dict[str, float]:
+def saved_calibration(run: Path, step: int) -> dict[str, Any]:
     """Returns the figures that were fitted to this step's weights, such as a decision threshold."""
     return {k: x for k, x in _info(run, step).items() if k not in _INFO_KEYS and x is not None}
 
