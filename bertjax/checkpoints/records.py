@@ -42,6 +42,7 @@ MAY_CHANGE = (
 FINETUNE_MAY_CHANGE = (
     *(name for name in MAY_CHANGE if name != "evaluation"),
     *("data", "train", "dev", "bad_rows", "keep_labels", "decimal"),
+    *("encoding", "quoting", "delimiter", "header"),
 )
 
 
