@@ -14,13 +14,16 @@ from bertjax.config.fields import checked, fields_of
 from bertjax.config.reading import InputReading
 from bertjax.errors import UserError
 from bertjax.inference.model import load
-from bertjax.inference.predicting import Predictor, as_line, count, report_long_texts
+from bertjax.inference.predicting import (
+    Predictor,
+    as_line,
+    count_input,
+    report_inputs,
+)
 from bertjax.io import files, table_writers, text
 from bertjax.io.catalogues import find_address
 from bertjax.io.models import model_files
 from bertjax.labelled.inputs import InputRow, Inputs, open_inputs
-from bertjax.labelled.unknown_tokens import OTHER_MODEL
-from bertjax.prepare.unknown_tokens import report_unknown_tokens
 from bertjax.tasks.kinds import kind_named
 from bertjax.tasks.labelled import LabelledTask, TaskClass
 from bertjax.terminal import counted, show_log
@@ -85,10 +88,7 @@ def predictions(
         with open_outputs(config.out, inputs, labelled.fields, config.overwrite) as write:
             for row, result in counted(results, "rows"):
                 write(row, result)
-    report_long_texts(counts, "inputs", spec.length)
-    report_unknown_tokens(
-        counts["unknown"], counts["tokens"], config.input, OTHER_MODEL, stop=False
-    )
+    report_inputs(counts, labelled, config.input)
     rows = counts["n"] + counts["bad"]
     if counts["bad"]:
         log.warning(f"{counts['bad']:,} of the {rows:,} rows have an error in place of a result.")
@@ -101,7 +101,6 @@ def _results(
     predictor: Predictor, task: LabelledTask, inputs: Inputs, counts: collections.Counter[str]
 ) -> Iterator[tuple[InputRow, Result]]:
     """Yields each row with its prediction, and adds to `counts` what the log reports."""
-    unknown = task.setting.tokenizer.specials.unk
     for group in _groups(inputs):
         outputs = predictor.read(task, (row.item for row in group if row.item is not None))
         for row in group:
@@ -110,10 +109,7 @@ def _results(
                 yield row, None
                 continue
             scored = next(outputs)
-            count(counts, scored.encoded)
-            for sequence in scored.encoded.sequences:
-                counts["tokens"] += len(sequence.tokens)
-                counts["unknown"] += int((sequence.tokens == unknown).sum())
+            count_input(counts, task, scored.encoded)
             yield row, task.predict(*scored)
 
 

@@ -24,8 +24,7 @@ from bertjax.labelled import subjects
 from bertjax.labelled.in_memory import Rows
 from bertjax.labelled.items import Dataset, match_labels
 from bertjax.labelled.splitting import fingerprint, sample
-from bertjax.labelled.subjects import Subject
-from bertjax.labelled.unknown_tokens import check_unknown_tokens
+from bertjax.labelled.subjects import Subject, check_unknown_tokens
 from bertjax.labelled.user_files import read_rows
 from bertjax.sharding import hosts
 from bertjax.sharding.hosts import join

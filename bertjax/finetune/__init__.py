@@ -41,7 +41,7 @@ from bertjax.io import files
 from bertjax.io.models import RUN_KIND, RUN_OUTPUTS, RUN_RECORD, locate, model_files
 from bertjax.kernels.hardware import keep_freed_memory
 from bertjax.labelled.in_memory import Rows
-from bertjax.labelled.unknown_tokens import check_unknown_tokens
+from bertjax.labelled.subjects import check_unknown_tokens
 from bertjax.sharding import hosts
 from bertjax.sharding.hosts import join
 from bertjax.sharding.mesh import make_mesh

@@ -9,9 +9,8 @@ import numpy as np
 
 from bertjax.errors import UserError
 from bertjax.inference.network import Network
-from bertjax.labelled.unknown_tokens import OTHER_MODEL
-from bertjax.prepare.unknown_tokens import report_unknown_tokens
 from bertjax.tokenizer.tokenizer import Encoding, Tokenizer
+from bertjax.tokenizer.unknown_tokens import OTHER_MODEL, report_unknown_tokens
 
 Input = str | Sequence[int]
 """A text, or its token ids."""

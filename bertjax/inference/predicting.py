@@ -18,13 +18,12 @@ from bertjax.inference.network import Network
 from bertjax.inference.scoring import score_reader
 from bertjax.labelled.benchmark import Benchmark
 from bertjax.labelled.items import Dataset, Item, label_key, model_name
-from bertjax.labelled.unknown_tokens import OTHER_MODEL
-from bertjax.prepare.unknown_tokens import report_unknown_tokens
 from bertjax.tasks.kind import InputForm
 from bertjax.tasks.kinds import check_setting_applies, kind_named
 from bertjax.tasks.labelled import Encoded, LabelledTask, Prediction, Scored, Setting
 from bertjax.tasks.task import Params
 from bertjax.tasks.tuning import Tuning
+from bertjax.tokenizer.unknown_tokens import OTHER_MODEL, report_unknown_tokens
 
 log = logging.getLogger(__name__)
 
@@ -71,16 +70,24 @@ class Predictor:
     def predict(self, task: LabelledTask, items: Iterable[Item]) -> Iterator[Prediction]:
         """Yields each item's prediction. It then logs the long inputs and the unknown tokens."""
         counts: collections.Counter[str] = collections.Counter()
-        unknown = task.setting.tokenizer.specials.unk
         for scored in self.read(task, items):
-            count(counts, scored.encoded)
-            for tokens in (sequence.tokens for sequence in scored.encoded.sequences):
-                counts.update(tokens=len(tokens), unknown=int(np.sum(tokens == unknown)))
+            count_input(counts, task, scored.encoded)
             yield cast(Prediction, task.predict(*scored))
-        report_long_texts(counts, "inputs", task.setting.spec.length)
-        report_unknown_tokens(
-            counts["unknown"], counts["tokens"], "the inputs", OTHER_MODEL, stop=False
-        )
+        report_inputs(counts, task, "the inputs")
+
+
+def count_input(counts: collections.Counter[str], task: LabelledTask, encoded: Encoded) -> None:
+    """Adds to `counts` what `report_inputs` logs."""
+    count(counts, encoded)
+    unknown = task.setting.tokenizer.specials.unk
+    for tokens in (sequence.tokens for sequence in encoded.sequences):
+        counts.update(tokens=len(tokens), unknown=int(np.sum(tokens == unknown)))
+
+
+def report_inputs(counts: collections.Counter[str], task: LabelledTask, name: str) -> None:
+    """Logs how many inputs were too long, and the share of unknown tokens."""
+    report_long_texts(counts, "inputs", task.setting.spec.length)
+    report_unknown_tokens(counts["unknown"], counts["tokens"], name, OTHER_MODEL, stop=False)
 
 
 def encoded(task: LabelledTask, items: Iterable[Item]) -> Iterator[tuple[Item, Encoded]]:

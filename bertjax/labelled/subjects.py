@@ -20,7 +20,10 @@ from bertjax.labelled.benchmarks import BENCHMARKS, find_benchmark, read_split
 from bertjax.labelled.columns import UNKNOWN
 from bertjax.labelled.items import Dataset, Item
 from bertjax.labelled.schemas import SCHEMAS, Schema
+from bertjax.labelled.splitting import sample
 from bertjax.labelled.user_files import SPLIT_NAMES, read_catalogued, read_own
+from bertjax.tokenizer.tokenizer import Tokenizer
+from bertjax.tokenizer.unknown_tokens import OTHER_MODEL, report_unknown_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -208,3 +211,14 @@ def _catalogued_items(benchmark: Benchmark, table: Table) -> list[Item]:
             )
         return list(read_catalogued(table, SCHEMAS[benchmark.kind], Reading(), UNKNOWN).items)
     return benchmark_readers.catalogued_items(benchmark, table)
+
+
+def check_unknown_tokens(tokenizer: Tokenizer, dataset: Dataset, stop: bool = False) -> None:
+    """Logs the share of [UNK] in a sample of the texts. With `stop`, too many are an error."""
+    if tokenizer.specials.unk is None:
+        return
+    items = sample(dataset, 2000).items
+    texts = (text[:2000] for item in items for text in item.texts + item.choices)
+    ids = [index for encoding in tokenizer.encode_batch(texts) for index in encoding.ids]
+    unknown = ids.count(tokenizer.specials.unk)
+    report_unknown_tokens(unknown, len(ids), dataset.name, OTHER_MODEL, stop)

@@ -32,11 +32,11 @@ from bertjax.prepare.shards import (
     usable_cores,
 )
 from bertjax.prepare.spans import Lexicon, read_lexicon
-from bertjax.prepare.unknown_tokens import report_unknown_tokens
 from bertjax.terminal import show_progress
 from bertjax.tokenizer.loading import load_tokenizer
 from bertjax.tokenizer.tokenizer import Tokenizer
 from bertjax.tokenizer.training import train_tokenizer
+from bertjax.tokenizer.unknown_tokens import report_unknown_tokens
 from bertjax.upgrades import added_to_hash
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@ import pytest
 from bertjax.config import TokenizerConfig
 from bertjax.errors import UserError
 from bertjax.labelled.items import Dataset, Item
-from bertjax.labelled.unknown_tokens import check_unknown_tokens
+from bertjax.labelled.subjects import check_unknown_tokens
 from bertjax.tokenizer.loading import find_tokenizer
 
 

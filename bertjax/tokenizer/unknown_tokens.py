@@ -8,6 +8,10 @@ logger = logging.getLogger(__name__)
 
 WARN_ABOVE = 0.01
 STOP_ABOVE = 0.2
+OTHER_MODEL = (
+    "Use a model for the text's language, such as google-bert/bert-base-chinese or "
+    "google-bert/bert-base-multilingual-cased."
+)
 
 
 def report_unknown_tokens(unknown: int, tokens: int, name: str, remedy: str, stop: bool) -> None:
