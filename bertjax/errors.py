@@ -37,7 +37,7 @@ class HostLostError(Exception):
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal asked training to stop, and it has saved."""
+    """Training stopped on a signal, after saving a checkpoint."""
 
     def __init__(self, signal: int, message: str) -> None:
         super().__init__(message)
@@ -45,12 +45,15 @@ class Stopped(KeyboardInterrupt):
 
 
 def first_line(error: BaseException) -> str:
-    """Enough of a library's error to quote in one of ours."""
+    """Returns the first line of a library's error, for quoting in a message."""
     return str(error).strip().partition("\n")[0]
 
 
 def disk_fault(error: BaseException | str) -> str | None:
-    """The cause and the remedy, if a disk is full or closed. Libraries pass on only the words."""
+    """Returns the cause and the remedy if a disk is full or not writable, or else None.
+
+    The error's text is matched, since libraries do not pass on the errno.
+    """
     for pattern, remedy in _DISK_FAULTS.items():
         if found := re.search(pattern, str(error)):
             return f"{found[0]}. {remedy}, and run the same command again."
@@ -58,16 +61,17 @@ def disk_fault(error: BaseException | str) -> str | None:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that points from a misspelt name to the nearest known one, or else lists them."""
+    """Returns a sentence that suggests the nearest known name, or else lists the known names."""
     names = sorted(known)
     return did_you_mean(name, names) or f"Choose from: {some_of(names)}."
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """Empty if no known name is near."""
+    """Returns "Did you mean NAME?", or an empty string if no known name is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f"Did you mean {nearest[0]}?" if nearest else ""
 
 
 def some_of(names: Sequence[str], most: int = 20) -> str:
+    """Joins the first `most` names with commas, and counts the rest."""
     return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

@@ -1,4 +1,4 @@
-"""Calls a function in a process of its own, so that a crash or a hang there is only a result."""
+"""Calls a function in a subprocess, so that the caller survives a crash or a hang."""
 
 import os
 import pickle
@@ -26,7 +26,7 @@ def call_in_process(
     environment: Mapping[str, str],
     seconds: float | None = None,
 ) -> tuple[Any, str]:
-    """The function's result, and all that the process printed. A UserError is raised again here."""
+    """Returns the function's result and all that the process printed. Re-raises a UserError."""
     with tempfile.TemporaryDirectory(prefix="bertjax-") as folder:
         answer, output = Path(folder) / "answer", Path(folder) / "output"
         paths = {"TMPDIR": folder, "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -1,4 +1,4 @@
-"""What records from earlier versions of bertjax mean today.
+"""Upgrades the JSON records that earlier versions of bertjax stored.
 
 A new field of a stored or hashed dataclass takes a line in ADDED. Any other change to a record
 takes a function in UPGRADES. docs/formats.md has the steps.
@@ -36,8 +36,8 @@ def added_fields(kind: type) -> dict[str, Any]:
 
 
 def added_to_hash(value: Any) -> dict[str, Any]:
-    """The added fields that a hash of `value` must cover: those that differ from what old records
-    mean. So a new field leaves old hashes alone."""
+    """Returns the added fields whose values differ from those in ADDED. A hash of `value` covers
+    only these, so a new field leaves old hashes alone."""
     exempt = {name for base in type(value).__mro__ for name in NOT_HASHED.get(base.__name__, ())}
     return {
         name: getattr(value, name)
@@ -47,7 +47,7 @@ def added_to_hash(value: Any) -> dict[str, Any]:
 
 
 def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Every value of a nested table by its dotted name."""
+    """Flattens a nested dict, joining its keys with dots."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         name = prefix + key

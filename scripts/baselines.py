@@ -1,4 +1,4 @@
-"""Sets a finished run's held-out scores beside models that need no transformer.
+"""Compares a finished run's held-out scores with simple baselines.
 
     python scripts/baselines.py RUN
 
@@ -23,7 +23,8 @@ from bertjax.training.log import read_entries
 
 
 def bigram_loss(train: Corpus, held_out: Batches, size: int) -> float:
-    """The best of several discounts on the held-out text itself, which favours the bigrams."""
+    """Returns the Kneser-Ney bigram loss. The discount is tuned on the held-out text itself, which
+    favours the baseline."""
     tokens = train.sample(len(train)).astype(np.int64)
     pairs, counts = np.unique(tokens[:-1] * size + tokens[1:], return_counts=True)
     totals = np.bincount(pairs // size, counts, size)
@@ -46,6 +47,7 @@ def bigram_loss(train: Corpus, held_out: Batches, size: int) -> float:
 
 
 def lengths_and_labels(batches: Batches, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each NSP pair's two segment lengths and their sum, and the pair's label."""
     features, labels = [], []
     for step in range(steps):
         batch = batches.load(step).batch

@@ -3,7 +3,7 @@
     python scripts/finetune_quality.py DATA OUT [TASK...]
 
 DATA has a folder for each benchmark. The same command again resumes. Both sides are scored after
-their last step. The peer shares only the file readers and the SQuAD scorer with bertjax.
+their last step. transformers shares only the file readers and the SQuAD scorer with bertjax.
 """
 
 import json
@@ -77,6 +77,7 @@ def config_for(task: str, data: Path, out: Path, seed: int) -> FinetuneConfig:
 def features_of(
     tokenizer: Any, config: Any, data: Dataset, labels: Any, item: Item
 ) -> list[Features]:
+    """Returns transformers' inputs for an item: one for each window in SQuAD, and otherwise one."""
     cut = {"truncation": True, "max_length": config.length}
     if data.kind == "span":
         return _windows(tokenizer, config, item)
@@ -119,6 +120,7 @@ def _windows(tokenizer: Any, config: Any, item: Item) -> list[Features]:
 
 
 def peer_score(config: FinetuneConfig, seed: int) -> float:
+    """Fine-tunes in transformers, and returns the dev score."""
     assert config.batch_size and config.epochs and config.optimizer.learning_rate
     splits, size = read_splits(config), config.batch_size
     train, dev = splits.train, splits.dev[0]
@@ -165,7 +167,7 @@ def _score(dev: Dataset, labels: Any, results: list[tuple[list[Features], Any]])
 
 
 def _answer(context: str, windows: list[Features], output: Any) -> str:
-    """The best of each window's twenty likeliest starts and ends, at most thirty pieces long."""
+    """Returns the best span of at most 30 tokens, from each window's top 20 starts and ends."""
     spans = []
     for window, starts, ends in zip(
         windows, output.start_logits.numpy(), output.end_logits.numpy(), strict=True
@@ -193,7 +195,7 @@ def main(data: Path, out: Path, tasks: list[str]) -> None:
                 config = config_for(task, data, out, seed)
                 if side == "bertjax":
                     result = finetune.run(config)
-                    done.append(result[result["metric"]])
+                    done.append(dict(result)[result["metric"]])
                 else:
                     done.append(peer_score(config, seed))
                 files.write_atomically(path, json.dumps(scores, indent=2).encode())

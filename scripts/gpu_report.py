@@ -166,7 +166,7 @@ def _json_rows(printed: str) -> list[dict[str, Any]]:
 
 
 def describe_machine(settings: Settings) -> dict[str, Any]:
-    """Returns the device, the versions and a hash of the code: what a result is true of."""
+    """Returns the device, the versions and a hash of the code, which results are tied to."""
     log, command = settings.out / "devices.log", [sys.executable, "-c", DESCRIBE]
     status, printed = run_within(command, environment_of(settings), log, 120)
     if status != 0:
@@ -179,7 +179,7 @@ def describe_machine(settings: Settings) -> dict[str, Any]:
 
 
 def stored_results(out: Path, machine: dict[str, Any]) -> dict[str, Result]:
-    """Leaves out any result from another device, other versions or other code."""
+    """Returns the stored results that are from this device, these versions and this code."""
     paths = {part: out / f"{part}.json" for part in PARTS + OTHER_PARTS}
     results = {part: json.loads(path.read_text()) for part, path in paths.items() if path.exists()}
     return {part: result for part, result in results.items() if result["machine"] == machine}
@@ -237,7 +237,7 @@ def run(named: Sequence[str], settings: Settings) -> int:
     if machine["platform"] != "gpu" and not settings.rehearse:
         sys.exit(f"JAX finds no GPU; see {settings.out}/devices.log. For a CPU, give --rehearse.")
     results = stored_results(settings.out, machine)
-    # Parts that have never run come first, so that one that hangs cannot use up every start.
+    # Parts that have never run come first, so that a part that hangs cannot starve the others.
     left = [part for part in PARTS if results.get(part, {}).get("status") != "passed"]
     wanted = named or sorted(left, key=results.__contains__)
     passed = 0

@@ -1,4 +1,4 @@
-"""Real tokens a second from the MLM+NSP input pipeline, on one core.
+"""Measures non-padding tokens a second from the MLM+NSP input pipeline, on one core.
 
 python scripts/input_speed.py TOKEN_STORE
 """

@@ -1,8 +1,8 @@
-"""How soon, and in how much memory, the last of 1,000 hosts has its rows of step 1,000,000.
+"""Measures the time and memory that the last of 1,000 hosts needs to load step 1,000,000.
 
 python scripts/large_store.py EMPTY_FOLDER
 
-The stores are sparse: their documents and sentences are real, and their tokens are holes.
+The stores have real document and sentence offsets, but their tokens are sparse files of zeros.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ SHARD, DOCUMENT, SENTENCE = 2**23, 1024, 32
 
 
 def sparse_store(folder: Path, tokens: int, shard: int = SHARD, document: int = DOCUMENT) -> None:
-    """Every shard is links to the first one's files."""
+    """Writes a token store in which every shard is hard links to the first shard's files."""
     from bertjax.prepare import store
     from bertjax.tokenizer.loading import load_tokenizer
 
@@ -48,7 +48,7 @@ def sparse_store(folder: Path, tokens: int, shard: int = SHARD, document: int = 
 
 
 def host_rows(folder: Path, preset: str, host: int) -> Any:
-    """What pretrain does between opening its stores and its first batch, on a made-up mesh."""
+    """Returns one host's batch, loaded as pretrain would load it, on a fake mesh."""
     from bertjax import load_config
     from bertjax.prepare.store import open_store
     from bertjax.pretrain.data import RunData
@@ -57,7 +57,7 @@ def host_rows(folder: Path, preset: str, host: int) -> Any:
     from bertjax.tokenizer.loading import load_tokenizer
 
     config = load_config(preset, steps=2 * STEP, batch_size=BATCH, objective={"final_length": None})
-    # JAX takes this process for host 0, so that is the number which its devices must have.
+    # JAX takes this process for host 0, so the chosen host's devices must have index 0.
     owners = [n // DEVICES - host for n in range(HOSTS * DEVICES)]
     devices = [SimpleNamespace(process_index=owner, platform="tpu") for owner in owners]
     mesh: Any = SimpleNamespace(shape={"data": len(devices), "fsdp": 1}, devices=np.array(devices))

@@ -35,7 +35,7 @@ def read_paragraphs(corpus: str) -> list[list[str]]:
 
 
 def varied_documents(paragraphs: list[list[str]]) -> Iterator[str]:
-    """Random paragraphs with words spliced from two others, so new words never stop coming."""
+    """Yields random documents with some invented words, so that new words never stop coming."""
     rng = random.Random(0)
     stock = sorted({word for words in paragraphs for word in words if word.isalpha()})
 
@@ -63,7 +63,7 @@ def build(text: Path, out: Path, vocabulary: TokenizerConfig, config: CorpusConf
 
 
 def resident_bytes(root: psutil.Process) -> int:
-    """Of a process and its workers."""
+    """Returns the resident memory of a process and its workers."""
     return sum(each.memory_info().rss for each in (root, *root.children(recursive=True)))
 
 

@@ -1,9 +1,9 @@
-"""Sets bertjax's predictions with two released fine-tuned models beside transformers' own.
+"""Compares bertjax's predictions with transformers', on two released fine-tuned models.
 
     python scripts/released_heads.py DATA
 
 DATA holds ner-wikigold/wikigold.conll.txt.gz and squad/dev-v1.1.json.gz. Every prediction that
-differs is printed, with what transformers made of both. This needs seqeval.
+differs is printed, with transformers' scores for both. This needs seqeval.
 """
 
 import itertools
@@ -79,7 +79,7 @@ def compare_tags(path: Path) -> None:
 
 
 def n_best(tokenizer: Any, model: Any, item: Item) -> tuple[list[Candidate], int]:
-    """The spans that run_qa.py weighs, best first, and the number of windows."""
+    """Returns the spans that run_qa.py considers, best first, and the number of windows."""
     inputs = tokenizer(
         item.texts[0].lstrip(),
         item.texts[1],
@@ -107,7 +107,7 @@ def n_best(tokenizer: Any, model: Any, item: Item) -> tuple[list[Candidate], int
 def compare_answers(path: Path) -> None:
     every = read_squad(str(path)).items
     items = [every[at * len(every) // QUESTIONS] for at in range(QUESTIONS)]
-    ours = bertjax.load(READER).predict([item.texts for item in items])
+    ours = bertjax.load(READER).predict([(item.texts[0], item.texts[1]) for item in items])
     tokenizer = transformers.AutoTokenizer.from_pretrained(READER)
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(READER).eval()
     theirs, different, windowed = [], 0, 0

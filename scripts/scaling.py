@@ -68,7 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", help="a folder of text to draw paragraphs from")
     documents = varied_documents(read_paragraphs(parser.parse_args().corpus))
-    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Or only the first size would compile.
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Else only the first size would compile.
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for (name, command), times in itertools.product(COMMANDS.items(), (1, 10)):

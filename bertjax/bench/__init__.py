@@ -1,1 +1,1 @@
-"""Times bertjax's real entry points, and then transformers on the same work."""
+"""Times bertjax's real entry points, and then transformers (the "peer") on the same work."""

@@ -28,10 +28,11 @@ from bertjax.tokenizer.exporting import export_tokenizer
 
 PROMPT = 16
 LONGEST_TEXT = 500
-"""Characters, which keeps a text within BERT's context."""
+"""The most characters in a text, so that it stays within BERT's context."""
 
 
 def time_decoding(config: BenchConfig, workload: str, folder: Path) -> dict[str, Any]:
+    """Times GPT-2's greedy decoding, and saves the prompts in `folder` for the peer."""
     model, cpu = _random_model(config, "gpt2"), jax.default_backend() == "cpu"
     rows = 1 if workload == "decode" else config.batch_size or (16 if cpu else 64)
     new, prompts = 64 if cpu else 256, _prompts(config, model, rows, PROMPT)
@@ -46,6 +47,7 @@ def time_decoding(config: BenchConfig, workload: str, folder: Path) -> dict[str,
 
 
 def time_encoding(config: BenchConfig, workload: str, folder: Path) -> dict[str, Any]:
+    """Times BERT's embedding of texts, and saves the texts in `folder` for the peer."""
     model, cpu = _random_model(config, "bert-base"), jax.default_backend() == "cpu"
     texts = _paragraphs(config, config.batch_size or (128 if cpu else 8192))
     tokens = sum(len(encoding.ids) + 2 for encoding in model.tokenizer.encode_batch(texts))
@@ -60,7 +62,7 @@ def time_encoding(config: BenchConfig, workload: str, folder: Path) -> dict[str,
 
 
 def time_cache(config: BenchConfig, workload: str, folder: Path) -> dict[str, Any]:
-    """The last few tokens of a full context, one call each, with the cache and without."""
+    """Times the last few tokens of a full context, with the KV cache and without."""
     model, new = _random_model(config, "gpt2"), _rounds(config) + 2
     prompts = _prompts(config, model, 1, model.config.max_positions - new)
 
@@ -111,7 +113,7 @@ def _described(model: Model, work: str) -> dict[str, Any]:
 
 
 def _paragraphs(config: BenchConfig, count: int) -> list[str]:
-    """Spread through the text, and repeated if it has too few."""
+    """Returns `count` evenly spaced paragraphs of --data, with repeats if there are too few."""
     found = []
     for source in find_sources(config.data):
         for stretch in read_text(source, find_format(source, CorpusConfig())):

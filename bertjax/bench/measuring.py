@@ -17,7 +17,7 @@ def speed(
     examples: ArrayLike | None = None,
     peak_bytes: int | None = None,
 ) -> dict[str, Any]:
-    """The median of real tokens a second, over the rounds after the first `warm_up`."""
+    """Returns the median and range of non-padding tokens a second, after `warm_up` rounds."""
     counts, times = np.asarray(tokens)[warm_up:], np.asarray(seconds)[warm_up:]
     result = {
         "tokens": int(counts.sum()),

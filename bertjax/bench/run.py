@@ -47,7 +47,7 @@ _HAS_NEEDED = f"import importlib.util as u, sys; sys.exit(not all(map(u.find_spe
 
 
 class _KernelsLog(logging.Handler):
-    """Keeps the kernels that a run names in its log, which are those that it really used."""
+    """Reads from a run's log which kernels the run really used."""
 
     kernels: str | None = None
 
@@ -162,8 +162,8 @@ def _has_needed(python: str | Path) -> bool:
 
 
 def _with_bertjax_alone(folder: Path) -> dict[str, str]:
-    """Returns environment variables that lend another Python bertjax, for its measure of memory,
-    without the packages that are installed beside it."""
+    """Returns an environment in which the peer's Python can import bertjax, to measure memory, but
+    none of the packages installed beside bertjax."""
     (path := folder / "path").mkdir()
     (path / "bertjax").symlink_to(Path(bertjax.__file__).resolve().parent)
     return os.environ | {"PYTHONPATH": str(path)}

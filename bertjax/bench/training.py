@@ -122,7 +122,7 @@ def _workload_config(config: BenchConfig, workload: str, folder: Path) -> Pretra
 
 
 def _leave_work_for_peers(folder: Path, steps: int) -> None:
-    """Writes the run's own examples, one to a row."""
+    """Saves the run's own batches for the peer, unpacked to one example per row."""
     run = folder / "run"
     record = read_run_record(run)
     config, mesh = record.config, make_mesh(record.config.mesh)

@@ -33,7 +33,7 @@ _EXTRAS = "pip install '.[cuda13]' with a driver of version 580 or later, or els
 
 
 VALUES = 2**20
-"""Sent by all the devices together: enough for the protocols that carry a step's gradients."""
+"""Values sent by all devices together: enough to use the same protocols as real gradients."""
 AXIS = "devices"
 
 REMEDY_FOR_DEVICES = (
@@ -161,12 +161,14 @@ def check_triton() -> Outcome:
 
 
 def check_between_devices() -> Outcome:
+    """Compares each collective among this host's devices with NumPy's result."""
     if jax.local_device_count() == 1:
         return Outcome("skipped", "This host has one device.")
     return _check(jax.local_devices(), f"{jax.local_device_count()} devices", REMEDY_FOR_DEVICES)
 
 
 def check_between_hosts() -> Outcome:
+    """Compares each collective among all the hosts' devices with NumPy's result."""
     if jax.process_count() == 1:
         return Outcome("skipped", "There is one host.")
     among = f"{jax.device_count()} devices on {jax.process_count()} hosts"
@@ -215,6 +217,7 @@ def _exchange(block: Array) -> dict[str, Array]:
 
 
 def check_kernel(candidate: Candidate) -> Outcome:
+    """Tests one kernel against the reference, without the cache of trials."""
     [(_, status, reason)] = survey(jax.local_devices()[0], [candidate])
     sentence = f"{reason[:1].upper()}{reason[1:].removesuffix('.')}."
     return Outcome(status, sentence, REMEDY_FOR_KERNELS if status == "failed" else None)

@@ -51,7 +51,7 @@ class StartError(CallError):
     """A worker could not start JAX or join the other hosts."""
 
 
-class Machine:
+class Host:
     """This host's workers and folders."""
 
     def __init__(self, config: CheckConfig, scratch: Path, folder: Path) -> None:
@@ -70,11 +70,11 @@ class Machine:
             seconds = self.seconds + START_SECONDS * self.several_hosts
             settings = flatten(self.config)
             try:
-                host, count = self._worker.call(seconds, _start, self.config.hosts, settings)
+                index, count = self._worker.call(seconds, _start, self.config.hosts, settings)
             except CallError as error:
                 raise StartError(f"The checks cannot start. {error}", error.printed) from None
             self.several_hosts = count > 1
-            if host:
+            if index:
                 console.quiet = True
         return self._worker.call(self.seconds, function, *arguments)
 
@@ -125,20 +125,20 @@ def _start(config: ClusterConfig, settings: dict[str, Any]) -> tuple[int, int]:
 
 class Check(NamedTuple):
     name: str
-    run: Callable[[Machine], Outcome]
+    run: Callable[[Host], Outcome]
     remedy: str
-    """For an exception, a crash or a hang."""
+    """The advice to give after an exception, a crash or a hang."""
 
 
 def rows(config: CheckConfig) -> Generator[CheckRow]:
     """Yields each check's row as it ends. All the hosts get the same statuses and reasons."""
     config = checked(config)
-    with _machine(config) as machine:
+    with _this_host(config) as host:
         obstacle = None
         for name, run, remedy in checks(config):
             started = time.monotonic()
             try:
-                outcome = obstacle or machine.agree(name, _outcome(machine, run, remedy))
+                outcome = obstacle or host.agree(name, _outcome(host, run, remedy))
             except CallError as error:
                 outcome = _failure(error, REMEDY_FOR_START)
                 obstacle = Outcome("skipped", "The checks could not start, or could not go on.")
@@ -153,10 +153,10 @@ def rows(config: CheckConfig) -> Generator[CheckRow]:
 
 
 def checks(config: CheckConfig) -> list[Check]:
-    """Returns the chosen checks. Later ones rely on what earlier ones try."""
+    """Returns the chosen checks. Later checks rely on what earlier checks test."""
 
     def in_worker(name: str, function: Callable[..., Outcome], remedy: str, *given: Any) -> Check:
-        return Check(name, lambda machine: machine.call(function, *given), remedy)
+        return Check(name, lambda host: host.call(function, *given), remedy)
 
     groups = {
         "devices": [
@@ -189,7 +189,7 @@ def checks(config: CheckConfig) -> list[Check]:
 
 
 @contextlib.contextmanager
-def _machine(config: CheckConfig) -> Iterator[Machine]:
+def _this_host(config: CheckConfig) -> Iterator[Host]:
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bertjax-check-")))
         folder = scratch
@@ -201,15 +201,15 @@ def _machine(config: CheckConfig) -> Iterator[Machine]:
                 folder.mkdir()
                 stack.callback(files.remove_folder, folder)
                 write_samples(folder)
-        machine = Machine(config, scratch, folder)
-        stack.callback(machine.close, at_once=True)
-        yield machine
-        machine.close(at_once=False)
+        host = Host(config, scratch, folder)
+        stack.callback(host.close, at_once=True)
+        yield host
+        host.close(at_once=False)
 
 
-def _outcome(machine: Machine, run: Callable[[Machine], Outcome], remedy: str) -> Outcome:
+def _outcome(host: Host, run: Callable[[Host], Outcome], remedy: str) -> Outcome:
     try:
-        return run(machine)
+        return run(host)
     except StartError:
         raise
     except CallError as error:
@@ -223,8 +223,8 @@ def _failure(error: CallError, remedy: str) -> Outcome:
     return Outcome("failed", str(error), remedy)
 
 
-def _decoding(machine: Machine) -> Outcome:
-    return machine.call(check_decoding, machine.scratch, machine.config.compute)
+def _decoding(host: Host) -> Outcome:
+    return host.call(check_decoding, host.scratch, host.config.compute)
 
 
 def _shared_folder(own: Path) -> Path | None:
@@ -233,43 +233,44 @@ def _shared_folder(own: Path) -> Path | None:
     return folder if all(hosts.gather((folder / TEXT).exists())) else None
 
 
-def _without_folder(machine: Machine) -> Outcome:
-    if not machine.config.folder:
+def _without_folder(host: Host) -> Outcome:
+    if not host.config.folder:
         return NO_SHARED_FOLDER
-    reason = f"{machine.config.folder} is not the same folder on every host."
+    reason = f"{host.config.folder} is not the same folder on every host."
     return NO_SHARED_FOLDER._replace(status="failed", reason=reason)
 
 
-def _training(machine: Machine) -> Outcome:
-    """The reference runs meanwhile on each host's CPU, where no accelerator's fault reaches."""
-    if not (folder := machine.call(_shared_folder, machine.folder)):
-        return _without_folder(machine)
-    config, dtype = machine.call(training.on_all_devices, folder, machine.config.compute)
+def _training(host: Host) -> Outcome:
+    """Compares training on all devices with a reference run. The reference runs at the same time on
+    each host's CPU, where a faulty accelerator cannot affect it."""
+    if not (folder := host.call(_shared_folder, host.folder)):
+        return _without_folder(host)
+    config, dtype = host.call(training.on_all_devices, folder, host.config.compute)
     # Compiling is nearly all of the reference's time.
-    cpu = machine.new_worker(
+    cpu = host.new_worker(
         JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="1", JAX_DISABLE_MOST_OPTIMIZATIONS="1"
     )
     try:
-        reference = training.as_reference(config, machine.scratch)
-        cpu.send(training.train, reference, machine.scratch / "reference")
-        found = machine.call(training.train, config, folder / "mesh")
-        return training.compare(found, cpu.receive(machine.seconds), config.mesh, dtype)
+        reference = training.as_reference(config, host.scratch)
+        cpu.send(training.train, reference, host.scratch / "reference")
+        found = host.call(training.train, config, folder / "mesh")
+        return training.compare(found, cpu.receive(host.seconds), config.mesh, dtype)
     finally:
         cpu.kill()
 
 
-def _resume(machine: Machine) -> Outcome:
-    if not (folder := machine.call(_shared_folder, machine.folder)):
-        return _without_folder(machine)
-    config, _ = machine.call(training.on_all_devices, folder, machine.config.compute)
+def _resume(host: Host) -> Outcome:
+    if not (folder := host.call(_shared_folder, host.folder)):
+        return _without_folder(host)
+    config, _ = host.call(training.on_all_devices, folder, host.config.compute)
     config, killed = training.resumable(config), folder / "killed"
     try:
-        machine.call(training.train_until_killed, config, killed)
+        host.call(training.train_until_killed, config, killed)
     except CallError as ending:
         # The first host to be killed can end the others in any way.
-        if not machine.several_hosts and ending.status != -signal.SIGKILL:
+        if not host.several_hosts and ending.status != -signal.SIGKILL:
             raise
-        if outcome := machine.call(training.check_resume, config, killed, folder / "whole"):
+        if outcome := host.call(training.check_resume, config, killed, folder / "whole"):
             return outcome
         raise
     reason = "The run reached its end, and none of its checkpoints was ever seen."

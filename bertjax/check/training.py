@@ -28,9 +28,6 @@ from bertjax.tasks.task import abstract_params
 from bertjax.tokenizer.loading import load_tokenizer
 from bertjax.training.log import Entry, read_entries
 
-IT_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15}
-
-
 SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 VOCAB_SIZE = 256
 WORDS = [f"w{number}" for number in range(VOCAB_SIZE - len(SPECIALS))]
@@ -135,7 +132,7 @@ def train(config: PretrainConfig, run: Path, steps: int = STEPS) -> list[Entry]:
 
 
 def compare(found: Sequence[Entry], wanted: Sequence[Entry], mesh: str, dtype: str) -> Outcome:
-    """Judges a mesh's log by the reference's."""
+    """Compares the losses and gradient norms of a run on the mesh with the reference run's."""
     how, gaps = f"on {mesh} in {dtype}", []
     for name, tolerance in zip(FIGURES, TOLERANCES[dtype], strict=True):
         ours, theirs = (np.array([entry[name] for entry in log]) for log in (found, wanted))
@@ -157,6 +154,7 @@ def compare(found: Sequence[Entry], wanted: Sequence[Entry], mesh: str, dtype: s
 
 
 def resumable(config: PretrainConfig) -> PretrainConfig:
+    """Returns the config with deterministic kernels and frequent checkpoints."""
     checkpoint = dataclasses.replace(config.checkpoint, every=SAVE_EVERY)
     return dataclasses.replace(config, deterministic=True, checkpoint=checkpoint)
 
@@ -207,10 +205,10 @@ def check_resume(config: PretrainConfig, killed: Path, whole: Path) -> Outcome |
 
 
 def check_decoding(samples: Path, compute: ComputeConfig) -> Outcome:
-    """Generates greedily on all the devices, and reads the result again in float32 with no cache.
+    """Generates greedily on all devices, and rescores the result in float32 with no KV cache.
 
-    Two decodes would part for good at the first near-tie. So the second pass reads the first's
-    tokens, and each must be its likeliest, to within rounding.
+    Two separate decodes would diverge at the first near-tie. So the second pass is teacher-forced
+    on the first's tokens, each of which must be the argmax, to within rounding.
     """
     model = _random_gpt2(samples, compute)
     random = np.random.default_rng(0)
@@ -252,7 +250,7 @@ def _random_gpt2(samples: Path, compute: ComputeConfig) -> Model:
 
 
 def _uncached_logits(model: Model, tokens_RL: np.ndarray) -> np.ndarray:
-    """Computed on one device, with the reference kernels."""
+    """Returns logits computed on one device, with the reference kernels."""
     params = jax.tree.map(fetch, model.params["encoder"])
     with jax.default_matmul_precision("highest"):
         output = jax.jit(Transformer(model.config).apply)({"params": params}, tokens_RL)

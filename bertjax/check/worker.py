@@ -42,7 +42,8 @@ class CallError(Exception):
 
 
 class Worker:
-    """One process. After a CallError it is gone, since a failed device call can spoil the next."""
+    """A child process that runs calls. A CallError kills it, since a failed device call can spoil
+    the next."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._connection, theirs = Pipe()
@@ -106,7 +107,8 @@ class Worker:
             self._output.close()
 
     def _wait(self) -> int | None:
-        """A process that is stuck in a driver can outlast even SIGKILL."""
+        """Returns the exit status, or None on a timeout: a process stuck in a driver can outlast
+        even SIGKILL."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(SECONDS_TO_EXIT)
         return self._process.returncode
@@ -120,7 +122,7 @@ class Outcome(NamedTuple):
     status: Literal["passed", "failed", "skipped"]
     reason: str
     remedy: str | None = None
-    """Every failure has one. A skipped check has one if something would let it run."""
+    """Advice for every failure, and for a skipped check that the user could enable."""
 
 
 def _ending(status: int | None, printed: str) -> str:
@@ -156,7 +158,7 @@ def _serve(connection: Connection) -> None:
 
 
 def worst_of(hosts: Sequence[Outcome]) -> Outcome:
-    """Returns the worst of the hosts' outcomes. Unless all are alike, it names their hosts."""
+    """Returns the worst of the hosts' outcomes. If they differ, the reason names the hosts."""
     worst = min(hosts, key=lambda each: ("failed", "skipped", "passed").index(each.status))
     if worst.status == "passed" or len(set(hosts)) == 1:
         return worst

@@ -1,7 +1,7 @@
-"""Attention, cross-entropy and dropout: a plain reference and the fast paths."""
+"""Attention, norms, cross-entropy and dropout: references in plain JAX, and fast kernels."""
 
 from bertjax.kernels.hardware import leave_cuda_unstarted, leave_libtpu_unloaded
 
-# Every way into JAX imports this package before it asks for a device.
+# Every entry point imports this package before it asks JAX for a device.
 leave_libtpu_unloaded()
 leave_cuda_unstarted()

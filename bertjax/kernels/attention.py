@@ -1,10 +1,10 @@
-"""Attention: its description, the reference, and the vendors' and CPU kernels.
+"""Attention: the mask, the reference in plain JAX, and the cuDNN, splash and CPU kernels.
 
 R rows, L queries, M keys, H heads, K features of a head. A sequence is a run of columns with one
 id. Padding has id 0 and attends to itself, so no query is left without a key.
 
 Every kernel is called as `attend(qkv_RL3HK, ids_RL, hashes, spec)` and returns [R, L, H, K]. The
-queries, keys and values come in one array, as the one product leaves them. `hashes` is None when
+queries, keys and values come in one array, from the fused QKV projection. `hashes` is None when
 dropout is off.
 """
 
@@ -29,7 +29,7 @@ KERNEL_RESULTS = "attention_results"
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """One layer's attention."""
+    """One layer's attention mask and dropout rate."""
 
     direction: Direction = "both"
     window: int | None = None
@@ -53,17 +53,18 @@ def visible(
         ahead_LM = key_M - query_L[:, None]
         mask_RLM &= ahead_LM <= 0 if spec.direction == "left" else ahead_LM >= 0
     if spec.window is not None:
-        # A cache may hold padding in the middle of a sequence, and that is no distance.
+        # A cache may hold padding in the middle of a sequence, which the window must not count.
         place_RM = jnp.cumsum(key_ids_RM > 0, 1)
         mask_RLM &= abs(place_RM[:, None] - place_RM[:, query_L, None]) <= spec.window
     return mask_RLM[:, None]
 
 
 def ranges(ids_RL: Array, before: int, after: int) -> tuple[Array, Array]:
-    """For each column, the start and stop of its sequence's columns within reach. Neither ever
-    falls along a row, so a tile's first and last columns bound the whole tile.
+    """Returns the half-open range of columns that each column attends to.
 
-    With `spec.reach(L)` these are each query's keys, and with it reversed each key's queries.
+    Starts and stops never decrease along a row, so a tile's first and last columns bound the whole
+    tile. With `spec.reach(L)` the ranges are each query's keys, and with the reach reversed they
+    are each key's queries.
     """
     length = ids_RL.shape[1]
     column_L, changes = jnp.arange(length), ids_RL[:, 1:] != ids_RL[:, :-1]
@@ -74,7 +75,7 @@ def ranges(ids_RL: Array, before: int, after: int) -> tuple[Array, Array]:
 
 
 def attention_weights(query_RLHK: Array, key_RMHK: Array, mask_R1LM: Array) -> Array:
-    """The softmax runs in float32, whatever the inputs are."""
+    """Returns the masked softmax of the scaled scores, which is always computed in float32."""
     scores_RHLM = jnp.einsum("rlhk,rmhk->rhlm", query_RLHK * _scale(query_RLHK), key_RMHK)
     scores_RHLM = jnp.where(mask_R1LM, scores_RHLM.astype(jnp.float32), -1e30)
     return jax.nn.softmax(scores_RHLM).astype(query_RLHK.dtype)
@@ -85,7 +86,7 @@ def weighted_values(weights_RHLM: Array, value_RMHK: Array) -> Array:
 
 
 def reference(qkv_RL3HK: Array, ids_RL: Array, hashes: Hashes | None, spec: AttentionSpec) -> Array:
-    """Attention in plain JAX, which every kernel is held to."""
+    """Attention in plain JAX, against which every kernel is tested."""
     query, key, value = jnp.unstack(qkv_RL3HK, axis=2)
     weights = attention_weights(query, key, visible(ids_RL, ids_RL, spec))
     return weighted_values(drop_attention(weights, hashes, spec.dropout), value)
@@ -94,6 +95,7 @@ def reference(qkv_RL3HK: Array, ids_RL: Array, hashes: Hashes | None, spec: Atte
 def cudnn(
     qkv_RL3HK: Array, ids_RL: Array, hashes: Hashes | None, spec: AttentionSpec, *, packed: bool
 ) -> Array:
+    """cuDNN's fused attention, for NVIDIA GPUs."""
     assert hashes is None, "cuDNN's own dropout would not repeat when a run resumes."
     dense = _needs_ids(spec, packed) or spec.window is not None
     query, key, value = jnp.unstack(qkv_RL3HK, axis=2)
@@ -116,6 +118,7 @@ def splash(
     packed: bool,
     interpret: bool = False,
 ) -> Array:
+    """JAX's splash attention, for TPUs."""
     from jax.experimental.pallas.ops.tpu import splash_attention as tpu
 
     assert hashes is None, "Splash attention has no dropout."
@@ -153,7 +156,7 @@ def _scale(query: Array) -> float:
 
 
 def _needs_ids(spec: AttentionSpec, packed: bool) -> bool:
-    """A row's only sequence, read from the left, never reaches the padding that follows it."""
+    """Whether the mask needs sequence ids. An unpacked causal row never attends to its padding."""
     return packed or spec.direction != "left"
 
 
@@ -162,10 +165,10 @@ LEAST_BLOCK, MOST_BLOCKS = 128, 4
 
 
 def blocked(qkv_RL3HK: Array, ids_RL: Array, hashes: Hashes | None, spec: AttentionSpec) -> Array:
-    """Attention arranged for a CPU, where each pass over the weights costs as much as a product.
+    """Attention arranged for a CPU, where each pass over the weights costs as much as a matmul.
 
     A block of queries reads only the keys within its reach. The weights are never normalised or
-    transposed: the far smaller outputs are. All of it is in float32, since XLA lacks batched
+    transposed: the far smaller outputs are. Everything is in float32, since XLA lacks batched
     bfloat16 products of some shapes.
     """
     query, key, value = jnp.unstack(qkv_RL3HK, axis=2)
@@ -188,7 +191,7 @@ def _blocks(length: int, spec: AttentionSpec) -> Iterator[tuple[slice, slice]]:
 
 
 def _dot(left: Array, right: Array, axis: int) -> Array:
-    """Over the last axis of `left`, for each row and head."""
+    """Contracts the last axis of `left` with `axis` of `right`, for each row and head."""
     return jax.lax.dot_general(left, right, (((3,), (axis,)), ((0, 1), (0, 1))))
 
 
@@ -207,7 +210,7 @@ def _block(rate: float, *inputs: Any) -> Array:
 def _forward(
     rate: float, query: Array, key: Array, value: Array, mask: Array, hashes: Hashes | None
 ) -> tuple[Array, tuple[Any, ...]]:
-    # The compiler can fuse a sum with the products on either side, but not a selection.
+    # The compiler can fuse an addition with the matmuls on either side, but not a `where`.
     scores_RHLM = _dot(query, key, 3) + jax.lax.optimization_barrier(jnp.where(mask, 0.0, -1e30))
     weights_RHLM = jnp.exp(scores_RHLM - scores_RHLM.max(-1, keepdims=True))
     total_RHL1 = weights_RHLM.sum(-1, keepdims=True)

@@ -1,7 +1,7 @@
 """The backend: the dtype, kernels and sharding with which a model is computed.
 
-A CPU has a matrix product of its own here. XLA has fast CPU kernels for only some layouts, and for
-bfloat16 only with a float32 result. Left alone, it takes a weight's gradient a third slower.
+`cpu_dot` replaces the matmul on a CPU. XLA has fast CPU kernels for only some operand orders, and
+for bfloat16 only with a float32 result. XLA's own gradient for a weight is a third slower.
 """
 
 import functools
@@ -21,7 +21,7 @@ from bertjax.kernels import attention, norm
 
 Kernel = Callable[..., Any]
 Spread = Callable[[Kernel, Sequence[Any], Any], Kernel]
-"""Runs a kernel on each device's share, given its arguments' and its results' roles."""
+"""Wraps a kernel to run on each device, given the sharding roles of its arguments and results."""
 
 
 def _anywhere(x: Array, role: str) -> Array:
@@ -34,7 +34,7 @@ def on_one_device(kernel: Kernel, arguments: Sequence[Any], results: Any) -> Ker
 
 @dataclass(frozen=True)
 class Backend:
-    """Nothing here changes a result by more than rounding. The defaults are the reference."""
+    """How a model is computed. The defaults are the reference; others differ only by rounding."""
 
     dtype: DTypeLike = jnp.float32
     attention: Kernel = attention.reference
@@ -43,17 +43,18 @@ class Backend:
     scan: bool = False
     remat: bool = False
     place: Callable[[Array, str], Array] = _anywhere
-    """Lays an activation out on the mesh, given its role in sharding/rules.py."""
+    """Constrains an activation's sharding, given its role in sharding/rules.py."""
     shares_heads: bool = False
     """Whether the mesh has a tensor axis."""
     dot: Callable[..., Array] = jax.lax.dot_general
 
     def precision(self) -> Any:
-        """A context to trace in. Left alone, a GPU or TPU rounds float32 factors to fewer bits."""
+        """Returns a context that keeps a GPU or TPU from rounding the inputs of float32 matmuls."""
         return jax.default_matmul_precision("highest" if self.dtype == jnp.float32 else "default")
 
 
 def choose_dtype(compute: ComputeConfig, device: Any) -> np.dtype:
+    """Returns the activations' dtype. `auto` is bfloat16 on an accelerator that supports it."""
     if compute.dtype != "auto":
         return jnp.dtype(compute.dtype)
     return jnp.dtype(jnp.bfloat16 if _has_bfloat16(device) else jnp.float32)

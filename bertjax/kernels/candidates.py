@@ -1,4 +1,4 @@
-"""Every fast kernel: how it is built, and what keeps it from a device or a model."""
+"""The list of fast kernels: how each is built, and which devices and models it supports."""
 
 import functools
 import importlib
@@ -26,35 +26,37 @@ LARGEST_HEAD, LARGEST_WIDTH = 128, 8192
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """What a model asks of the kernels."""
+    """The shapes and settings for which a model needs kernels."""
 
     dtype: str
     length: int
-    """Of a row. In inference, of the longest."""
+    """A row's length in tokens. In inference, the longest row's."""
     heads: int
     head_size: int
     specs: tuple[AttentionSpec, ...]
-    """Each kind of layer's attention, once."""
+    """The distinct attention settings among the layers."""
     dropout: float
-    """On the residual branches."""
+    """The dropout rate on the residual branches."""
     vocabulary: int | None
-    """None if there is no loss over the vocabulary."""
+    """The vocabulary's size, or None if there is no loss over the vocabulary."""
     packed: bool
     training: bool
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A fast kernel that may replace the reference for one operation."""
+
     operation: Operation
     name: str
-    """As --compute.attention and a run's record spell it."""
+    """The name in --compute.attention and in a run's record."""
     platform: str
-    """Where auto tries it."""
+    """The platform on which `auto` tries the kernel."""
     build: Callable[[Any, Workload, Spread], Kernel]
     obstacle: Callable[[Any, Workload], str | None]
-    """Why it cannot run on a device, if it cannot."""
+    """Returns why the kernel cannot run a workload on a device, or None if it can."""
     fused: bool = False
-    """Whether it is bertjax's own, on which --compute.kernels fused insists."""
+    """Whether this is one of bertjax's own kernels, which --compute.kernels fused requires."""
 
     @property
     def label(self) -> str:
@@ -65,6 +67,7 @@ class Candidate:
 
 
 def label(operation: str, name: str) -> str:
+    """Returns a kernel's name in logs, such as "cuDNN attention" or "fused norm"."""
     return (
         f"{ {REFERENCE: 'XLA', 'cudnn': 'cuDNN', 'pallas': 'Pallas'}.get(name, name) } {operation}"
     )
@@ -117,6 +120,7 @@ def _fused_loss(device: Any, workload: Workload, spread: Spread) -> Kernel:
 
 
 def installed(package: str) -> str | None:
+    """Returns a package's version, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -124,6 +128,7 @@ def installed(package: str) -> str | None:
 
 
 def triton_obstacle(device: Any, workload: Workload | None = None) -> str | None:
+    """Returns why Triton kernels cannot run on a device, or None if they can."""
     if device.platform == "cpu":
         if installed("triton") != TRITON:
             return (
@@ -191,7 +196,7 @@ def no_obstacle(device: Any, workload: Workload) -> None:
     return None
 
 
-# Where nothing can be timed, as in a plan, the first that can run is taken.
+# Where kernels cannot be timed, as in `bertjax plan`, the first usable one is chosen.
 CANDIDATES = [
     Candidate("attention", "blocked", "cpu", _blocked, no_obstacle),
     Candidate("attention", "fused", "gpu", _fused_attention, _fused_attention_obstacle, fused=True),

@@ -1,4 +1,4 @@
-"""The one choice of kernels, for training and inference, and the cache of the trials' verdicts."""
+"""Chooses the kernels for training and inference, and caches the results of their trials."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ from bertjax.kernels.trial import Verdict
 log = logging.getLogger(__name__)
 
 LEVEL = 0.9
-"""A kernel of this speed is level with the reference as far as timing can tell, and is kept."""
+"""The least speed, relative to the reference, at which a kernel is kept. This allows for noise."""
 LIBRARIES = (
     *("jax", "jaxlib", "triton", "jax-triton", "libtpu"),
     *("nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "nvidia-cuda-nvcc-cu12", "nvidia-cuda-nvcc"),
@@ -44,12 +44,12 @@ GPT2 = Workload(
     training=True,
 )
 ON_A_CPU = dataclasses.replace(GPT2, length=512, heads=2, packed=True)
-"""A CPU's kernel is plain JAX, which no model's shape can break, so one trial serves them all."""
+"""The CPU kernel is plain JAX and works at any shape, so this one trial serves every model."""
 
 
 class Choice(NamedTuple):
     kernels: dict[str, Candidate | None]
-    """For each operation that the model needs. None is the reference."""
+    """The kernel for each operation that the model needs. None means the reference."""
     description: str
 
     @property
@@ -66,8 +66,11 @@ def choose(
     recorded: Mapping[str, str] | None = None,
     gather: Callable[[Any], list[Any]] = lambda value: [value],
 ) -> Choice:
-    """The kernel for each operation. `recorded` names those that a run has used so far, which it
-    keeps while they are right. `gather` collects a value from each host, so that all agree."""
+    """Chooses a kernel for each operation.
+
+    `recorded` names the kernels that a resumed run has used so far, which are kept while they pass
+    their trials. `gather` collects a value from each host, so that all hosts choose alike.
+    """
 
     def judge(candidate: Candidate) -> Verdict:
         verdicts = [Verdict(*each) for each in gather(_judged(candidate, workload, device))]
@@ -87,7 +90,7 @@ def choose(
             chosen = next((each for each in known if each.fused and each.platform == home), None)
             _insist(chosen, judge, "--compute.kernels")
         elif compute.kernels == "reference" or (device.platform == "cpu" and devices > 1):
-            chosen = None  # Several CPU devices stand in for an accelerator, which has no blocked.
+            chosen = None  # Several CPU devices simulate an accelerator, so skip the CPU kernel.
         else:
             chosen, passed_over = _fastest(native, judge, (recorded or {}).get(operation))
         kernels[operation] = chosen
@@ -104,7 +107,7 @@ def _insist(chosen: Candidate | None, judge: Callable[[Candidate], Verdict], fla
 def _fastest(
     native: list[Candidate], judge: Callable[[Candidate], Verdict], recorded: str | None
 ) -> tuple[Candidate | None, dict[str, str]]:
-    """The fastest kernel that is right or else None, and then why each was passed over."""
+    """Returns the fastest correct kernel, or else None and why each kernel was rejected."""
     if recorded == REFERENCE:
         return None, {each.name: "the run began without it" for each in native}
     for kept in (each for each in native if each.name == recorded):
@@ -151,14 +154,14 @@ def _cached_trial(candidate: Candidate, workload: Workload, device: Any) -> Verd
     key = json.dumps([candidate.label, dataclasses.asdict(workload), _environment(device)])
     path = cache_folder("kernels") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     with contextlib.ExitStack() as stack:
-        # Without a cache that can be written, each start has its own trial.
+        # If the cache cannot be written, every start repeats the trial.
         with contextlib.suppress(OSError, NotImplementedError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
         try:
             verdict = Verdict(**json.loads(path.read_text())["verdict"])
         except (OSError, ValueError, TypeError, KeyError):
-            log.info(f"Proving and timing {candidate.label} on this device, once.")
+            log.info(f"Testing and timing {candidate.label} on this device, once.")
             verdict = trial.try_kernel(candidate, workload, device)
             if verdict.lasting:
                 entry = {"verdict": verdict._asdict(), "key": json.loads(key)}

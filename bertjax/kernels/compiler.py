@@ -1,4 +1,4 @@
-"""Compiling: the options for each device, a program's memory, and the cache of programs."""
+"""XLA's options for each device, a compiled program's memory, and the compilation cache."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from bertjax.io.buckets import cache_folder
 
 log = logging.getLogger(__name__)
 
-# These overlap collectives with arithmetic, and are drawn from MaxText's settings.
+# These overlap collectives with computation, and are drawn from MaxText's settings.
 _GATHERS = {"xla_enable_async_all_gather": True}
 _SUMS = {
     "xla_tpu_enable_data_parallel_all_reduce_opt": True,
@@ -36,15 +36,15 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "TPU v4": _GATHERS,
     "TPU v5 lite": _GATHERS | _SUMS | _FUSION,
     "TPU v5": _GATHERS | _SUMS | _TWO_CORES,
-    # libtpu 0.0.42 fuses XLA attention's products three deep here, and overflows its own stack.
+    # libtpu 0.0.42 fuses XLA attention's matmuls three deep here, and overflows its own stack.
     "TPU v6 lite": _GATHERS | _SUMS | {"xla_tpu_dot_dot_fusion": False},
 }
-# cuBLAS adds the bias of queries, keys and values as it writes them. XLA's own products cannot.
+# cuBLAS fuses the QKV bias into its matmul, which XLA's own Triton matmuls cannot do.
 GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
 class Memory(NamedTuple):
-    """Bytes on each device."""
+    """The bytes that a compiled program needs on each device."""
 
     held: int
     """The arguments, the results and the code."""
@@ -52,7 +52,7 @@ class Memory(NamedTuple):
 
 
 def options_for(device: Any, deterministic: bool = False) -> dict[str, Any]:
-    """Returns the device's options, but for any that the user has set: ours would win."""
+    """Returns the device's XLA options, leaving out any that would override the user's flags."""
     ours = next((each for kind, each in OPTIONS.items() if kind in device.device_kind), {})
     if device.platform == "gpu":
         ours = GPU_OPTIONS
@@ -65,7 +65,7 @@ def options_for(device: Any, deterministic: bool = False) -> dict[str, Any]:
 
 
 def compile_with(lowered: Lowered, options: dict[str, Any]) -> tuple[Compiled, dict[str, Any]]:
-    """The program, and the options that this version of the compiler took."""
+    """Compiles a program, and returns it with the options that this XLA version accepted."""
     try:
         return lowered.compile(options), options
     except jax.errors.JaxRuntimeError as error:
@@ -89,7 +89,7 @@ def memory_limit(device: Any) -> int | None:
 
 
 def keep_compiled_programs() -> None:
-    """Turns on JAX's cache of programs, unless the user has chosen a folder or turned it off."""
+    """Turns on JAX's compilation cache, unless the user has chosen a folder or turned it off."""
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return

@@ -22,7 +22,10 @@ class Vocabulary(NamedTuple):
 
 
 def output_table(table_VD: Array, dtype: DTypeLike) -> Array:
-    """The embedding as the output layer. Its logits are right up to a constant for a position."""
+    """Returns the embedding as the output layer, centred unless the dtype is float32.
+
+    Centring shifts all of a position's logits by one constant, which the softmax ignores.
+    """
     if dtype == jnp.float32:
         return table_VD
     # GPT-2's logits share an offset near -100, which would use up bfloat16's precision.
@@ -30,8 +33,8 @@ def output_table(table_VD: Array, dtype: DTypeLike) -> Array:
 
 
 def centring_shift(table_VD: Array, dtype: DTypeLike) -> Array:
-    """The vector that `output_table` takes from every row. Its product with the features restores
-    the true logits."""
+    """Returns the vector that `output_table` subtracts from every row. Adding its product with the
+    features restores the true logits."""
     return table_VD.mean(0) * (dtype != jnp.float32)
 
 
@@ -41,7 +44,7 @@ def float32_logits(features: Array, table_VD: Array) -> Array:
 
 
 def padded_table(vocabulary: Vocabulary, dtype: DTypeLike) -> Array:
-    """The output table, with rows of zeros up to a size that the hardware likes."""
+    """Returns the output table, padded with zero rows to a multiple of VOCABULARY_MULTIPLE."""
     table_VD = vocabulary.table_VD
     # Softmax ignores a shift of the logits, but a cap does not.
     table_VD = table_VD.astype(dtype) if vocabulary.soft_cap else output_table(table_VD, dtype)
@@ -49,9 +52,9 @@ def padded_table(vocabulary: Vocabulary, dtype: DTypeLike) -> Array:
 
 
 def vocabulary_logits(features_RLD: Array, vocabulary: Vocabulary, backend: Backend) -> Array:
-    """Logits, up to a constant for each position, padded to a width that the hardware likes.
+    """Returns logits, up to a constant for each position, padded as in `padded_table`.
 
-    The padding is so low that it has no probability and gets no gradient.
+    The padding's logits are so low that they have no probability and get no gradient.
     """
     (_, bias_V, cap), size, dtype = vocabulary, len(vocabulary.table_VD), backend.dtype
     table_VD = backend.place(padded_table(vocabulary, dtype), "table")
@@ -70,7 +73,7 @@ def vocabulary_logits(features_RLD: Array, vocabulary: Vocabulary, backend: Back
 def vocabulary_loss(
     features_RLD: Array, vocabulary: Vocabulary, labels_RL: Array, backend: Backend
 ) -> Array:
-    """Nats for each position's label, through the backend's kernel if it has one."""
+    """Returns each position's loss in nats, using the backend's kernel if there is one."""
     return (backend.vocabulary_loss or reference)(features_RLD, vocabulary, labels_RL, backend)
 
 
@@ -82,7 +85,7 @@ def reference(
 
 @jax.custom_vjp
 def cross_entropy(logits_RLV: Array, labels_RL: Array) -> Array:
-    """Nats for each position, in float32. The backward pass keeps no float32 copy of the logits."""
+    """Returns each position's loss in float32, saving no float32 logits for the backward pass."""
     return _forward(logits_RLV, labels_RL)[0]
 
 

@@ -1,8 +1,8 @@
-"""Dropout whose mask is a hash of what it drops.
+"""Dropout whose mask is a hash of each element's coordinates.
 
 A mask depends on the seed, step, layer and site, the sequence's index in the step, the position
 within that sequence, and the feature. It does not depend on where a value lies in an array, so
-it survives any mesh, packing, accumulation, scan or remat.
+it is the same under any mesh, packing, accumulation, scan or remat.
 """
 
 from typing import Any, NamedTuple
@@ -32,13 +32,13 @@ def _fold(state: ArrayLike, *coordinates: ArrayLike) -> Array:
 
 
 def threshold(rate: float) -> int:
-    """An element is kept if its 32 bits are at least this."""
+    """Returns the least 32-bit hash at which an element is kept."""
     return int(rate * 2**32)
 
 
 def kept(left: Array, right: Array, rate: float) -> Array:
-    """The mask, from the two halves of each element's hash. kernels/triton has its twin."""
-    # Both halves are well mixed already, so each element needs only a short finish.
+    """Returns the keep mask from the two halves of each hash. triton/dropout.py must match this."""
+    # Both halves are well mixed already, so each element needs only a short final mix.
     bits = (left ^ right) * FIRST
     bits = (bits ^ (bits >> 15)) * SECOND
     return bits >= np.uint32(threshold(rate))
@@ -49,7 +49,7 @@ def dropped(x: Array, left: Array, right: Array, rate: float) -> Array:
 
 
 class Noise(NamedTuple):
-    """The hash so far for each token, and the token's position in its sequence."""
+    """Dropout's random state: each token's partial hash, and its position in its sequence."""
 
     state_RL: Array
     positions_RL: Array
@@ -73,6 +73,7 @@ class FeatureHashes(NamedTuple):
 
 
 def feature_hashes(noise: Noise | None, site: int, width: int, rate: float) -> FeatureHashes | None:
+    """Returns the hashes for dropout on hidden states, or None if dropout is off."""
     if noise is None or not rate:
         return None
     with jax.named_scope("dropout"):
@@ -99,6 +100,7 @@ class Hashes(NamedTuple):
 
 
 def attention_hashes(noise: Noise | None, heads: int, rate: float) -> Hashes | None:
+    """Returns the hashes for dropout on attention weights, or None if dropout is off."""
     if noise is None or not rate:
         return None
     with jax.named_scope("dropout"):

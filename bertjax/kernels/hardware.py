@@ -65,8 +65,8 @@ def has_nvidia_gpu() -> bool:
 
 
 def leave_cuda_unstarted(pci: Path = PCI) -> None:
-    """Names the CPU as JAX's platform if the CUDA plug-in is all that JAX could try besides, and
-    there is no GPU. Otherwise the plug-in prints a traceback. It can still compile for a GPU."""
+    """Sets JAX's platform to the CPU if there is no GPU and CUDA is the only plug-in, which would
+    otherwise print a traceback. Compiling for a GPU still works."""
     chosen = jax.config.values["jax_platforms"] or any(
         name in os.environ for name in ("JAX_FORCE_TPU_INIT", "PJRT_NAMES_AND_LIBRARY_PATHS")
     )
@@ -78,7 +78,7 @@ def leave_cuda_unstarted(pci: Path = PCI) -> None:
 
 def gpu_fault(pci: Path = PCI) -> str | None:
     """Returns why this machine's NVIDIA GPU is unused or unsafe to use, with the remedy. Returns
-    None if it is fine, if there is none, or if the user has asked for another device."""
+    None if the GPU is fine, if there is no GPU, or if the user has asked for another device."""
     platform = jax.default_backend()
     if platform == "gpu":
         return _mixed_cuda()
@@ -169,8 +169,11 @@ def keep_freed_memory() -> None:
 
 @functools.cache
 def _ask_for_huge_pages() -> None:
-    """Most Linux systems give huge pages only on request, and a request covers only addresses that
-    exist. So the heap is stretched first. What is never touched takes no memory."""
+    """Asks Linux to back the heap with huge pages, which most systems give only on request.
+
+    A request covers only existing addresses, so the heap is grown first. Untouched pages take no
+    memory.
+    """
     import resource
 
     caps = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}

@@ -14,13 +14,13 @@ from jax.typing import DTypeLike
 from bertjax.kernels.dropout import FeatureHashes, drop_hashed
 
 Carry = Literal["sum", "normed"] | None
-"""A pre-norm model's stream goes on with the sum, and a post-norm one's with its norm. Returning
-that norm twice lets a kernel add its two gradients as it reads them."""
+"""What continues as the residual stream: the sum in a pre-norm model, or its norm in a post-norm
+model. Returning that norm twice lets a kernel add its two gradients as it reads them."""
 
 
 @struct.dataclass
 class Branch:
-    """A branch's last product, with the bias and the dropout that are still to be applied."""
+    """The output of a branch's last matmul, with the bias and dropout still to be applied."""
 
     product_RLD: Array
     bias_D: Array
@@ -37,6 +37,7 @@ class Norm:
 
 
 def add(x_RLD: Array, branch: Branch | None) -> Array:
+    """Returns `x` plus the branch, after the branch's bias and dropout."""
     if branch is None:
         return x_RLD
     biased_RLD = (branch.product_RLD + branch.bias_D.astype(x_RLD.dtype)).astype(x_RLD.dtype)
@@ -58,7 +59,7 @@ def normalize(x: Array, norm: Norm, dtype: DTypeLike) -> Array:
 def reference(
     x_RLD: Array, branch: Branch | None, norm: Norm, dtype: DTypeLike, carry: Carry
 ) -> tuple[Array | None, Array]:
-    """What the residual stream carries on, and the norm of the sum of `x` and the branch."""
+    """Adds the branch to `x`, and returns the new residual stream and the norm of the sum."""
     sum_RLD = add(x_RLD, branch)
     return carried(carry, sum_RLD, normalize(sum_RLD, norm, dtype))
 

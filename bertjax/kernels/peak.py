@@ -30,7 +30,7 @@ def rated_flops(device_kind: str) -> float | None:
 
 
 def peak_flops(mesh: Mesh, dtype: Any) -> tuple[float, str]:
-    """FLOP/s, and where the figure comes from."""
+    """Returns the mesh's peak FLOP/s, and words that say whether it is rated or timed."""
     device = mesh.local_devices[0]
     rated = rated_flops(device.device_kind)
     if rated and dtype == jnp.bfloat16:
@@ -48,7 +48,7 @@ def _measured(device: Any, dtype: Any) -> float:
     )
     precision = "highest" if dtype == jnp.float32 else "default"
     multiply = jax.jit(
-        # A CPU has a fast product of bfloat16 only into float32.
+        # On a CPU, a bfloat16 matmul is fast only with a float32 result.
         functools.partial(
             jnp.matmul,
             precision=precision,

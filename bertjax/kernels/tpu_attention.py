@@ -1,11 +1,11 @@
 """Flash attention for TPUs in Pallas, with sequence ids, direction, window and hashed dropout.
 
 R rows, L columns, H heads, K features of a head. The kernels read the queries, keys and values
-where the product left them, one group of heads at a time: G groups, each W lanes wide, which is
+from the fused QKV array, one group of heads at a time: G groups, each W lanes wide, which is
 128 unless a head is wider. Q and M are the queries and keys of a tile.
 
-Scores are held as [M, Q], with the queries along the lanes. What is known of each query is then
-one dense row, the softmax reduces over sublanes, and no product needs its scores transposed.
+Scores are held as [M, Q], with the queries along the lanes. Each per-query statistic is then
+one dense row, the softmax reduces over sublanes, and no matmul needs its scores transposed.
 
 No test compiles this with Mosaic, so it keeps to the plainest constructs: 32-bit elementwise
 arithmetic and transposes, signed integers, and slices that never split the 128 lanes.
@@ -126,8 +126,8 @@ def _ranges(ids_RL: Array, before: int, after: int) -> tuple[Array, Array]:
 
 @dataclass(frozen=True)
 class _Walk:
-    """A grid of (rows, group, span, held tile, step). The steps visit those tiles of the span that
-    the held tile can reach. Two tables in SMEM give the first of them and their number."""
+    """A grid of (rows, group, span, held tile, step). The steps visit the span's tiles that the
+    held tile can reach. Two tables in SMEM give the first such tile and the count."""
 
     plan: _Plan
     span: int
@@ -152,7 +152,7 @@ class _Walk:
     def visit(self, *place: Any) -> tuple[Array, Array]:
         """The tile that a step visits, and whether the step has work.
 
-        Idle steps name the first tile, so they fetch nothing more. They come first, so that the
+        Idle steps index the first tile, so they fetch nothing more. They come first, so that the
         last step's arithmetic hides the fetch for the next held tile.
         """
         rows, _, span, held, step, first_ref, count_ref = place
@@ -169,7 +169,7 @@ class _Walk:
     def call(self, kernel: Any, rows: int, out_shape: Any, **specs: Any) -> Callable[..., Any]:
         plan = self.plan
         grid = (rows // plan.rows, plan.groups, self.spans, plan.tiles, self.steps)
-        # The backward pass sums over held tiles, so two cores must not share them out.
+        # The backward pass sums over held tiles, so two cores must not split that axis.
         semantics: Any = ("parallel",) * 3 + ("arbitrary",) * 2
         return pl.pallas_call(
             functools.partial(kernel, self),
@@ -182,7 +182,7 @@ class _Walk:
 
 
 class _Inputs(NamedTuple):
-    """What both passes read, as arrays, as their block specs, or as refs."""
+    """The inputs of both passes, as arrays, as their block specs, or as refs."""
 
     query: Any
     key: Any
@@ -230,7 +230,7 @@ def _for_rows(plan: _Plan, condition: Array) -> Callable[[Callable[[Array], None
     """A decorator that runs a function on each of the step's rows, if the condition holds."""
 
     def run(body: Callable[[Array], None]) -> None:
-        # Unrolled, one row's products overlap another's softmax. A CPU would only compile longer.
+        # Unrolled, one row's matmuls overlap another's softmax. A CPU would only compile longer.
         @pl.when(condition)
         def _() -> None:
             lax.fori_loop(0, plan.rows, lambda row, _: body(row), None, unroll=not plan.interpret)

@@ -1,4 +1,4 @@
-"""Proves a kernel's outputs and gradients against the reference on a device, and times the two.
+"""Tests a kernel's outputs and gradients against the reference on a device, and times the two.
 
 Whether a kernel works depends on the card, the driver and the libraries, so each is tried first.
 """
@@ -25,12 +25,12 @@ from bertjax.kernels.candidates import Candidate, Workload
 from bertjax.kernels.dropout import Noise, attention_hashes, feature_hashes
 
 SECONDS = 300
-"""A trial's process that takes longer has hung."""
+"""The timeout for a trial's process."""
 LONGEST_ROW = 2048
-"""The reference holds all the weights of attention, so longer rows are tried at this length."""
+"""The reference materialises all attention weights, so longer rows are tried at this length."""
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2.5e-2}
-"""For an error's norm, as a share of the result's. Any one element may be off by three times this
-share of the largest."""
+"""The largest relative error, by norm. A single element may be off by three times this share of
+the largest element."""
 TIMED_TOKENS = {"attention": 16384, "norm": 32768, "cross-entropy": 4096}
 _STARTED = "The device has started."
 
@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
     fault: str | None
     """Why the kernel cannot be trusted, if it cannot."""
     speed: float = 1.0
-    """As a multiple of the reference's."""
+    """The kernel's speed as a multiple of the reference's."""
     lasting: bool = True
     """False if the machine's state was at fault, so that another trial may succeed."""
 
@@ -87,6 +87,7 @@ def _try_alone(candidate: Candidate, workload: Workload, platform: str, index: i
 
 
 def try_here(candidate: Candidate, workload: Workload, device: Any) -> Verdict:
+    """Tests and times a kernel in this process."""
     try:
         with jax.default_device(device):
             kernel = candidate.build(device, workload, on_one_device)
@@ -98,7 +99,7 @@ def try_here(candidate: Candidate, workload: Workload, device: Any) -> Verdict:
 
 
 def try_compiling(candidate: Candidate, workload: Workload, device: Any) -> Verdict:
-    """For a device that can be compiled for, but is not there."""
+    """Checks only that a kernel compiles, for a device that is not attached to this machine."""
     test, ids_RL = _test(candidate.operation, workload, 2)
     like = functools.partial(
         jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device)
@@ -115,7 +116,7 @@ def try_compiling(candidate: Candidate, workload: Workload, device: Any) -> Verd
 
 
 def disagreement(kernel: Kernel, operation: str, workload: Workload) -> str | None:
-    """How far a kernel is from the reference in float32, if that is more than rounding."""
+    """Describes a kernel's error against the float32 reference, or returns None if it is small."""
     test, ids_RL = _test(operation, workload, 3)
     arrays = _random(test, workload.dtype)
     exact = [x.astype(np.float32) for x in arrays]
@@ -133,7 +134,8 @@ def disagreement(kernel: Kernel, operation: str, workload: Workload) -> str | No
 
 
 def _speed(kernel: Kernel, operation: str, workload: Workload, device: Any) -> float:
-    """The two take turns, and each one's best round counts, so other work disturbs little."""
+    """Returns the kernel's speed over the reference's, from the best of interleaved rounds, so that
+    other load matters little."""
     on_cpu, length = device.platform == "cpu", min(workload.length, LONGEST_ROW)
     test, ids_RL = _test(
         operation, workload, max(3, 0 if on_cpu else TIMED_TOKENS[operation] // length)
@@ -169,7 +171,8 @@ def _is_full(error: Exception) -> bool:
 
 
 def _program(test: _Test, kernel: Kernel, dtype: str, training: bool) -> Any:
-    """Gives the outputs and, for training, the gradients. The outputs are their own cotangents."""
+    """Returns a jitted function for the outputs and, in training, the gradients. The outputs serve
+    as their own cotangents."""
 
     def results(arrays: list[Array], ids_RL: Array) -> Any:
         with Backend(jnp.dtype(dtype)).precision():
@@ -190,8 +193,8 @@ def _random(test: _Test, dtype: str) -> list[np.ndarray]:
 
 
 def _test(operation: str, workload: Workload, rows: int) -> tuple[_Test, np.ndarray]:
-    """The test, and sequence ids: full rows, but for one with padding and, if packed, a second
-    sequence."""
+    """Returns an operation's test and its sequence ids. Each row is one sequence, but the first has
+    padding and, if packed, a second sequence."""
     length, heads = min(workload.length, LONGEST_ROW), workload.heads
     width, size = heads * workload.head_size, workload.vocabulary or 0
     ids_RL = np.arange(1, rows + 1, dtype=np.int32).repeat(length).reshape(rows, length)

@@ -11,8 +11,8 @@ from bertjax.io import files
 from bertjax.kernels.peak import rated_flops
 from bertjax.models.transformer import flops_per_token
 from bertjax.plan import programs
-from bertjax.plan.compiling import Step, compile_step, isolated, require_libtpu, resolved
-from bertjax.plan.topologies import Card, Machine, find_machine, find_slice, require_cuda_plugin
+from bertjax.plan.compiling import CompiledStep, compile_step, isolated, require_libtpu, resolved
+from bertjax.plan.topologies import Card, GpuMachine, find_machine, find_slice, require_cuda_plugin
 from bertjax.pretrain import resolving
 from bertjax.pretrain.phases import lengths_by_step
 from bertjax.terminal import show_log
@@ -22,9 +22,10 @@ log = logging.getLogger("bertjax.plan")
 
 
 STATE_SHARE = 1 / 4
-"""Gradients and bfloat16 copies about double the state, and half a chip is for activations."""
+"""The largest share of a chip's memory for the training state. Gradients and bfloat16 copies about
+double the state, and half of the memory is for activations."""
 BUSY_TOKENS = 2048
-"""A rule of thumb: with fewer in a micro-batch, a chip waits for weights and gradients."""
+"""A rule of thumb: with fewer tokens in a micro-batch, a chip waits on communication."""
 
 
 __all__ = ["Plan", "run"]
@@ -34,7 +35,7 @@ ASSUMED_MFU = (0.2, 0.5)
 
 
 class Plan(TypedDict):
-    """What compiling a run's steps shows. Bytes are for each chip. docs/planning.md has more."""
+    """A run's memory and cost, as docs/planning.md describes them. Bytes are per chip."""
 
     fits: bool
     peak_bytes: int | None
@@ -53,13 +54,13 @@ class Plan(TypedDict):
 
 
 def run(config: PretrainConfig, topology: str, slices: int = 1, dump: str | None = None) -> Plan:
-    """Compiles each phase for `slices` times a topology such as "v5e-256" or "h100-8", and writes
-    the programs' text into the folder `dump`."""
+    """Compiles each phase's training step for `slices` copies of a topology such as "v5e-256" or
+    "h100-8", and returns the plan. If `dump` names a folder, the HLO is written there."""
     show_log()
     target = find_machine(topology) or find_slice(topology)
     if slices < 1:
         raise UserError(f"slices is {slices}, but must be at least 1.")
-    card = target.card if isinstance(target, Machine) else None
+    card = target.card if isinstance(target, GpuMachine) else None
     (require_cuda_plugin if card else require_libtpu)()
     if dump:
         with files.writing(folder := files.output_path(dump)):
@@ -116,8 +117,8 @@ def run(config: PretrainConfig, topology: str, slices: int = 1, dump: str | None
     }
 
 
-def _findings(step: Step, printed: str, config: PretrainConfig) -> dict[str, Any]:
-    """A step that the compiler had no room for leaves no program to read."""
+def _findings(step: CompiledStep, printed: str, config: PretrainConfig) -> dict[str, Any]:
+    """Returns a phase's figures. Those read from the HLO are None if the step did not fit."""
     text = step.text
     return {
         "fits": step.need.fits(step.limit, smallest=step.rows == 1),
@@ -133,9 +134,14 @@ def _findings(step: Step, printed: str, config: PretrainConfig) -> dict[str, Any
     }
 
 
-def next_setting(config: PretrainConfig, step: Step, length: int, slices: int) -> str | None:
-    """The flag to try, cheapest first: fsdp for a large state, then accumulation while it leaves a
-    chip enough work, then remat, which adds a third to the arithmetic. None if nothing is left."""
+def next_setting(
+    config: PretrainConfig, step: CompiledStep, length: int, slices: int
+) -> str | None:
+    """Returns the next flag to try for a step that does not fit, or None if none is left.
+
+    The cheapest comes first: FSDP for a large state, then accumulation while it leaves a chip
+    enough work, then remat, which adds a third to the FLOPs.
+    """
     compute, wider = config.compute, _wider_mesh(config, step, slices)
     rows = fewer_rows(step.rows, step.need, step.limit)
     accumulate = f"--compute.accumulation {math.ceil(compute.accumulation * step.rows / rows)}"
@@ -146,11 +152,11 @@ def next_setting(config: PretrainConfig, step: Step, length: int, slices: int) -
     return wider if compute.remat else "--compute.remat"
 
 
-def _wider_mesh(config: PretrainConfig, step: Step, slices: int) -> str | None:
-    """The least fsdp that makes the state small, or else the most that there can be."""
+def _wider_mesh(config: PretrainConfig, step: CompiledStep, slices: int) -> str | None:
+    """Returns --mesh with the least fsdp that makes the state small, or else with the largest."""
     data, fsdp, tensor = step.mesh.values()
     room = math.gcd(data * fsdp // slices, config.model.hidden)
-    # An axis that does not divide the weights has not been sharing them out.
+    # An axis that does not divide the weights has not been sharding them.
     present = 1 if config.model.hidden % fsdp else fsdp
     sizes = [size for size in range(present + 1, room + 1) if room % size == 0]
     if not sizes:
@@ -160,7 +166,8 @@ def _wider_mesh(config: PretrainConfig, step: Step, slices: int) -> str | None:
     return f"--mesh fsdp={chosen}" + f",tensor={tensor}" * (tensor > 1)
 
 
-def speed_notes(config: PretrainConfig, step: Step, length: int) -> list[str]:
+def speed_notes(config: PretrainConfig, step: CompiledStep, length: int) -> list[str]:
+    """Returns warnings about empty rows, and about micro-batches too small to keep a chip busy."""
     found = []
     rows = step.rows * step.mesh["data"] * step.mesh["fsdp"] * config.compute.accumulation
     if rows > config.batch_size:
@@ -176,7 +183,8 @@ def speed_notes(config: PretrainConfig, step: Step, length: int) -> list[str]:
     return found
 
 
-def gpu_notes(config: PretrainConfig, step: Step, card: Card) -> list[str]:
+def gpu_notes(config: PretrainConfig, step: CompiledStep, card: Card) -> list[str]:
+    """Returns notes on the kernels and the memory limit on this card."""
     found = [
         f"The {name} kernel needs more shared memory than this card has, so it cannot run there."
         for name, needs in step.triton.items()

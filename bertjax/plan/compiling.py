@@ -1,6 +1,6 @@
 """Compiles one phase's training step as the loop would, from a synthetic batch.
 
-The compiler has a process of its own. libtpu reads its settings once, reports from C++, and ends
+The compiler runs in a subprocess. libtpu reads its settings once, logs from C++, and aborts
 the process over a flag that it does not know; and a plan must not take a real GPU's memory.
 """
 
@@ -33,7 +33,7 @@ from bertjax.io import files
 from bertjax.isolation import ProcessDied, call_in_process
 from bertjax.kernels.cross_entropy import VOCABULARY_MULTIPLE
 from bertjax.plan.programs import DUMP_VARIABLE, excess_logits, resources
-from bertjax.plan.topologies import JAX_SHARE, Machine, Slice
+from bertjax.plan.topologies import JAX_SHARE, GpuMachine, Slice
 from bertjax.prepare import store
 from bertjax.presets import load_config, preset_names
 from bertjax.pretrain import resolving
@@ -57,7 +57,7 @@ ENVIRONMENT = {
     # What libtpu would otherwise ask the metadata server. They do not limit the target.
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "TPU_WORKER_HOSTNAMES": "localhost",
-    # Its lock guards the chips, and none is opened, so a plan can run beside a job or another plan.
+    # libtpu's lock guards the chips. A plan opens none, so it can run beside a job or another plan.
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     # Warnings go to stderr, and a program from the cache would come without them.
     "TPU_STDERR_LOG_LEVEL": "1",
@@ -67,8 +67,8 @@ ENVIRONMENT = {
 
 
 @dataclass(frozen=True)
-class Step:
-    """A compiled step, or one that the compiler had no room for, which has no text."""
+class CompiledStep:
+    """A compiled training step's figures. `text` is the HLO, or None if the step is too big."""
 
     device_kind: str
     limit: int
@@ -76,7 +76,7 @@ class Step:
     parameters: int
     state_bytes: int
     rows: int
-    """For each chip, in one micro-batch."""
+    """Rows for each chip in one micro-batch."""
     need: Need
     kernels: str
     options: dict[str, Any]
@@ -84,16 +84,20 @@ class Step:
     text: str | None
     excess_logits: list[tuple[int, ...]] | None
     triton: dict[str, dict[str, int]]
-    """What each Triton kernel takes of a GPU's core."""
+    """Each Triton kernel's registers, spills and shared memory."""
     warnings: list[str]
 
 
-def compile_step(config: PretrainConfig, length: int, target: Slice | Machine, slices: int) -> Step:
-    with target.answering_for_cudnn() if isinstance(target, Machine) else contextlib.nullcontext():
+def compile_step(
+    config: PretrainConfig, length: int, target: Slice | GpuMachine, slices: int
+) -> CompiledStep:
+    with (
+        target.answering_for_cudnn() if isinstance(target, GpuMachine) else contextlib.nullcontext()
+    ):
         return _compile_step(config, length, target.devices(slices))
 
 
-def _compile_step(config: PretrainConfig, length: int, devices: list[Any]) -> Step:
+def _compile_step(config: PretrainConfig, length: int, devices: list[Any]) -> CompiledStep:
     warnings = BufferingHandler(capacity=1000)
     warnings.setLevel(logging.WARNING)
     logging.getLogger("bertjax").addHandler(warnings)
@@ -107,7 +111,7 @@ def _compile_step(config: PretrainConfig, length: int, devices: list[Any]) -> St
     batch = jax.tree.map(lambda x: abstract(x.shape, x.dtype), fullest_batch(config, layout))
     need, program = measure(programs, like, batch)
     text = program.as_text() if program else None
-    return Step(
+    return CompiledStep(
         device_kind=devices[0].device_kind,
         limit=_limit(devices[0]),
         mesh=dict(mesh.shape),
@@ -126,7 +130,7 @@ def _compile_step(config: PretrainConfig, length: int, devices: list[Any]) -> St
 
 
 def resolved(config: PretrainConfig) -> PretrainConfig:
-    """With the architecture and the vocabulary's size that a run would have."""
+    """Returns the config with the architecture and vocabulary size that a run would have."""
     if config.init:
         return resolving.with_architecture(config, open_pretrained(config.init).model)
     size = config.model.vocab_size or _pieces(config)
@@ -144,7 +148,7 @@ def _pieces(config: PretrainConfig) -> int:
 
 
 def fullest_batch(config: PretrainConfig, layout: Layout) -> Batch:
-    """A step whose examples all have the full length, so that no corpus needs more rows."""
+    """Returns a batch whose examples all have the full length, so no corpus needs more rows."""
     objective = dataclasses.replace(config.objective, short_share=0.0)
     task = resolving.default_task(dataclasses.replace(config, objective=objective))
     size = layout.length - (2 + objective.nsp if objective.kind == "mlm" else 0)
@@ -166,7 +170,7 @@ def fullest_batch(config: PretrainConfig, layout: Layout) -> Batch:
 
 
 def _limit(device: Any) -> int:
-    """The bytes that a run would have."""
+    """Returns the bytes of a device's memory that a run could use."""
     if device.platform != "gpu":
         return device.device_memory_bytes_limit
     given = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(
@@ -197,7 +201,7 @@ def require_libtpu() -> None:
 
 
 def isolated(function: Callable[..., T], *arguments: Any) -> tuple[T, str]:
-    """The result, and all that the process printed."""
+    """Calls a function in the compiler's subprocess, and returns its result and all it printed."""
     with tempfile.TemporaryDirectory(prefix="bertjax-plan-") as folder:
         # A TPU VM's own settings describe the slice that it is part of.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TPU_", "MEGASCALE"))}

@@ -19,13 +19,13 @@ DUMP_VARIABLE = "JAX_TRITON_DUMP_DIR"
 
 
 def collectives(text: str) -> dict[str, dict[str, int]]:
-    """For each kind, how many the program has, and the bytes of the largest array in any.
-    One inside a loop counts once."""
+    """Returns the count of each kind of collective in the HLO, and the bytes of its largest array.
+    A collective inside a loop counts once."""
     sizes: dict[str, dict[str, int]] = {}
     for computation in text.split("\n\n"):
         for name, result, operation, rest in _INSTRUCTION.findall(computation):
             if kind := _kind(operation, rest, computation):
-                # One that is fused with arithmetic is written out once for each of its stages.
+                # A collective fused with computation appears once for each of its stages.
                 chain = re.search(r"(channel_id=\d+).*chain_id=", rest)
                 largest = max(math.prod(shape) * bits // 8 for bits, shape in _arrays(result))
                 sizes.setdefault(kind, {})[chain[1] if chain else name] = largest
@@ -46,7 +46,7 @@ def _kind(operation: str, rest: str, computation: str) -> str | None:
 
 def bytes_moved(text: str) -> int:
     """The bytes that a GPU's kernels read and write in a step, if each reads its operands once and
-    writes its results once. A loop's body counts for each of its turns."""
+    writes its results once. A loop's body counts once for each iteration."""
     bodies = {name: _INSTRUCTION.findall(body) for name, body in _COMPUTATION.findall(text)}
 
     def size(result: str) -> int:
@@ -63,11 +63,11 @@ def bytes_moved(text: str) -> int:
                 written = size(_WORKSPACE.sub("", result))
                 read = [sizes[name] for name in set(re.findall(r"%([\w.-]+)", rest.split(")")[0]))]
                 inner = {operation} | {each[2] for name in called for each in bodies[name]}
-                if "dynamic-update-slice" in inner:  # It writes its part in place.
+                if "dynamic-update-slice" in inner:  # Writes only the slice, in place.
                     read = [each for each in read if each < written]
                     written = max(read, default=0)
                 elif inner & {"gather", "dynamic-slice"} and not inner & {"reduce", "dot"}:
-                    read = [min(each, 2 * written) for each in read]  # It reads what it takes.
+                    read = [min(each, 2 * written) for each in read]  # Reads only the slice.
                 total += sum(read) + written
         return total
 
@@ -75,8 +75,8 @@ def bytes_moved(text: str) -> int:
 
 
 def rematerialised(text: str, printed: str) -> dict[str, int]:
-    """How often the partitioner could change an array's sharding only by making it whole, and how
-    many instructions the compiler repeats of its own accord, to save memory."""
+    """Counts the partitioner's full rematerialisations, where resharding gathers a whole array, and
+    the instructions that XLA recomputes to save memory."""
     names = (name for name, *_ in _INSTRUCTION.findall(text))
     return {
         "partitioner": printed.count("Involuntary full rematerialization"),
@@ -87,9 +87,9 @@ def rematerialised(text: str, printed: str) -> dict[str, int]:
 def excess_logits(
     text: str, share: tuple[int, int, int], vocabulary: int, tables: Collection[tuple[int, ...]]
 ) -> list[tuple[int, ...]]:
-    """The shapes of any logits beyond one chip's share, be they gathered or computed twice.
+    """Returns the shapes of logits larger than one chip's share, whether gathered or duplicated.
 
-    `vocabulary` is their whole width, and `tables` the leading sides of the transposed embedding.
+    `vocabulary` is the full width, and `tables` the leading axes of the transposed embedding.
     """
     _, positions, width = share
 
@@ -111,8 +111,8 @@ def _arrays(result: str) -> Iterator[tuple[int, tuple[int, ...]]]:
 
 
 def resources(dump: Path) -> dict[str, dict[str, int]]:
-    """For each kernel, the most that any of its variants takes: registers and spilled bytes for
-    each thread, and shared memory for each block. NVIDIA's assembler gives the first two."""
+    """Returns each Triton kernel's registers and spilled bytes per thread, and shared memory per
+    block, as the maximum over its variants. NVIDIA's ptxas reports the first two."""
     found: dict[str, dict[str, int]] = {}
     for ptx in sorted(dump.glob("*/*.ptx"), key=lambda path: path.name):
         said = _assembled(ptx) + ptx.with_suffix(".compile_info").read_text()

@@ -1,4 +1,4 @@
-"""From a name such as v5e-256 or h100-8 to devices that XLA can compile for, with none at hand."""
+"""Turns a name such as v5e-256 or h100-8 into devices for ahead-of-time compilation."""
 
 import contextlib
 import itertools
@@ -15,9 +15,9 @@ from jax.experimental import topologies
 from bertjax.errors import UserError
 
 MOST_CARDS = 8
-"""In one machine."""
+"""The most GPUs in one machine."""
 JAX_SHARE = 0.75
-"""Of a GPU's memory, unless XLA_CLIENT_MEM_FRACTION says otherwise."""
+"""The share of a GPU's memory that JAX takes, unless XLA_CLIENT_MEM_FRACTION says otherwise."""
 
 
 FLAT = [(1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)]
@@ -27,21 +27,23 @@ MOST_CUBES = {"v4": 64, "v5p": 96}
 
 
 class Card(NamedTuple):
+    """A GPU's specification. A core is a streaming multiprocessor."""
+
     kind: str
     capability: tuple[int, int]
     cores: int
     lanes: int
     """Float32 units in a core."""
     threads: int
-    """Resident in a core."""
+    """Resident threads in a core."""
     shared_kib: int
-    """In a core. One block may take all but 1 KiB of it."""
+    """Shared memory in a core. One block may take all but 1 KiB of it."""
     cache_mib: int
     gigahertz: float
     memory_mib: int
     gigabytes_a_second: int
     teraflops: float
-    """Dense bfloat16, with float32 sums."""
+    """Dense bfloat16, with float32 accumulation."""
 
 
 CARDS = {
@@ -55,12 +57,12 @@ CARDS = {
 
 
 @dataclass(frozen=True)
-class Machine:
+class GpuMachine:
     card: Card
     chips: int
 
     def devices(self, machines: int = 1) -> list[Any]:
-        """Devices to compile for, which can run nothing. This loads JAX's CUDA plug-in."""
+        """Returns compile-only devices. This loads JAX's CUDA plug-in."""
         return topologies.get_topology_desc(
             platform="cuda",
             target_config=_target_config(self.card),
@@ -69,8 +71,8 @@ class Machine:
 
     @contextlib.contextmanager
     def answering_for_cudnn(self) -> Iterator[None]:
-        """JAX asks a local GPU whether it can run cuDNN's attention, through a private function.
-        Should that go, only a plan with that kernel is lost."""
+        """Patches the private function by which JAX asks a local GPU whether it supports cuDNN's
+        attention. If JAX drops that function, only plans with that kernel are lost."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(AttributeError, ImportError):
                 stack.enter_context(
@@ -92,8 +94,8 @@ class Slice:
         return math.prod(self.sides)
 
     def devices(self, slices: int = 1) -> list[Any]:
-        """Devices to compile for, which can run nothing. This loads libtpu."""
-        # Up to eight chips of a flat slice share one host. Any other host has four.
+        """Returns compile-only devices. This loads libtpu."""
+        # Up to eight chips of a 2-D slice share one host. Any other host has four.
         one_host = len(self.sides) == 2 and self.chips <= 8
         return topologies.get_topology_desc(
             f"{self.generation.removesuffix('p')}:{'x'.join(map(str, self.sides))}",
@@ -104,15 +106,15 @@ class Slice:
         ).devices
 
 
-def find_machine(name: str) -> Machine | None:
-    """None if the name is not a GPU's."""
+def find_machine(name: str) -> GpuMachine | None:
+    """Returns the GPU machine for a name such as h100-8, or None if the name is not a GPU's."""
     match = re.fullmatch(rf"({'|'.join(CARDS)})-([0-9]+)", name.lower().replace("rtx-", "rtx"))
     if match and not 1 <= int(match[2]) <= MOST_CARDS:
         raise UserError(
             f"A machine has 1 to {MOST_CARDS} GPUs, so there is no {name}. For several machines, "
             f"give --topology {match[1]}-{MOST_CARDS} and their number as --slices."
         )
-    return Machine(CARDS[match[1]], int(match[2])) if match else None
+    return GpuMachine(CARDS[match[1]], int(match[2])) if match else None
 
 
 def find_slice(name: str) -> Slice:
@@ -172,7 +174,7 @@ def _target_config(card: Card) -> str:
 
 
 def _sizes(generation: str) -> dict[int, tuple[int, ...]]:
-    """By the number in the name, which counts chips in a flat slice, and otherwise cores."""
+    """Maps the number in a slice's name to its shape. It counts chips if 2-D, and cores if 3-D."""
     if generation not in MOST_CUBES:
         return {math.prod(sides): sides for sides in FLAT}
     most = MOST_CUBES[generation]

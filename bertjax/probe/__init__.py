@@ -18,7 +18,7 @@ from bertjax.io import files
 from bertjax.io.models import model_files
 from bertjax.probe import report, states, training
 from bertjax.probe.sentences import find_sources
-from bertjax.probe.splits import Task, read_tasks
+from bertjax.probe.splits import ProbeTask, read_tasks
 from bertjax.terminal import show_log
 
 log = logging.getLogger("bertjax.probe")
@@ -47,7 +47,7 @@ class ProbeResult(TypedDict):
 
 
 def run(config: ProbeConfig) -> ProbeResult:
-    """Probes each task that `config.out` has no results for, and gives a row for every task."""
+    """Probes each task that `config.out` has no results for, and returns a row for every task."""
     show_log()
     config = checked(config)
     folder = files.output_path(config.out)
@@ -82,7 +82,7 @@ def run(config: ProbeConfig) -> ProbeResult:
     return {"model": config.model, "out": config.out, "plot": str(folder / PLOT), "rows": rows}
 
 
-def _probe(task: Task, model: Model, store: Path, config: ProbeConfig) -> dict[str, Any]:
+def _probe(task: ProbeTask, model: Model, store: Path, config: ProbeConfig) -> dict[str, Any]:
     cut = len(task.train.items)
     states_NLD, bounds, windowed = states.encode(store, model, [*task.train.items, *task.dev.items])
     train = training.examples_of(task.train.items, bounds[:cut], task.labels)
@@ -119,7 +119,7 @@ def _resumed_config(folder: Path, config: ProbeConfig) -> ProbeConfig:
 
 
 def _finished_tasks(
-    folder: Path, config: ProbeConfig, fingerprint: str, tasks: list[Task]
+    folder: Path, config: ProbeConfig, fingerprint: str, tasks: list[ProbeTask]
 ) -> dict[str, Any]:
     if not (folder / RECORD).exists():
         return {}
@@ -132,7 +132,7 @@ def _finished_tasks(
         then[key], now[key] = tuple(finished[task.name]["unscored"]), task.unscored
     try:
         refuse_changes(config.out, then, now, _MAY_CHANGE)
-    except UserError as error:  # Its advice on pausing is for the commands that have --stop-at.
+    except UserError as error:  # Drop the advice on pausing, since probe has no --stop-at.
         raise UserError(str(error).partition(" To pause")[0]) from None
     if record["fingerprint"] != fingerprint:
         raise UserError(

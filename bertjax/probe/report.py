@@ -1,4 +1,4 @@
-"""The measures of Tenney et al. (2019), from the probes' answers and weights, and their plot."""
+"""Computes and plots the probing measures of Tenney et al. (2019)."""
 
 import io
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def micro_f1(counts: np.ndarray) -> np.ndarray:
 
 
 def expected_layer(f1_P: np.ndarray) -> float | None:
-    """The mean layer, weighted by its gain. It has no meaning unless the layers gain in all."""
+    """Returns the mean layer, weighted by its gain in F1, or None if there is no overall gain."""
     if (gain := f1_P[-1] - f1_P[0]) <= 0:
         return None
     return float(np.arange(1, len(f1_P)) @ np.diff(f1_P) / gain)
@@ -45,12 +45,12 @@ def centre_of_gravity(weights_L: np.ndarray) -> float:
 
 
 def peakedness(amounts: np.ndarray) -> float:
-    """The KL divergence from uniform, in nats, of the amounts' positive parts as shares."""
+    """Returns the KL divergence from uniform, in nats, of the normalised positive amounts."""
     return float(entropy(np.maximum(amounts, 0), np.ones(len(amounts))))
 
 
 def expected_layer_interval(counts: np.ndarray) -> tuple[float, float] | tuple[None, None]:
-    """The middle 95% over resamples of the sentences, unless too many of those show no gain."""
+    """Returns a 95% bootstrap interval over sentences, or Nones if over 2.5% show no gain."""
     random = np.random.default_rng(0)
     drawn = (counts[random.integers(len(counts), size=len(counts))] for _ in range(RESAMPLES))
     layers = [layer for each in drawn if (layer := expected_layer(micro_f1(each))) is not None]
@@ -61,6 +61,7 @@ def expected_layer_interval(counts: np.ndarray) -> tuple[float, float] | tuple[N
 
 
 def measures(counts: np.ndarray, weights_L: np.ndarray) -> dict[str, Any]:
+    """Returns a task's results, from `sentence_counts` and the last probe's mixing weights."""
     f1_P = micro_f1(counts)
     layer = expected_layer(f1_P)
     low, high = (None, None) if layer is None else expected_layer_interval(counts)
@@ -82,7 +83,7 @@ def measures(counts: np.ndarray, weights_L: np.ndarray) -> dict[str, Any]:
 def draw(rows: Sequence[Row], title: str) -> bytes:
     """Returns a PNG of the paper's two figures: a summary of all tasks, and each one's layers."""
     heights = [0.75 + 0.5 * len(rows), 0.8 + 1.15 * len(rows)]
-    # A task's name or a path is no formula, whatever dollar signs it has.
+    # Dollar signs in a task's name or a path must not be parsed as mathtext.
     with rc_context({"text.parse_math": False, "font.size": 9}):
         figure = Figure(figsize=(8, sum(heights) + 0.3), layout="constrained")
         # The title is a path, which may hold dollar signs or bytes that are not UTF-8.
@@ -128,7 +129,7 @@ def _summary(axes: Axes, rows: Sequence[Row]) -> None:
 def _layers(axes: Axes, row: Row) -> None:
     weights, gains = np.array(row["mixing_weights"]), np.array(row["differential_f1"])
     layers, defined = np.arange(len(weights)), row["expected_layer"] is not None
-    # Over the sum of their sizes, since a total near zero would dwarf the other panels.
+    # Divide by the sum of absolute gains, since a total near zero would dwarf the other panels.
     shares = gains / (np.abs(gains).sum() or 1)
     axes.bar(layers[1:] - 0.2, shares, 0.4, color=GAIN, label="differential score Δ, as a share")
     axes.bar(layers + 0.2, weights, 0.4, color=MIX, label="mixing weight s")

@@ -24,7 +24,7 @@ from bertjax.upgrades import added_to_hash
 log = logging.getLogger(__name__)
 
 Span = tuple[int, int]
-"""Half-open, in words."""
+"""A half-open range of word indices."""
 
 
 UNKNOWN = "_"
@@ -49,7 +49,7 @@ class Target(NamedTuple):
     labels: tuple[str, ...]
 
     def hashed(self) -> list[object]:
-        """Its part of a data set's fingerprint."""
+        """Returns the target's contribution to a data set's fingerprint."""
         return [self.spans, self.labels, *sorted(added_to_hash(self).items())]
 
 
@@ -58,7 +58,7 @@ class _Node:
     line: int
     start: int
     texts: list[str] = field(default_factory=list)
-    """Its label, and then its word if it has one."""
+    """The node's label, and then its word if it is a leaf."""
     has_children: bool = False
 
 
@@ -69,6 +69,7 @@ class TaskFiles(NamedTuple):
 
 
 def find_sources(tasks: tuple[str, ...]) -> list[TaskFiles]:
+    """Returns the training and dev files of each NAME=PATH in --tasks."""
     if not tasks:
         raise UserError("There is nothing to probe. Give --tasks NAME=PATH, such as pos=treebank/.")
     sources = [_source(task) for task in tasks]
@@ -79,6 +80,7 @@ def find_sources(tasks: tuple[str, ...]) -> list[TaskFiles]:
 
 
 def read_sentences(name: str, path: Path, encoding: str | None) -> Dataset:
+    """Reads a task's file. The task's name, up to any hyphen, says which targets to read."""
     return Dataset(path.name, "tag", _read(name.partition("-")[0].lower(), str(path), encoding))
 
 
@@ -148,7 +150,7 @@ def _read(kind: str, path: str, encoding: str | None) -> list[Item]:
 def sentence(
     words: Sequence[str], targets: Iterable[Target], place: str, document: tuple[str, ...] = ()
 ) -> Item:
-    """An item whose label is its targets. Those of one document share one `document` object."""
+    """Returns an item whose label is its targets. A document's sentences share one `document`."""
     text = " ".join(words)
     return Item((text,), tuple(targets), place=place, words=tuple(words), document=document)
 
@@ -184,7 +186,7 @@ def read_entities(path: str, encoding: str | None) -> list[Item]:
 
 
 def read_dependencies(path: str, encoding: str | None) -> list[Item]:
-    """The spans are a word and its head. A root is its own head."""
+    """Reads CoNLL-U relations. A target's spans are a word and its head; a root heads itself."""
     numbers, heads, relations = read_columns(path, encoding, ["ID", "HEAD", "DEPREL"])
     _check_known(relations, "DEPREL", path)
     items = []
@@ -217,7 +219,8 @@ def _check_known(tagged: Dataset, what: str, path: str) -> None:
 
 
 def read_trees(path: str, encoding: str | None, phrases: bool) -> list[Item]:
-    """The targets are the phrases, or else the words' own tags."""
+    """Reads bracketed trees. The targets are the phrases, or else the words' part-of-speech
+    tags."""
     return list(_sentences(path, encoding, phrases))
 
 
@@ -255,7 +258,7 @@ def _sentences(path: str, encoding: str | None, phrases: bool) -> Iterator[Item]
 
 
 def _close(node: _Node, words: list[str], path: str) -> str:
-    """Adds the node's word, if it has one, and gives its label."""
+    """Adds the node's word, if it has one, and returns the node's label."""
     if node.has_children and len(node.texts) < 2:
         # Function tags and indices, as in NP-SBJ-1 and NP=2, are no part of the category.
         return re.sub(r"(?<=.)[-=].*", "", "".join(node.texts))
@@ -271,6 +274,7 @@ def _close(node: _Node, words: list[str], path: str) -> str:
 
 
 def read_edges(path: str, encoding: str | None) -> list[Item]:
+    """Reads edge-probing JSONL, whose rows are like EXAMPLE."""
     table, items = open_table(path, Reading(encoding=encoding)), []
     documents: dict[str, tuple[str, ...]] = {}
     for row in table.rows():

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Task:
+class ProbeTask:
     name: str
     train: Dataset
     dev: Dataset
@@ -31,7 +31,7 @@ class Task:
         }
 
 
-def read_tasks(config: ProbeConfig) -> list[Task]:
+def read_tasks(config: ProbeConfig) -> list[ProbeTask]:
     sources = find_sources(config.tasks)
     patterns: dict[str, list[str]] = {source.name: [] for source in sources}
     for entry in config.unscored:
@@ -45,7 +45,7 @@ def read_tasks(config: ProbeConfig) -> list[Task]:
     return [_task(source, config, patterns[source.name]) for source in sources]
 
 
-def _task(source: TaskFiles, config: ProbeConfig, patterns: list[str]) -> Task:
+def _task(source: TaskFiles, config: ProbeConfig, patterns: list[str]) -> ProbeTask:
     name, train = source.name, read_sentences(source.name, source.train, config.encoding)
     if source.dev:
         dev = read_sentences(name, source.dev, config.encoding)
@@ -70,7 +70,7 @@ def _task(source: TaskFiles, config: ProbeConfig, patterns: list[str]) -> Task:
             f"{name}: {shared:,} of the {len(dev.items):,} sentences in {dev.name} are also in "
             f"{train.name}, so its scores will flatter the model."
         )
-    return Task(name, train, dev, tuple(sorted(known | _labels(dev))), tuple(sorted(unscored)))
+    return ProbeTask(name, train, dev, tuple(sorted(known | _labels(dev))), tuple(sorted(unscored)))
 
 
 def _hold_out(name: str, whole: Dataset, share: float) -> tuple[Dataset, Dataset]:

@@ -1,4 +1,4 @@
-"""Every layer's state at every piece of some sentences, made once and kept on disk."""
+"""Computes every layer's hidden state for each token once, and caches the states on disk."""
 
 import hashlib
 import itertools
@@ -36,13 +36,13 @@ _HASHED = (
 )
 
 
-class Encoded(NamedTuple):
+class SentenceStates(NamedTuple):
     states_NLD: np.ndarray
-    """Memory-mapped: a row for each piece, with the embeddings as layer 0."""
+    """Memory-mapped: a row for each token, with the embeddings as layer 0."""
     bounds: list[np.ndarray]
     """For each sentence: the row at which each word starts, and the one after its last."""
     windowed: int
-    """How many of the sentences are longer than the model reads."""
+    """How many of the sentences are longer than the model's context."""
 
 
 def identity(model: Model, normalize: bool | None) -> dict[str, Any]:
@@ -55,13 +55,14 @@ def identity(model: Model, normalize: bool | None) -> dict[str, Any]:
     return {
         "fingerprint": digest.hexdigest(),
         "dtype": np.dtype(model._network.dtype).name,
-        # Where the norms come before the layers, the states grow many times over with depth.
+        # In a pre-norm model, the states grow many times over with depth.
         "normalize": model.config.norm == "pre" if normalize is None else normalize,
         "shape": [model.config.layers + 1, model.config.hidden],
     }
 
 
 def start_states(folder: Path, made_by: dict[str, Any]) -> None:
+    """Creates the cache of states, or checks that an existing cache has the same `identity`."""
     if not (folder / RECORD).exists():
         folder.mkdir(exist_ok=True)
         files.write_record(folder / RECORD, KIND, VERSION, made_by)
@@ -73,8 +74,8 @@ def start_states(folder: Path, made_by: dict[str, Any]) -> None:
         )
 
 
-def encode(folder: Path, model: Model, items: Sequence[Item]) -> Encoded:
-    """Returns the sentences' hidden states, and first stores those that the folder lacks."""
+def encode(folder: Path, model: Model, items: Sequence[Item]) -> SentenceStates:
+    """Returns the sentences' hidden states, computing any that the cache lacks."""
     record = files.read_record(folder / RECORD, KIND, VERSION)
     row_bytes = int(np.prod(record["shape"])) * STATE.itemsize
     pieces = _pieces(model, items)
@@ -96,11 +97,12 @@ def encode(folder: Path, model: Model, items: Sequence[Item]) -> Encoded:
             f"windows. The first is at {long[0].place}."
         )
     states = np.memmap(folder / "states.bin", STATE, "r").reshape(-1, *record["shape"])
-    return Encoded(states, bounds, len(long))
+    return SentenceStates(states, bounds, len(long))
 
 
 def _pieces(model: Model, items: Sequence[Item]) -> dict[str, list[int]]:
-    """As in tagging, a word is read as it would be after a space, and always has a piece."""
+    """Returns each word's token ids. As in tagging, a word is tokenized as if after a space, and
+    always has at least one token."""
     words = list(dict.fromkeys(word for item in items for word in item.words or ()))
     encodings = model.tokenizer.encode_batch(f" {word}" for word in words)
     if empty := [word for word, each in zip(words, encodings, strict=True) if not each.ids]:
@@ -114,7 +116,7 @@ def _hash(ids: list[int]) -> int:
 
 
 def _stored(folder: Path, row_bytes: int) -> dict[int, int]:
-    """The first row of each text, by its hash. Cuts off whatever a kill left half written."""
+    """Maps each text's hash to its first row, after truncating any half-written data."""
     index, states = folder / "texts.bin", folder / "states.bin"
     index.touch()
     states.touch()
@@ -139,17 +141,18 @@ def _append(folder: Path, model: Model, texts: list[list[int]], record: dict[str
     total, (layers, width) = sum(map(len, texts)), record["shape"]
     size = total * layers * width * STATE.itemsize
     log.info(f"Encoding {len(texts):,} sentences: {total:,} pieces, {size / 1e9:,.2f} GB on disk.")
-    settings = {"level": "token", "layers": range(layers), "combine": "concat", "window": True}
     done = 0
     with show_progress("Encoding", total, "pieces") as progress:
         for group in _groups(texts):
             with (folder / "states.bin").open("ab") as file:
-                for vectors in model.embed(iter(group), **settings):
+                for vectors in model.embed(
+                    iter(group), level="token", layers=range(layers), combine="concat", window=True
+                ):
                     file.write(_compact(vectors.reshape(-1, layers, width), record["normalize"]))
                     progress(done := done + len(vectors))
                 file.flush()
                 os.fsync(file.fileno())
-            # A text is listed only once its states are safe.
+            # A text is listed only once its states are on disk.
             with (folder / "texts.bin").open("ab") as file:
                 file.write(np.array([(_hash(ids), len(ids)) for ids in group], ENTRY).tobytes())
 

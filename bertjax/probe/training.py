@@ -4,7 +4,7 @@ A probe is a mix of layers, attention over each span's pieces, and an MLP. The p
 piece, pools, and applies the MLP's first layer. All three are linear in the piece, so pooling first
 and applying one matrix gives the same functions for far less work.
 
-The probes share their starting weights, batches and dropout, but no parameter. So chance moves
+The probes share their starting weights, batches and dropout, but no parameter. So noise moves
 all their scores alike, and largely cancels in the differences.
 
 N pieces, L layers, D features, B targets, S spans for each, W hidden units and C labels.
@@ -33,26 +33,26 @@ Params = dict[str, Array]
 
 FEWEST_STEPS, MOST_STEPS = 200, 10_000
 WARMUP_SHARE = 0.05
-# Adam moves every weight at one pace, and these have much further to go than the others.
+# Adam's steps have one size for all weights, and these weights must move much further.
 RATE_FACTORS = {"mix": 10, "output": 10, "output_bias": 10}
 CENTRING_TARGETS = 1024
 
 
-class Examples(NamedTuple):
-    """T targets, S spans for each, and C labels."""
+class TargetArrays(NamedTuple):
+    """A split's T targets as arrays, with S spans for each and C labels."""
 
     spans_TS2: np.ndarray
-    """Half-open, in rows of the states."""
+    """Half-open ranges of rows in the states."""
     labels_TC: np.ndarray
     sentences_T: np.ndarray
 
 
-class Batch(NamedTuple):
+class SpanBatch(NamedTuple):
     """The N pieces of B targets' spans, one after another, with L layers of D features."""
 
     states_NLD: np.ndarray
     spans_N: np.ndarray
-    """The span that each piece is in: its side times B, plus its target. Padding is in none."""
+    """The span that each piece is in: side * B + target. Padding has the index S * B."""
 
 
 class Probes(NamedTuple):
@@ -62,7 +62,8 @@ class Probes(NamedTuple):
     """Subtracted from the states. A bias could do the same, but would be slow to learn."""
 
 
-def train(states_NLD: np.ndarray, examples: Examples, config: ProbeConfig, name: str) -> Probes:
+def train(states_NLD: np.ndarray, examples: TargetArrays, config: ProbeConfig, name: str) -> Probes:
+    """Trains a probe for each layer, all on the same batches."""
     (count, sides, _), size = examples.spans_TS2.shape, config.batch_size
     steps, order = steps_for(config, count), Order([count], [1], config.seed)
 
@@ -92,10 +93,10 @@ def train(states_NLD: np.ndarray, examples: Examples, config: ProbeConfig, name:
 
 
 def predict(probes: Probes, states_NLD: np.ndarray, spans_TS2: np.ndarray, size: int) -> np.ndarray:
-    """[probes, targets, labels]: whether a label's probability is over one half."""
+    """Returns whether each label's probability is over one half, as [probes, targets, labels]."""
     count, room = len(spans_TS2), usual_pieces(spans_TS2, size)
     predicted_PTC = np.zeros((len(probes.means_LD), count, probes.params["output"].shape[-1]), bool)
-    # Neighbours have spans of like lengths, which would make batches of many shapes.
+    # Neighbouring targets have spans of similar lengths, which would make batches of many shapes.
     shuffled = np.random.default_rng(0).permutation(count)
     for chosen in np.resize(shuffled, (math.ceil(count / size), size)):
         batch = batch_of(states_NLD, spans_TS2[chosen], room)
@@ -135,7 +136,7 @@ def mixing_weights(params: Params, top: Array | int) -> Array:
 
 
 def logits(params: Params, top: Array, states_NLD: Array, spans_N: Array, kept_BW: Array) -> Array:
-    """`kept_BW` is the dropout's factor for each hidden unit."""
+    """Returns one probe's logits [B, C]. `kept_BW` is the scaled dropout mask."""
     sides, targets = len(params["attention"]), len(kept_BW)
     # With a copy of the weights for each piece, the gradient needs no transposed states.
     mix_NL = jnp.broadcast_to(params["gain"] * mixing_weights(params, top), states_NLD.shape[:2])
@@ -157,7 +158,10 @@ def _softmax_within(scores_N: Array, spans_N: Array, spans: int) -> Array:
     return powers_N / jax.ops.segment_sum(powers_N, spans_N, spans)[spans_N]
 
 
-def examples_of(items: Sequence[Item], bounds: list[np.ndarray], labels: Sequence[str]) -> Examples:
+def examples_of(
+    items: Sequence[Item], bounds: list[np.ndarray], labels: Sequence[str]
+) -> TargetArrays:
+    """Returns the items' targets as arrays. `bounds` has each word's first row in the states."""
     spans = [
         rows[np.array([target.spans for target in item.label])]
         for item, rows in zip(items, bounds, strict=True)
@@ -168,34 +172,36 @@ def examples_of(items: Sequence[Item], bounds: list[np.ndarray], labels: Sequenc
     for at, target in enumerate(target for item in items for target in item.label):
         for label in target.labels:
             wanted[at, places[label]] = True
-    return Examples(np.concatenate(spans), wanted, sentences)
+    return TargetArrays(np.concatenate(spans), wanted, sentences)
 
 
-def batch_of(states_NLD: np.ndarray, spans_BS2: np.ndarray, room: int) -> Batch:
+def batch_of(states_NLD: np.ndarray, spans_BS2: np.ndarray, room: int) -> SpanBatch:
     """Gathers the spans' pieces, padded to `room`, which doubles until they fit."""
     starts, ends = spans_BS2.swapaxes(0, 1).reshape(-1, 2).T
     sizes = ends - starts
     spans = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
     rows = np.arange(len(spans)) + (ends - np.cumsum(sizes))[spans]
     padding = (0, room * power_of_two(-(-len(rows) // room)) - len(rows))
-    return Batch(
+    return SpanBatch(
         np.asarray(states_NLD[np.pad(rows, padding, mode="edge")]),
         np.pad(spans, padding, constant_values=len(sizes)),
     )
 
 
 def usual_pieces(spans_TS2: np.ndarray, size: int) -> int:
-    """Room for nearly every random batch of `size` targets, so that few shapes are compiled."""
+    """Returns a padded length that fits nearly every batch of `size` targets, so few shapes are
+    compiled."""
     pieces_T = np.diff(spans_TS2).sum((1, 2))
     return 32 * math.ceil((size * pieces_T.mean() + 2 * math.sqrt(size) * pieces_T.std()) / 32)
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def scores(probes: Probes, batch: Batch, size: int) -> Array:
+def scores(probes: Probes, batch: SpanBatch, size: int) -> Array:
+    """Returns every probe's logits, without dropout."""
     return _logits(probes, batch, jnp.ones((size, probes.params["hidden"].shape[-1])))
 
 
-def _logits(probes: Probes, batch: Batch, kept_BW: Array) -> Array:
+def _logits(probes: Probes, batch: SpanBatch, kept_BW: Array) -> Array:
     states_NLD = jnp.subtract(batch.states_NLD, probes.means_LD)
     tops = jnp.arange(len(probes.means_LD))
     each = jax.vmap(logits, (0, 0, None, None, None))
@@ -216,7 +222,7 @@ def _step(
     params: Params,
     moments: optax.ScaleByAdamState,
     means_LD: Array,
-    batch: Batch,
+    batch: SpanBatch,
     labels_BC: Array,
     noise: Array,
     rate: float,

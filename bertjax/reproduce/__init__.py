@@ -1,4 +1,4 @@
-"""The papers' tables: runs what one needs, and sets our values beside the paper's."""
+"""Reproduces a table from a paper: runs its jobs, and compares our values with the paper's."""
 
 import dataclasses
 import logging
@@ -14,10 +14,17 @@ from bertjax.io import files
 from bertjax.reproduce.data_sets import DataSet, read_sets
 from bertjax.reproduce.download import download_missing
 from bertjax.reproduce.jobs import Job, jobs_for, table_flops
-from bertjax.reproduce.paper_tables import Cell, Table, chosen, load_table, sets_of, table_names
+from bertjax.reproduce.paper_tables import (
+    Cell,
+    PaperTable,
+    chosen,
+    load_table,
+    sets_of,
+    table_names,
+)
 from bertjax.reproduce.report import (
-    Report,
     Scored,
+    TableReport,
     as_mean,
     with_value,
     without_value,
@@ -28,7 +35,7 @@ from bertjax.sharding import hosts
 from bertjax.sharding.hosts import join
 from bertjax.terminal import show_log
 
-__all__ = ["Report", "TableEntry", "run", "tables"]
+__all__ = ["TableEntry", "TableReport", "run", "tables"]
 
 log = logging.getLogger("bertjax.reproduce")
 
@@ -44,7 +51,7 @@ class TableEntry(TypedDict):
     estimated_flops: float
 
 
-def run(config: ReproduceConfig) -> Report:
+def run(config: ReproduceConfig) -> TableReport:
     """Runs a table, and returns its report, whose `rows` are the cells. A second call resumes.
 
     A cell that fails has the status "failed", and the others are still run.
@@ -86,7 +93,7 @@ def run(config: ReproduceConfig) -> Report:
 
 
 def tables(config: ReproduceConfig | None = None) -> list[TableEntry]:
-    """Every table, with its sets and an estimate of its FLOPs at the config's scale and limit."""
+    """Lists every table, with its data sets and estimated FLOPs at the config's scale and limit."""
     config, listed = config or ReproduceConfig(), []
     for name in table_names():
         table = load_table(name, config.scale == "small")
@@ -136,12 +143,12 @@ def _score(
         return without_value(cell, "failed", str(error))
 
 
-def _report(table: Table, config: ReproduceConfig, cells: list[Scored]) -> Report:
+def _report(table: PaperTable, config: ReproduceConfig, cells: list[Scored]) -> TableReport:
     words, usual = ["bertjax", "reproduce", config.table], flatten(ReproduceConfig())
     for name, value in flatten(dataclasses.replace(config, table="", hosts=HostsConfig())).items():
         if value != usual[name]:
             words += [f"--{name}", *map(str, value if isinstance(value, tuple) else [value])]
-    report = Report(
+    report = TableReport(
         title=table.title,
         source=table.source,
         notes=table.notes,
@@ -156,7 +163,7 @@ def _report(table: Table, config: ReproduceConfig, cells: list[Scored]) -> Repor
     return report
 
 
-def _stem(table: Table, config: ReproduceConfig) -> str:
+def _stem(table: PaperTable, config: ReproduceConfig) -> str:
     """Names the report after its scale, so that a quick look never replaces a whole run's."""
     own = files.digest(config.model)[:6] if config.model else None
     given = {"limit": config.limit, "steps": config.steps, "model": own}

@@ -26,43 +26,43 @@ class Download:
     sha256: str | None = None
     """The archive's checksum, if it is known."""
     within: str = ""
-    """The archive's folder that holds them."""
+    """The folder in the archive that holds the files."""
     hub: str | None = None
     """OWNER/NAME@COMMIT of a data set on the Hub. The address is then a path in it."""
     save_as: str | None = None
-    """Another name for the one file."""
+    """A new name for the file, if there is only one."""
     only: str | None = None
     """A regular expression. Lines that it does not match whole are left out."""
     lines: int | None = None
-    """How many the file must then have, for a set whose rows no reader counts."""
+    """The number of lines that must remain, for a set whose rows no reader counts."""
     dev_ids: str | None = None
-    """The address of a list that parts the file into dev.tsv and train.tsv, by columns 2 and 3."""
+    """The URL of the dev ids (columns 2 and 3), which split the file into dev.tsv and train.tsv."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSet:
     name: str
     task: str
-    """For finetune and evaluate. By default, the set's name."""
+    """The --task for finetune and evaluate. By default, the set's name."""
     paths: tuple[str, ...] = ()
-    """Within the data folder, best first, with wildcards. A set with none is built in."""
+    """Glob patterns within the data folder, best first. A set with no paths is built in."""
     origin: str = ""
     """Where to get it, as the rest of a sentence that begins with "Get it"."""
     substitute: str | None = None
-    """What it stands in for, if the paper's own data is not to be had."""
+    """The paper's data that this set replaces, if that data is not available."""
     train_tokens: float = 0.0
     test_tokens: float = 0.0
-    """Both roughly, for the estimate of the cost."""
+    """Both token counts are rough, and serve only to estimate the cost."""
     download: tuple[Download, ...] = ()
-    """Together they make the folder at the first path."""
+    """The downloads that together fill the folder at the first path."""
     splits: tuple[Split, ...] = ()
-    """Those that a download must have, each in its official size."""
+    """The splits that a download must have, each in its official size."""
     sizes: dict = field(default_factory=dict)
     """Rows, by split or by file, where the reader knows no official size."""
 
 
-class Held(NamedTuple):
-    """What a split holds."""
+class SplitSummary(NamedTuple):
+    """A split's size, official size and fingerprint."""
 
     split: str
     n: int
@@ -71,7 +71,7 @@ class Held(NamedTuple):
     stands_in: bool = False
     """Whether the paper scored another split."""
     held_out: bool = False
-    """Whether a part of it serves as the dev set, for want of one."""
+    """Whether part of the split is held out as the dev set, since the data has none."""
 
 
 def read_sets(given: dict[str, Any]) -> dict[str, DataSet]:
@@ -86,18 +86,23 @@ def find(data_set: DataSet, root: Path) -> Path | None:
 
 
 def missing(data_set: DataSet, root: Path, may_download: bool, cause: str = "") -> str:
+    """Returns the message for a missing data set, which says where to get it."""
     cause = cause or f"{root} has no {' or '.join(data_set.paths[:2])}."
     fetch = ", or add --download" if data_set.download and may_download else ""
     return f"{cause} Get it {data_set.origin}{fetch}." if data_set.origin else cause
 
 
-def examine(task: str, path: str, split: Split | None, language: str | None = None) -> list[Held]:
-    """Each part of a split, read as the job will read it. It is an error if there is none."""
+def examine(
+    task: str, path: str, split: Split | None, language: str | None = None
+) -> list[SplitSummary]:
+    """Reads a split as the job will, and summarises each of its parts. Raises if it is absent."""
     with _quiet():
         if name := find_protocol(task):
             opened = open_set(PROTOCOLS[name], EvaluateConfig(task=name, data=path, split=split))
             whole = Dataset(opened.name, "lm", opened.items)
-            return [Held(opened.split, len(opened.items), opened.official, fingerprint(whole))]
+            return [
+                SplitSummary(opened.split, len(opened.items), opened.official, fingerprint(whole))
+            ]
         subject, split = find_subject(task), split or "dev"
         if not (parts := open_split(subject, path, split, Reading(), language)):
             raise no_such_split(subject, path, split)
@@ -106,13 +111,15 @@ def examine(task: str, path: str, split: Split | None, language: str | None = No
     for part in parts:
         require_labels(part, "The test server's files have none.")
         sizes = [each.size for each in official if part.name.startswith(each.name)]
-        held.append(Held(split, len(part.items), next(iter(sizes), None), fingerprint(part)))
+        held.append(
+            SplitSummary(split, len(part.items), next(iter(sizes), None), fingerprint(part))
+        )
     return held
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The job itself will give the readers' warnings."""
+    """Silences the readers' warnings, which the job itself will give."""
     logging.disable(logging.WARNING)
     try:
         yield

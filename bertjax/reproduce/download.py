@@ -1,4 +1,4 @@
-"""Downloads the freely available data sets. Each is a new folder, which appears once checked."""
+"""Downloads the freely available data sets. A set's folder appears only once it is checked."""
 
 import dataclasses
 import io
@@ -21,16 +21,16 @@ log = logging.getLogger(__name__)
 
 
 PATIENCE = 60
-"""Seconds of silence from a server."""
+"""The timeout for a silent server, in seconds."""
 
 
 KIND, VERSION = "download", 1
 RECORD = ".download.json"
-"""It says where the files came from. Being hidden, it is not read as one of them."""
+"""The record of where the files came from. The name is hidden, so it is not read as data."""
 
 
 def download_missing(needed: Sequence[DataSet], root: Path) -> None:
-    """Downloads the sets that `root` lacks. One that fails is a warning, and the rest go on."""
+    """Downloads the sets that `root` lacks. A failure gives a warning, and the rest go on."""
     sharing: dict[Path, list[DataSet]] = {}
     for data_set in needed:
         if data_set.download and data_set.paths and not _is_there(data_set, root):
@@ -52,7 +52,7 @@ def _home(data_set: DataSet, root: Path) -> Path:
 
 
 def _is_there(data_set: DataSet, root: Path) -> bool:
-    """A user's own copy counts whatever its size, as long as each split can be read."""
+    """Whether `root` has the set. A user's copy of any size counts, if each split can be read."""
     if (path := find(data_set, root)) is None or _is_empty(path):
         return False
     ours = files.is_record(record := path / RECORD, KIND)
@@ -137,7 +137,7 @@ def _transfer(address: str, path: Path, sha256: str | None = None) -> Path:
         raise UserError(f"Its address {address} should begin with https://.")
     log.info(f"Fetching {address}.")
     pooch.get_logger().setLevel(logging.WARNING)
-    # Some hosts turn away a library's own name.
+    # Some servers refuse a library's default User-Agent.
     headers = {"User-Agent": f"bertjax/{__version__}"}
     downloader = pooch.HTTPDownloader(console.is_terminal, 2**20, timeout=PATIENCE, headers=headers)
     path.unlink(missing_ok=True)
@@ -170,6 +170,7 @@ def _keep_lines(path: Path, pattern: str) -> None:
 
 
 def _part(path: Path, ids: Path) -> None:
+    """Replaces a file with train.tsv and dev.tsv, given the ids of the dev rows."""
     listed = {tuple(line.split()) for line in ids.read_bytes().splitlines()}
     lines = path.read_bytes().splitlines(keepends=True)
     parts = {"train": lines[:1], "dev": lines[:1]}

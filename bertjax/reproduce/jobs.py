@@ -1,4 +1,4 @@
-"""From a cell's recipe to the commands that it needs, and a rough estimate of their cost.
+"""Turns a cell's recipe into the jobs that it needs, and estimates their cost.
 
 Equal jobs have one name, so cells and tables share them.
 """
@@ -14,7 +14,7 @@ from bertjax.io import files
 from bertjax.labelled.subjects import find_subject
 from bertjax.presets import load_config, merge
 from bertjax.reproduce.data_sets import DataSet, read_sets
-from bertjax.reproduce.paper_tables import Recipe, Settings, Table
+from bertjax.reproduce.paper_tables import CellRecipe, PaperTable, Settings
 
 Command = Literal["prepare", "pretrain", "finetune", "evaluate", "probe"]
 PRESET = "bert-base"
@@ -26,8 +26,11 @@ RATES = {"one H100": 3e14, "a laptop": 2e11}
 
 @dataclass(frozen=True)
 class Job:
-    """One command with its settings. It holds no path to its data or its runs, so that they may
-    move. A model and a config file are identified by their names as given."""
+    """One command with its settings.
+
+    A job holds no path to its data or its runs, so those folders may move. A model and a config
+    file are identified by their names as given.
+    """
 
     command: Command
     label: str
@@ -47,6 +50,7 @@ class Job:
         return f"{label}-{files.digest([self.command, self.settings, self.sets, earlier])[:8]}"
 
     def with_earlier(self) -> Iterator["Job"]:
+        """Yields the jobs that this job depends on, in order, and then this job."""
         for job in self.after.values():
             yield from job.with_earlier()
         yield self
@@ -55,7 +59,7 @@ class Job:
 class _Start:
     """The model that a cell starts from: a released one, or one that it pretrains."""
 
-    def __init__(self, recipe: Recipe, config: ReproduceConfig) -> None:
+    def __init__(self, recipe: CellRecipe, config: ReproduceConfig) -> None:
         self.settings = {} if recipe.corpus else {"model": config.model or recipe.model}
         self.after: dict[str, Job] = {}
         if not recipe.corpus:
@@ -75,13 +79,14 @@ class _Start:
         sets: dict[str, list[str]],
         stand_in: str | None = None,
     ) -> Job:
+        """Returns a job that runs a command on this model."""
         model = str(self.settings.get("model", "")).rstrip("/").rpartition("/")[2]
         label = f"{model}-{label}".strip("-.")
         return Job(command, label, self.settings | settings, sets, self.after, stand_in)
 
 
-def jobs_for(recipe: Recipe, sets: dict[str, DataSet], config: ReproduceConfig) -> list[Job]:
-    """Returns the last job for each seed. Earlier jobs hang from its `after`."""
+def jobs_for(recipe: CellRecipe, sets: dict[str, DataSet], config: ReproduceConfig) -> list[Job]:
+    """Returns the last job for each seed. Each job's `after` holds its dependencies."""
     if recipe.absent or recipe.mean_of:
         return []
     limit, start = config.limit or recipe.limit, _Start(recipe, config)
@@ -115,7 +120,7 @@ def pretraining_config(settings: Settings) -> PretrainConfig:
 
 
 def nested(key: str, value: object) -> Settings:
-    """The settings that give one dotted name a value."""
+    """Returns the nested dict that gives one dotted name a value."""
     first, _, rest = key.partition(".")
     return {first: nested(rest, value) if rest else value}
 
@@ -137,14 +142,14 @@ def _rates(rates: tuple[float, ...]) -> Settings:
 
 
 def _evaluation(
-    recipe: Recipe, sets: dict[str, DataSet], limit: int | None
+    recipe: CellRecipe, sets: dict[str, DataSet], limit: int | None
 ) -> tuple[Settings, dict[str, list[str]]]:
     assert recipe.test
     settings = {"task": sets[recipe.test].task} | recipe.evaluate
     return settings | ({"limit": limit} if limit else {}), {"data": [recipe.test]}
 
 
-def table_flops(table: Table, config: ReproduceConfig) -> float:
+def table_flops(table: PaperTable, config: ReproduceConfig) -> float:
     """Estimates a table's FLOPs from rough counts of tokens, to within a factor of two."""
     sets, costs = read_sets(table.sets), {}
     for cell in table.cells:

@@ -26,8 +26,8 @@ _SET_ELSEWHERE = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """How a cell gets its value: from the last of these stages that it has."""
+class CellRecipe:
+    """The stages that a cell runs, such as fine-tuning. The last stage gives the cell's value."""
 
     model: str | None = None
     size: float = 0.0
@@ -39,7 +39,7 @@ class Recipe:
     """The data sets that list phrases and entities, for masking."""
     pretrain: dict = field(default_factory=dict)
     partner: dict = field(default_factory=dict)
-    """How a second model's pretraining differs, whose states the head reads too."""
+    """Changes to `pretrain` for a second model, whose hidden states the head reads too."""
     train: str | None = None
     """The set to fine-tune on."""
     finetune: dict = field(default_factory=dict)
@@ -58,10 +58,10 @@ class Recipe:
     """The probing task that this cell reports."""
     limit: int | None = None
     metric: str = "accuracy"
-    """A key of the result. Dots lead into its parts."""
+    """A key of the result. Dots select nested keys."""
     unit: Literal["percent", "plain", "exp"] = "percent"
     mean_of: tuple[str, ...] = ()
-    """Other columns, whose mean this is."""
+    """Earlier columns to average for this cell."""
     absent: str | None = None
     """Why there is no value."""
 
@@ -71,11 +71,11 @@ class Cell:
     row: str
     column: str
     paper: float | None
-    recipe: Recipe
+    recipe: CellRecipe
 
 
 @dataclass(frozen=True)
-class Table:
+class PaperTable:
     name: str
     title: str
     source: str
@@ -92,7 +92,7 @@ def table_names() -> list[str]:
     return sorted(path.stem for path in _folder().glob("*.toml"))
 
 
-def load_table(name: str, small: bool = False) -> Table:
+def load_table(name: str, small: bool = False) -> PaperTable:
     if name in table_names():
         path = _folder() / f"{name}.toml"
     elif not (path := Path(name).expanduser()).is_file():
@@ -112,7 +112,7 @@ def load_table(name: str, small: bool = False) -> Table:
         raise UserError(f"In {path}: {error}") from None
     title, source = given.get("title", path.stem), given.get("source", "")
     notes, order = given.get("notes", []), given.get("order", [])
-    return Table(path.stem, title, source, notes, order, rows, columns, cells, sets)
+    return PaperTable(path.stem, title, source, notes, order, rows, columns, cells, sets)
 
 
 def chosen(wanted: Sequence[str], names: list[str], what: str) -> list[str]:
@@ -124,7 +124,8 @@ def chosen(wanted: Sequence[str], names: list[str], what: str) -> list[str]:
     return [by_plain[plain_name(name)] for name in wanted] or names
 
 
-def sets_of(recipe: Recipe) -> list[str]:
+def sets_of(recipe: CellRecipe) -> list[str]:
+    """Returns the names of the data sets that a recipe uses."""
     named = (recipe.train, recipe.test, *recipe.lexicons.values(), *recipe.probes.values())
     return list(dict.fromkeys([*recipe.corpus, *filter(None, named)]))
 
@@ -168,7 +169,7 @@ def _cells(given: Settings, small: bool) -> Iterator[Cell]:
             for key in ("name", "paper", "like", "small"):
                 merged.pop(key, None)
             paper = None if math.isnan(value) else float(value)
-            yield Cell(str(row["name"]), str(column["name"]), paper, from_dict(Recipe, merged))
+            yield Cell(str(row["name"]), str(column["name"]), paper, from_dict(CellRecipe, merged))
 
 
 def _with_likes(level: Mapping[str, Any]) -> list[Mapping[str, Any]]:

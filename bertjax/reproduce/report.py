@@ -15,7 +15,7 @@ from bertjax.errors import UserError, suggestion
 from bertjax.io import files
 from bertjax.probe.report import draw
 from bertjax.reproduce.data_sets import DataSet
-from bertjax.reproduce.paper_tables import Cell, Recipe, sets_of
+from bertjax.reproduce.paper_tables import Cell, CellRecipe, sets_of
 
 HEADER = ["row", "column", "paper", "ours", "difference", "remarks"]
 _ROUGH = "A scaled-down or altered run, so it does not test the paper's values"
@@ -31,7 +31,7 @@ Scored = dict[str, Any]
 _PROTOCOL = ("variant", "denominator", "stride", "length", "detokenizer")
 
 
-class Report(TypedDict):
+class TableReport(TypedDict):
     """A table's results. `rows` has each cell's `row`, `column`, `status`, `paper` and `ours`."""
 
     title: str
@@ -83,6 +83,7 @@ def without_value(cell: Cell, status: str, reason: str) -> Scored:
 
 
 def as_mean(cell: Cell, earlier: Sequence[Scored]) -> Scored:
+    """Scores a cell as the mean of earlier cells in its row."""
     parts = [x for x in earlier if x["row"] == cell.row and x["column"] in cell.recipe.mean_of]
     if lacking := [part["column"] for part in parts if part["ours"] is None]:
         return without_value(cell, "not run", f"It is a mean, and needs {', '.join(lacking)}.")
@@ -91,7 +92,7 @@ def as_mean(cell: Cell, earlier: Sequence[Scored]) -> Scored:
     return _base(cell, mean) | {"status": "done", "caveats": caveats}
 
 
-def write_report(report: Report, folder: Path, stem: str) -> None:
+def write_report(report: TableReport, folder: Path, stem: str) -> None:
     probes = {cell["row"]: cell["probe"] for cell in report["rows"] if "probe" in cell}
     rows = [probe | {"task": name} for name, probe in probes.items()]
     plot = draw(rows, report["title"]) if rows else _bars(report)
@@ -102,15 +103,16 @@ def write_report(report: Report, folder: Path, stem: str) -> None:
     files.write_record(folder / f"{stem}.json", KIND, VERSION, dict(report))
 
 
-def heading(report: Report) -> list[str]:
+def heading(report: TableReport) -> list[str]:
+    """Returns the lines above the table: the title, and any departures from the paper's setup."""
     lines = [". ".join(filter(None, (report["title"], report["source"]))) + "."]
     if report["departures"]:
         lines.append(f"{_ROUGH}: {' '.join(report['departures'])}.")
     return lines
 
 
-def lines_of(report: Report) -> tuple[list[list[str]], list[str]]:
-    """A line for each cell, and the numbered reasons that those without a value point to."""
+def lines_of(report: TableReport) -> tuple[list[list[str]], list[str]]:
+    """Returns a table row for each cell, and numbered footnotes for the cells with no value."""
     reasons = list(dict.fromkeys(c["reason"] for c in report["rows"] if c.get("reason")))
     lines, other_model = [], any(d.startswith(("--scale", "--model")) for d in report["departures"])
     for cell in report["rows"]:
@@ -127,7 +129,8 @@ def lines_of(report: Report) -> tuple[list[list[str]], list[str]]:
     return lines, [f"({number}) {reason}" for number, reason in enumerate(reasons, 1)]
 
 
-def footing(report: Report) -> list[str]:
+def footing(report: TableReport) -> list[str]:
+    """Returns the lines below the table: the notes, the order of layers and the hardware."""
     lines = list(report["notes"])
     if lines and report["departures"]:
         lines.insert(0, "The notes that follow are about the table at its full scale.")
@@ -160,7 +163,7 @@ def _remarks(cell: dict[str, Any], other_model: bool) -> Iterator[str]:
     yield from cell["caveats"]
 
 
-def _markdown(report: Report, plot: str | None) -> Iterator[str]:
+def _markdown(report: TableReport, plot: str | None) -> Iterator[str]:
     lines, reasons = lines_of(report)
     yield f"# {_escaped(report['table'])}"
     yield from map(_escaped, heading(report))
@@ -189,8 +192,8 @@ def _fenced(text: str, language: str = "text") -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def _bars(report: Report) -> bytes | None:
-    """A panel for each column that has a value of ours, since their scales differ."""
+def _bars(report: TableReport) -> bytes | None:
+    """Returns a PNG bar chart, with a panel for each scored column, since their scales differ."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -235,7 +238,7 @@ def _base(cell: Cell, ours: float | None) -> Scored:
 
 
 def _model(records: Sequence[Any]) -> str:
-    """What really ran, which a row's name does not say once the run is scaled down."""
+    """Names the model that really ran, which differs from the row's name in a scaled-down run."""
     first = next(record for record in records if record["command"] != "prepare")
     settings = first["settings"]
     return (
@@ -254,7 +257,7 @@ def _follow(result: Any, path: Sequence[Any]) -> Any:
     return result
 
 
-def _in_unit(value: float, recipe: Recipe) -> float:
+def _in_unit(value: float, recipe: CellRecipe) -> float:
     return (
         math.exp(value)
         if recipe.unit == "exp"
@@ -262,7 +265,7 @@ def _in_unit(value: float, recipe: Recipe) -> float:
     )
 
 
-def _caveats(recipe: Recipe, records: Sequence[Any], sets: dict[str, DataSet]) -> Iterator[str]:
+def _caveats(recipe: CellRecipe, records: Sequence[Any], sets: dict[str, DataSet]) -> Iterator[str]:
     for name in sets_of(recipe):
         if sets[name].substitute:
             yield f"{name} stands in for {sets[name].substitute}"

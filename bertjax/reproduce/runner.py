@@ -52,6 +52,8 @@ class MissingError(UserError):
 
 
 class Runner:
+    """Runs each job at most once, and stores its result under `out`."""
+
     def __init__(
         self, config: ReproduceConfig, known: dict[str, data_sets.DataSet], out: Path
     ) -> None:
@@ -63,8 +65,8 @@ class Runner:
         self._failures: dict[str, Exception | None] = {}
 
     def records(self, job: Job) -> list[tuple[str, Record]] | None:
-        """Returns the names and records of a job and those before it, or None if one is missing
-        or out of date."""
+        """Returns the names and records of a job and its dependencies, or None if any record is
+        missing or out of date."""
         found = []
         for each in job.with_earlier():
             if not (record := self._record(each)) or _changes(record, self._follows(each)):
@@ -78,7 +80,7 @@ class Runner:
             self.config_of(each, {"tasks": {}} if each.command == "probe" else {})
 
     def run(self, job: Job) -> None:
-        """Runs a job and those before it. All their data is found before any training."""
+        """Runs a job and its dependencies. All their data is found before any training."""
         inputs = [(each, self._inputs(each)) for each in job.with_earlier()]
         for each, (paths, data) in inputs:
             if each.name not in self._failures:
@@ -91,6 +93,7 @@ class Runner:
                 raise failure
 
     def config_of(self, job: Job, paths: Settings) -> Any:
+        """Returns the config for a job's command, given the settings that name its data."""
         settings, config = merge(job.settings, paths), self._config
         for key, earlier in job.after.items():
             settings = merge(settings, nested(key, str(self._out / "runs" / earlier.name)))
@@ -141,7 +144,7 @@ class Runner:
         return found | self._follows(job)
 
     def _inputs(self, job: Job) -> tuple[Settings, list[Any]]:
-        """The settings that name the job's data, and what that data holds."""
+        """Returns the settings that name the job's data, and that data's sizes and fingerprints."""
         paths: Settings = {}
         data: list[Any] = []
         for key, names in job.sets.items():
@@ -181,7 +184,7 @@ class Runner:
             raise MissingError(data_sets.missing(data_set, self._root, not self._config.download))
         return str(path)
 
-    def _splits(self, job: Job, path: str) -> list[data_sets.Held]:
+    def _splits(self, job: Job, path: str) -> list[data_sets.SplitSummary]:
         task, language = job.settings["task"], job.settings.get("language")
         if job.command == "finetune":
             held = self._examine(task, path, "train", language)
@@ -229,7 +232,7 @@ class Runner:
     def _note_start(self, job: Job, made_from: Settings) -> Settings:
         """Returns the inputs that the job began with.
 
-        A run resumes from its checkpoint, so it would not see that its model is another now.
+        A run resumes from its checkpoint, so it would not notice a change to its starting model.
         """
         path, run = self._out / "started" / f"{job.name}.json", self._out / "runs" / job.name
         if path.exists() and holds_checkpoints(run):
@@ -248,7 +251,8 @@ class Runner:
         return made_from
 
     def _check_same_preset(self, job: Job) -> None:
-        """A table must not compare a model from today's preset with one from an earlier preset."""
+        """Raises if the job's preset has changed since an earlier job in `out` used it, since a
+        table could not compare the two models."""
         for folder, kind in (("results", KIND), ("started", START_KIND)):
             for path in sorted((self._out / folder).glob(f"{job.label}-*.json")):
                 record = files.read_record(path, kind, VERSION)
@@ -267,7 +271,7 @@ class Runner:
 
 
 def _resolved(settings: Settings) -> Settings:
-    """Each setting of a pretraining job that bears on its result."""
+    """Returns each setting of a pretraining job that affects its result."""
     values = flatten(pretraining_config(settings))
     return {key: x for key, x in values.items() if not is_among(key, _NO_BEARING)}
 
@@ -277,13 +281,14 @@ def _uses_preset(job: Job) -> bool:
 
 
 def _users_inputs(job: Job, made_from: Settings) -> Settings:
-    """Leaves out the values of a shipped preset: a job keeps those that it began with."""
+    """Returns the inputs without a shipped preset's values, which a job keeps from its start."""
     preset = _resolved(job.settings) if _uses_preset(job) else {}
     return {key: x for key, x in made_from.items() if key not in preset}
 
 
 def _changes(record: Record, now: Settings) -> list[str]:
-    """The inputs that differ. A setting that is newer than the record has its value in ADDED."""
+    """Returns the names of the inputs that differ from the record's. A setting that is newer than
+    the record counts as having its value in upgrades.ADDED."""
     then = dotted(with_added(PretrainConfig, {})) | record["made_from"]
     return [key for key in now if key in then and files.digest(then[key]) != files.digest(now[key])]
 

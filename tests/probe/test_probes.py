@@ -5,7 +5,7 @@ from scipy.special import softmax
 
 from bertjax.config.commands import ProbeConfig
 from bertjax.probe import report, training
-from bertjax.probe.training import Examples, batch_of
+from bertjax.probe.training import TargetArrays, batch_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -27,7 +27,7 @@ def planted():
 
 
 def trained(states, spans, labels):
-    return training.train(states, Examples(spans[:900], labels[:900], None), CONFIG, "planted")
+    return training.train(states, TargetArrays(spans[:900], labels[:900], None), CONFIG, "planted")
 
 
 def test_a_signal_is_found_in_its_layer_and_not_beside_the_spans(planted):

@@ -12,7 +12,7 @@ from bertjax.bench.measuring import peak_resident_bytes
 
 
 def step_seconds(steps: Iterable[None], device: str) -> list[float]:
-    """`steps` does a step's work before each yield."""
+    """Returns the seconds that each step takes. `steps` does a step's work before each yield."""
 
     def moment() -> Any:
         if device == "cpu":

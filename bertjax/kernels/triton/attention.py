@@ -27,8 +27,8 @@ from bertjax.kernels.triton.dropout import kept
 from bertjax.kernels.triton.launch import launch
 
 SMALLEST_TILE = 16
-# By the bytes of an element and the padded head size: own columns, other columns, warps, stages.
-# They are sized by the registers that they compile to. No timing has chosen them.
+# From (element bytes, padded head size) to (own columns, other columns, warps, stages).
+# The sizes were chosen by their compiled register use, not by timing.
 FORWARD = {
     (2, 64): (64, 64, 4, 3),
     (2, 128): (64, 32, 4, 3),
@@ -56,7 +56,7 @@ class Settings:
     scale: float
     scale_base_2: float
     threshold: int
-    """0 for no dropout."""
+    """The least hash that dropout keeps, or 0 for no dropout."""
     keep_rate: float
 
 
@@ -68,6 +68,7 @@ def attend(
     *,
     capability: int | None,
 ) -> Array:
+    """Fused attention, called as kernels/attention.py describes."""
     before, after = spec.reach(ids_RL.shape[1])
     keys_R2L, queries_R2L = (
         jnp.stack(ranges(ids_RL, *reach), 1) for reach in ((before, after), (after, before))
@@ -336,7 +337,7 @@ def _within(start_A: tl.tensor, stop_A: tl.tensor, other_B: tl.tensor) -> tl.ten
 
 @triton.jit
 def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor | None) -> tl.tensor:
-    # Left alone, Triton would round float32 factors to ten bits. Three products keep about 21.
+    # By default Triton rounds float32 inputs to TF32's ten bits. Three matmuls keep about 21.
     return tl.dot(left.to(right.dtype), right, total, input_precision="tf32x3")
 
 

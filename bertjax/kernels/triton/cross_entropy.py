@@ -1,7 +1,7 @@
 """Cross-entropy over a vocabulary, which reads the logits once and writes their gradient over them.
 
-The kernel runs in the forward pass, before the cotangent is known. That is one number for each
-position, so the backward pass applies it to the features and their gradient, not to the logits.
+The kernel runs in the forward pass, before the cotangent is known. The cotangent is one number for
+each position, so the backward pass applies it to the features and their gradient, not the logits.
 In a kernel, T is a tile's positions and C a chunk of the vocabulary.
 """
 
@@ -26,7 +26,7 @@ HELD_CHUNKS = 25
 """A position's logits stay in registers, up to this many chunks: all of GPT-2's. The rest of a
 larger vocabulary is read a second time, just after the first."""
 INTERPRETED_TILE = 2**17
-"""The interpreter's time goes by the number of tiles, not by their size."""
+"""A large tile, since the interpreter's time grows with the number of tiles, not their size."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Settings:
     held: int
     bias: bool
     soft_cap: float
-    """0 for none."""
+    """The logits' soft cap, or 0 for none."""
 
 
 class _Call(NamedTuple):
@@ -74,7 +74,7 @@ def _forward(
     call: _Call, features_RLD: Array, table_VD: Array, bias_V: Array | None, labels_RL: Array
 ) -> tuple[Array, Any]:
     backend, vocabulary = call.backend, Vocabulary(table_VD, bias_V, call.soft_cap)
-    # The kernel needs a position's whole vocabulary, so the tensor axis shares out positions.
+    # The kernel needs a position's whole vocabulary, so the tensor axis splits positions.
     padded_VD = backend.place(plain.padded_table(vocabulary, backend.dtype), "whole")
     features_RLD = backend.place(features_RLD, "by position")
     logits_RLV = _product("rld,vd->rlv", features_RLD, padded_VD, backend.dtype)

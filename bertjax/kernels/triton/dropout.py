@@ -1,4 +1,4 @@
-"""The last step of the dropout hash, bit for bit as kernels/dropout.py takes it."""
+"""The last step of the dropout hash, bit for bit as kernels/dropout.py computes it."""
 
 import triton
 import triton.language as tl

@@ -94,7 +94,7 @@ def _interpreting(
         stack.enter_context(mock.patch.object(triton.JITFunction, "__call__", call))
         for function in (kernel, tl.sum):  # One sees triton.language, and the other its core.
             stack.callback(private._patch_lang(function.fn).restore)
-        # The interpreter's own takes int() of a 1-D array, which NumPy 2.4 refuses.
+        # The interpreter's version takes int() of a 1-D array, which NumPy 2.4 refuses.
         stack.enter_context(
             mock.patch.object(tl.tensor, "__index__", lambda x: x.handle.data.item())
         )

@@ -1,6 +1,6 @@
 """Bias, dropout, residual sum and norm, in one pass over memory each way.
 
-Only the sum is kept for the backward pass, which takes its mean and variance again and makes the
+Only the sum is kept for the backward pass, which recomputes its mean and variance, and the
 dropout mask from the same hashes. In a kernel, T is a tile's tokens and D the features.
 """
 
@@ -26,9 +26,9 @@ from bertjax.kernels.triton.launch import launch
 TILE = 1024
 """Elements that a program holds at once, unless one token has more."""
 INTERPRETED_TILE = 2**15
-"""The interpreter's time goes by the number of tiles, not by their size."""
+"""A large tile, since the interpreter's time grows with the number of tiles, not their size."""
 PARTIAL_SUMS = 512
-"""Programs of the backward pass, at most. Each writes its own sums for the scale and the biases."""
+"""The most programs in the backward pass. Each writes partial sums for the scale and biases."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class Settings:
     width: int
     padded_width: int
     tile: int
-    """Tokens."""
+    """Tokens in a tile."""
     tiles: int
-    """For each program."""
+    """Tiles that each program handles."""
     stages: int
     epsilon: float
     centred: bool
@@ -252,7 +252,7 @@ def add_norm_backward(
 
 @triton.jit
 def _tile(number: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """A tile's tokens, its offsets, and which of those exist."""
+    """Returns a tile's tokens, its offsets, and the mask of offsets that are in bounds."""
     token_T = number * S.tile + tl.arange(0, S.tile)
     feature_D = tl.arange(0, S.padded_width)
     offsets_TD = token_T[:, None].to(tl.int64) * S.width + feature_D[None, :]
@@ -280,7 +280,7 @@ def _dropped(
 
 @triton.jit
 def _standardized(x_TD: tl.tensor, inside_TD: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """Each token at unit variance, and the factor that took it there."""
+    """Returns each token's features at unit variance, and the factor that scaled them."""
     if S.centred:
         x_TD = tl.where(inside_TD, x_TD - (tl.sum(x_TD, 1) / S.width)[:, None], 0.0)
     factor_T = tl.rsqrt(tl.sum(x_TD * x_TD, 1) / S.width + S.epsilon)
