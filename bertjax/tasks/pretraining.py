@@ -71,12 +71,15 @@ class CausalLM:
         return Windows(corpus, length, self.backwards)
 
     def heads(self, model: ModelConfig, backend: Backend) -> dict[str, nn.Module]:
+        """Returns the task's Flax modules by name, which `forward.head` applies."""
         return {}
 
     def counts(self, batch: Batch) -> dict[str, Array]:
+        """Returns each term's number of targets, from the batch alone."""
         return dict.fromkeys(["lm_loss", "lm_accuracy"], jnp.sum(batch.sequence_ids > 0))
 
     def sums(self, forward: Forward) -> dict[str, Array]:
+        """Returns each term's sum over a micro-batch. Its mean is that sum over its count."""
         targets_RL, real_RL = forward.batch.columns["targets"], forward.batch.sequence_ids > 0
         likeliest_RL = forward.logits(forward.hidden_RLD).argmax(-1)
         return {
@@ -154,10 +157,12 @@ class MaskedLM:
         return MaskedExamples(corpus, tokenizer, self.objective, length, cache, model)
 
     def heads(self, model: ModelConfig, backend: Backend) -> dict[str, nn.Module]:
+        """Returns the task's Flax modules by name, which `forward.head` applies."""
         names = HEADS if self.objective.nsp else ["mlm"]
         return {name: HEADS[name](model, backend) for name in names}
 
     def counts(self, batch: Batch) -> dict[str, Array]:
+        """Returns each term's number of targets, from the batch alone."""
         mlm = batch.tables["mlm"]
         counts = dict.fromkeys(["mlm_loss", "mlm_accuracy"], mlm["weight"].sum())
         counts["mask_loss"] = mlm["masked"].sum()
@@ -167,6 +172,7 @@ class MaskedLM:
         return counts
 
     def sums(self, forward: Forward) -> dict[str, Array]:
+        """Returns each term's sum over a micro-batch. Its mean is that sum over its count."""
         mlm = forward.batch.tables["mlm"]
         features_STD, bias_V = forward.head("mlm", forward.read("mlm"))
         nats_ST = forward.cross_entropy(features_STD, mlm["label"], bias_V)
