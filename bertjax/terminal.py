@@ -11,7 +11,7 @@ from rich import progress
 from rich.cells import cell_len
 from rich.console import Console
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 10.0
@@ -74,7 +74,7 @@ class ProgressBar:
             self._bar.update(self._task, completed=done, description=status)
         elif time.monotonic() - self._logged >= SECONDS_BETWEEN_LINES:
             self._logged = time.monotonic()
-            logger.info(line)
+            log.info(line)
 
     def close(self) -> None:
         if console.is_terminal:

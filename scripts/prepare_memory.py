@@ -18,7 +18,7 @@ import psutil
 from bertjax.config import CorpusConfig, TokenizerConfig
 from bertjax.io.sources import find_sources
 from bertjax.prepare.building import ensure_tokenizer, prepare
-from bertjax.prepare.documents import read_text
+from bertjax.prepare.documents import read_stretches
 from bertjax.prepare.formats import find_format
 
 NEW_WORD_SHARE = 0.03
@@ -28,7 +28,7 @@ def read_paragraphs(corpus: str) -> list[list[str]]:
     return [
         words
         for source in find_sources([corpus])
-        for stretch in read_text(source, find_format(source, CorpusConfig()))
+        for stretch in read_stretches(source, find_format(source, CorpusConfig()))
         for paragraph in str(stretch.content).split("\n\n")
         if (words := paragraph.split())
     ]

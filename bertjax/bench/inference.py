@@ -18,7 +18,7 @@ from bertjax.inference.network import Network
 from bertjax.io.sources import find_sources
 from bertjax.kernels.backend import choose_dtype
 from bertjax.prepare.building import learn_vocabulary
-from bertjax.prepare.documents import read_text
+from bertjax.prepare.documents import read_stretches
 from bertjax.prepare.formats import find_format
 from bertjax.presets import load_config
 from bertjax.sharding.mesh import make_mesh
@@ -116,7 +116,7 @@ def _paragraphs(config: BenchConfig, count: int) -> list[str]:
     """Returns `count` evenly spaced paragraphs of --data, with repeats if there are too few."""
     found = []
     for source in find_sources(config.data):
-        for stretch in read_text(source, find_format(source, CorpusConfig())):
+        for stretch in read_stretches(source, find_format(source, CorpusConfig())):
             found += [
                 " ".join(part.split())[:LONGEST_TEXT] for part in str(stretch.content).split("\n\n")
             ]

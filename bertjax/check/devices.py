@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import os
 import platform
 import re
 import subprocess
@@ -21,14 +22,13 @@ from bertjax.errors import first_line
 from bertjax.kernels.backend import cuda_capability
 from bertjax.kernels.candidates import Candidate, triton_obstacle
 from bertjax.kernels.choice import survey
-from bertjax.kernels.hardware import PCI, has_tpu
+from bertjax.kernels.hardware import PCI, has_nvidia_card, has_tpu
 from bertjax.sharding import hosts
 
 LIBRARIES = re.compile(
     r"jax|jaxlib|flax|optax|orbax-checkpoint|numpy|libtpu|(jax-)?triton|jax-cuda\d+-plugin"
     r"|nvidia-(cudnn|nccl)(-cu\d+)?"
 )
-NVIDIA, DISPLAY_CLASS = "0x10de", "0x03"
 _EXTRAS = "pip install '.[cuda13]' with a driver of version 580 or later, or else '.[cuda]'"
 
 
@@ -108,7 +108,7 @@ def check_accelerator(pci: Path = PCI) -> Outcome:
     elif gpu := _gpu_with_driver():
         found = gpu
         remedy = f"Run {_EXTRAS}. Check that CUDA_VISIBLE_DEVICES does not hide the GPU."
-    elif _has_nvidia_card(pci):
+    elif has_nvidia_card(pci):
         found = "an NVIDIA GPU that no driver answers for"
         remedy = (
             "Install NVIDIA's driver, or start the container with its GPUs (docker run --gpus "
@@ -124,7 +124,8 @@ def check_accelerator(pci: Path = PCI) -> Outcome:
 
 
 def _cpu_was_chosen() -> bool:
-    return (jax.config.values["jax_platforms"] or "").startswith("cpu")
+    # Not JAX's own setting, which bertjax makes "cpu" where a GPU has no driver.
+    return os.environ.get("JAX_PLATFORMS", "").startswith("cpu")
 
 
 def _gpu_with_driver() -> str | None:
@@ -135,14 +136,6 @@ def _gpu_with_driver() -> str | None:
         return None
     name, _, driver = listed.stdout.partition("\n")[0].rpartition(", ")
     return f"a GPU ({name}, driver {driver})" if name else None
-
-
-def _has_nvidia_card(pci: Path) -> bool:
-    return any(
-        vendor.read_text().strip() == NVIDIA
-        and vendor.with_name("class").read_text().startswith(DISPLAY_CLASS)
-        for vendor in pci.glob("*/vendor")
-    )
 
 
 def check_triton() -> Outcome:

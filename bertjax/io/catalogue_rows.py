@@ -15,7 +15,7 @@ from bertjax.io import buckets, files, hub, parquet, sources, tfds
 from bertjax.io.catalogues import Address, DataFile, Listing, choose
 from bertjax.io.tables import Table, TableRow, open_parquet
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _BATCH = 64
 
@@ -54,7 +54,7 @@ def labelled_rows(table: Table, column: str) -> Table | None:
         return None
     if not any(unlabelled) or column not in table.class_names:
         return table
-    logger.warning(
+    log.warning(
         "Left out %d rows of %s whose label is -1, which means no label.",
         sum(unlabelled),
         table.path,

@@ -11,7 +11,7 @@ from bertjax.io.cells import is_number
 from bertjax.io.column_names import IDS, is_known, is_text_name, key, unique_names
 from bertjax.io.delimited import RawRow, usual_width
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _MOST_TITLES = 20
 
@@ -47,7 +47,7 @@ def find_grid(
     unit = "line" if delimiter else "row"
     at = None if has_header is False else _find_header(path, unit, sample, has_header, names)
     if at:
-        logger.warning(
+        log.warning(
             "%s: %s %d names the columns, and the title above it is skipped: %r",
             *(path, unit, sample[at].number, sample[0].lines[0][:60]),
         )
@@ -220,7 +220,7 @@ def _with_missing_name(path: str, header: RawRow, body: Sequence[RawRow]) -> lis
             "to that line, or give --header False --bad-rows skip and the columns by number."
         )
     pairs = zip(unique_names(fitting[0]), rows[0], strict=True)
-    logger.warning(
+    log.warning(
         "%s has %d names for %d columns, so the %s column is taken to have none. The first row is "
         "read as %s. If that is wrong, add the missing name to the header.",
         *(path, len(given), len(columns), "first" if fitting[0] is first else "last"),

@@ -14,7 +14,7 @@ from bertjax.errors import UserError, first_line, some_of, suggestion
 from bertjax.io import files
 from bertjax.io.catalogues import Address, DataFile, Listing
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 CONVERTED = "refs/convert/parquet"
 KIND = "hub-listing"
@@ -45,7 +45,7 @@ def list_splits(address: Address) -> Listing:
             raise UserError(
                 f"The Hugging Face Hub did not give {address}. {_REMEDY} ({first_line(error)})"
             ) from None
-        logger.info("The Hub did not give %s, so it is read as it was last listed.", address)
+        log.info("The Hub did not give %s, so it is read as it was last listed.", address)
         record = files.read_record(kept, KIND, 1)
         splits = {
             name: [DataFile(**s) for s in data_files]

@@ -13,7 +13,7 @@ from bertjax.io.column_names import IDS, LABELS, TEXTS, key
 from bertjax.io.file_formats import format_of
 from bertjax.io.tables import Table, TableRow, open_table
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 100
 DOCUMENT_NAMES = ("content", "contents", "body", "document", "article", "rawcontent")
@@ -68,7 +68,7 @@ def checked_rows(table: Table) -> Iterator[tuple[str, Mapping[str, Any]]]:
             raise UserError(f"{place} {row.problem}")
         yield place, row.values
     if table.notes:
-        logger.info("%s: %s.", table.path, "; ".join(table.notes.values()))
+        log.info("%s: %s.", table.path, "; ".join(table.notes.values()))
 
 
 def cell_text(place: str, row: Mapping[str, Any], column: str, flag: str = "--text-column") -> str:
@@ -124,7 +124,7 @@ def find_text_column(
             f"{', '.join(is_text) or 'none'}). Name one with {flag}."
         )
     if found != ["text"]:
-        logger.info("%s has its text in %r (see %s).", place, found[0], flag)
+        log.info("%s has its text in %r (see %s).", place, found[0], flag)
     return found[0]
 
 

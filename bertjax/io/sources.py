@@ -17,7 +17,7 @@ from bertjax.errors import UserError, some_of, suggestion
 from bertjax.io import buckets, files, hub, python_docs, tfds
 from bertjax.io.catalogues import Address, DataFile, Listing, choose, find_address, with_split
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _REQUEST_BYTES = 2**22
 """The size of one read from a bucket. Finding a file's format costs one."""
@@ -82,7 +82,7 @@ def find_sources(patterns: Sequence[str]) -> list[Source]:
             if found.setdefault(os.path.realpath(source.name), source) is not source:
                 repeated.append(source)
     if repeated:
-        logger.warning("Given more than once, and read once: %s.", name_some(repeated))
+        log.warning("Given more than once, and read once: %s.", name_some(repeated))
     return list(found.values())
 
 
@@ -141,13 +141,13 @@ def _expand(pattern: str) -> list[Source]:
 def _texts(pattern: str, sources: list[Source]) -> list[Source]:
     """Returns the files of a folder or a glob that hold text, and warns of the others."""
     if skipped := [source for source in sources if source.foreign_kind]:
-        logger.warning("Skipped as not text, JSONL, a table or Parquet: %s.", name_some(skipped))
+        log.warning("Skipped as not text, JSONL, a table or Parquet: %s.", name_some(skipped))
     if not (readable := [source for source in sources if not source.foreign_kind]):
         raise UserError(f"{pattern} matches no text files. Check the path.")
     # Beside texts, a table is more often their index than more text.
     tables = [source for source in readable if source.suffix in _TABLES]
     if 0 < len(tables) < len(readable):
-        logger.warning(
+        log.warning(
             "Skipped as tables among other files: %s. To read them too, name them in --data.",
             name_some(tables),
         )
@@ -189,7 +189,7 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
             if path.is_file() or not path.exists():  # A broken link is reported later.
                 yield path
         elif _is_output(path):
-            logger.info("Skipped %s, which bertjax wrote.", path)
+            log.info("Skipped %s, which bertjax wrote.", path)
         elif path.name not in ("__MACOSX", "__pycache__"):
             yield from _walk(path, above | {real})
 
@@ -236,7 +236,7 @@ def _find_objects(pattern: str) -> dict[str, int]:
         raise UserError(f"{pattern} was written by bertjax. Give the text files themselves.")
     outputs.discard(PurePosixPath())
     for folder in sorted(outputs):
-        logger.info("Skipped %s/%s, which bertjax wrote.", root, folder)
+        log.info("Skipped %s/%s, which bertjax wrote.", root, folder)
     fits = re.compile(glob_translate(wild or "**")).match
     return {
         f"{root}/{path}": int(found[str(path)]["size"])
@@ -277,7 +277,7 @@ def _data_files(address: Address) -> list[DataFile]:
     address = with_split(address, listing, "train")
     data_files = choose(address, listing, count)
     size = sum(file.size for file in data_files) / 1e6
-    logger.info(
+    log.info(
         f"{address}: {size:,.1f} MB, in {len(data_files):,} of the files of {data_files[0].home}."
     )
     return data_files

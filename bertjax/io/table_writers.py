@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, BinaryIO
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Write = Callable[[Mapping[str, Any]], None]
 
@@ -101,7 +101,7 @@ def _delimited(stream: BinaryIO, columns: list[str], delimiter: str) -> Iterator
     writer.writerow(map(cell, columns))
     yield lambda values: writer.writerow([cell(values.get(column)) for column in columns])
     if guarded:
-        logger.warning(
+        log.warning(
             "Cells that a spreadsheet would run as formulas, and now begin with an apostrophe: %s. "
             "Write .jsonl or .parquet to keep them exactly.",
             f"{guarded:,}",

@@ -22,7 +22,7 @@ from bertjax.errors import UserError
 from bertjax.io import buckets, files, limits
 from bertjax.io.sources import Source
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Progress = Callable[[int], None]
 """A function that is called with the number of stored bytes read so far."""
@@ -97,7 +97,7 @@ def _logged_encoding(head: bytes, given: str | None, path: str) -> str:
     if len(head) < HEAD and not decode_head(head, encoding).strip():
         raise UserError(f"{path} is empty. Check that it was saved whole.")
     if encoding != "utf-8":
-        logger.info("Reading %s as %s.", path, encoding)
+        log.info("Reading %s as %s.", path, encoding)
     return encoding
 
 

@@ -13,7 +13,7 @@ from bertjax.io import archives
 from bertjax.io.column_names import is_known
 from bertjax.io.delimited import RawRow
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _HEADER_ROWS = 20
 
@@ -81,7 +81,7 @@ def _table_sheet(path: Path, book: Any) -> str:
             "--sheet."
         )
     others = some_of([name for name in sheets if name != longest])
-    logger.warning("%s: the sheet %r is read, and not %s (see --sheet).", path, longest, others)
+    log.warning("%s: the sheet %r is read, and not %s (see --sheet).", path, longest, others)
     return longest
 
 

@@ -85,7 +85,7 @@ def gpu_fault(pci: Path = PCI) -> str | None:
     if platform != "cpu" or os.environ.get("JAX_PLATFORMS") or _gpus_are_hidden():
         return None
     if not has_nvidia_gpu():
-        if not _has_nvidia_card(pci):
+        if not has_nvidia_card(pci):
             return None
         cause = (
             "No driver offers it to this process. Install NVIDIA's driver, or give the container "
@@ -122,7 +122,7 @@ def _gpus_are_hidden() -> bool:
     return os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1")
 
 
-def _has_nvidia_card(pci: Path) -> bool:
+def has_nvidia_card(pci: Path) -> bool:
     # Class 03 is a display or 3D controller. NVIDIA also makes bridges and sound devices.
     return any(
         vendor.read_text().strip() == NVIDIA

@@ -16,7 +16,7 @@ from bertjax.labelled.items import Item
 
 Split = Literal["train", "dev", "test"]
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _COMPRESSED = f"(?:{'|'.join(map(re.escape, COMPRESSED))})?"
 _COLLECTIONS = {"glue", "gluedata"}
@@ -163,7 +163,7 @@ def choose_file(paths: list[Path], part: Part, split: Split) -> Path:
         )
     path = paths[0]
     if not any(_pattern(name.rpartition("/")[2]).fullmatch(path.name) for name in part.files):
-        logger.warning("No %s file has its official name, so %s stands in.", split, path)
+        log.warning("No %s file has its official name, so %s stands in.", split, path)
     return path
 
 

@@ -20,7 +20,7 @@ from bertjax.labelled.benchmark import Benchmark, Columns, Part, Split, choose_f
 from bertjax.labelled.items import Item
 from bertjax.labelled.squad import field, parse_json
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _ID = "index|idx|id|inputstoryid"
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
@@ -44,7 +44,7 @@ def read_rows(benchmark: Benchmark, path: str, split: Split, encoding: str | Non
     items = _items(benchmark, table, _good_rows(benchmark, table), Path(path).name)
     if split != "test" and items and all(item.label is None for item in items):
         wanted = benchmark.columns.label.partition("|")[0]
-        logger.warning("%s has no column %r, so it has no labels.", path, wanted)
+        log.warning("%s has no column %r, so it has no labels.", path, wanted)
     return items
 
 
@@ -116,12 +116,12 @@ def _good_rows(benchmark: Benchmark, table: Table) -> Iterator[TableRow]:
             cause = row.problem.rpartition(". ")[0]  # The remedy names flags for users' own files.
             raise UserError(f"{table.place(row)}, {cause}. Mend it, or give the original file.")
     if broken:
-        logger.warning(
+        log.warning(
             "Left out %d lines of %s that do not have %d columns. The first is line %d.",
             *(len(broken), table.path, len(table.columns), broken[0]),
         )
     for note in table.notes.values():
-        logger.info("%s: %s.", table.path, note)
+        log.info("%s: %s.", table.path, note)
 
 
 def _items(benchmark: Benchmark, table: Table, rows: Iterable[TableRow], name: str) -> list[Item]:
@@ -151,12 +151,12 @@ def _items(benchmark: Benchmark, table: Table, rows: Iterable[TableRow], name: s
             )
         )
     if gaps:
-        logger.warning(
+        log.warning(
             "%d rows of %s have an empty text or choice, and are kept. The first is %s %d.",
             *(len(gaps), path, unit, gaps[0]),
         )
     if undecided:
-        logger.info("Left out %d rows of %s that have no agreed label.", undecided, path)
+        log.info("Left out %d rows of %s that have no agreed label.", undecided, path)
     return items
 
 

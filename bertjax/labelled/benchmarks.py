@@ -33,7 +33,7 @@ from bertjax.labelled.benchmark_readers import (
 from bertjax.labelled.conll import tag_names
 from bertjax.labelled.items import Dataset, Item
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _CSV = Dialect(",")
 RECIPE = Recipe(epochs=3, batch_size=32, learning_rate=2e-5, length=128)
@@ -305,7 +305,7 @@ def checked_sets(
         sets = {f"{name}_{c}": [replace(i, part="") for i in items if i.part == c] for c in codes}
     for title, some in sets.items():
         if sizes and len(some) not in sizes:
-            logger.warning(
+            log.warning(
                 "%s has %s examples, but the official %s %s set has %s. "
                 "Scores will not compare with published ones.",
                 *(file if len(sets) == 1 else title, f"{len(some):,}", benchmark.name, split),

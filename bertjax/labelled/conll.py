@@ -15,7 +15,7 @@ from bertjax.io.text import numbered_lines
 from bertjax.labelled.items import Dataset, Item
 from bertjax.metrics import entity_spans, is_entity_scheme
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 CONLLU = ("ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC")
 
@@ -113,7 +113,7 @@ def with_iob2(items: list[Item]) -> list[Item]:
         return items
     if strays:
         item, at = next((i, n) for i in items for n, tag in enumerate(i.label) if tag in strays)
-        logger.warning(
+        log.warning(
             "The sentence at %s has %r with the tag %r, which is no entity's tag (words with such "
             "tags: %d). A model that learns it is scored by words, not entities. If it is a slip, "
             "repair it.",
@@ -156,7 +156,7 @@ def _without_header(lines: list[tuple[int, str]], path: str) -> list[tuple[int, 
     is_alien = is_entity_scheme(tags) and name.upper() not in {tag[2:].upper() for tag in tags}
     if not tags or name in tags or not (is_named or is_alien):
         return lines
-    logger.warning(
+    log.warning(
         "%s: line %d names the columns, and is skipped%s: %r",
         *(path, first, f" with its repeats ({len(repeats) - 1})" * (len(repeats) > 1)),
         " ".join(header)[:60],

@@ -28,7 +28,7 @@ from bertjax.labelled.schemas import CLASSIFY, Schema
 from bertjax.labelled.squad import read_squad
 from bertjax.metrics import is_entity_scheme
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class InputRow(NamedTuple):
@@ -118,12 +118,12 @@ def _table_inputs(
     table: Table, schema: Schema, reading: Reading, texts: int, like: Reading
 ) -> Inputs:
     columns = find_columns(table, schema, reading, like, texts, labelled=False)
-    logger.info("%s: %s.", table.path, columns.describe(table))
+    log.info("%s: %s.", table.path, columns.describe(table))
 
     def rows() -> Iterator[InputRow]:
         yield from table_rows(table, schema, columns)
         if table.notes:
-            logger.info("%s: %s.", table.path, "; ".join(table.notes.values()))
+            log.info("%s: %s.", table.path, "; ".join(table.notes.values()))
 
     return Inputs(table.path, table.columns, rows, table.types)
 
@@ -221,7 +221,7 @@ def _open_class_folders(path: str, reading: Reading) -> Table:
         notes["loose"] = f"not read, since they are in no class's folder: {some_of(loose, 5)}"
     if root / "unsup" in folders and "unsup" not in reading.keep_labels:
         folders.remove(root / "unsup")
-        logger.warning(
+        log.warning(
             "%s is not read, since aclImdb keeps unlabelled texts under that name. If it is a "
             "class, give --keep-labels unsup.",
             root / "unsup",

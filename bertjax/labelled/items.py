@@ -13,7 +13,7 @@ from bertjax.errors import UserError, some_of
 from bertjax.io.cells import as_name
 from bertjax.upgrades import added_to_hash
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 NO_START = -1
 """The start of an answer that was given without one."""
@@ -162,7 +162,7 @@ def _report_unknown(
             f"{counts.total():,} labels. Correct the file, or train with those labels. If the "
             "model's outputs only have other names, evaluate takes those in order as --labels."
         )
-    logger.warning(
+    log.warning(
         "%s has labels that the model lacks, which count as mistakes: %s (%s of %s).",
         *(dataset.name, some_of(unknown), f"{missed:,}", f"{counts.total():,}"),
     )
@@ -192,12 +192,12 @@ def placed(items: Iterable[Item]) -> list[Item]:
         for item in items
     ]
     if moved:
-        logger.warning(
+        log.warning(
             f"Answers that were not at their start, and were moved to the nearest match: "
             f"{len(moved):,}. The first is {_name(moved[0])}."
         )
     if repeated:
-        logger.info(f"Answers with no start and several matches, given the first: {repeated:,}.")
+        log.info(f"Answers with no start and several matches, given the first: {repeated:,}.")
     return result
 
 

@@ -19,7 +19,7 @@ from bertjax.labelled import placeholders
 from bertjax.labelled.conll import tag_names, with_iob2
 from bertjax.labelled.items import NO_START, Answer, Item, placed
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -156,7 +156,7 @@ def read_label_sets(rows: LabelCells) -> Labelled:
     sets = {n: [name for name in names if name] for n, names in lists.items()}
     settled: Mapping[str, Any] = {}
     if width := _vector_width([names for names in sets.values() if names]):
-        logger.info("Each cell of %s has a 0 or 1 for every label. Labels are numbered.", rows.name)
+        log.info("Each cell of %s has a 0 or 1 for every label. Labels are numbered.", rows.name)
         # Only a list has gaps: in text, "1;0;" has two values.
         vectors = {n: lists[n] if isinstance(parsed[n], list) else sets[n] for n in sets}
         sets = rows.parse(lambda n, value: _ticked_places(vectors[n], width, value, rows.name))
@@ -237,7 +237,7 @@ def _find_separator(rows: LabelCells, texts: Mapping[int, str]) -> str:
             "which separates labels with --label-separator."
         )
     if not places and any(texts.values()):
-        logger.info("No cell has labels joined by ; or | or a comma (see --label-separator).")
+        log.info("No cell has labels joined by ; or | or a comma (see --label-separator).")
     return next(iter(places), "none")
 
 
@@ -312,10 +312,10 @@ def _usual_spellings(counts: Counter[str], kept: Sequence[str]) -> dict[str, str
     stems: dict[str, str] = {}
     for form, (usual, *others) in forms.items():
         if others:
-            logger.info("The label %r is also written %s.", usual, ", ".join(map(repr, others)))
+            log.info("The label %r is also written %s.", usual, ", ".join(map(repr, others)))
         stem = re.sub(r"(?<=\D)[ _-](?=\D)|[.!?'\"]+$|^['\"]", "", form)
         if (alike := stems.setdefault(stem, usual)) != usual:
-            logger.warning("The labels %r and %r look alike, and are two classes.", alike, usual)
+            log.warning("The labels %r and %r look alike, and are two classes.", alike, usual)
     return {label: same[0] for same in forms.values() for label in same}
 
 
@@ -413,7 +413,7 @@ def read_right_choices(rows: LabelCells) -> Labelled:
             f"has the label {labels[index]!r}, which as {_WAYS[best]} names none of its "
             f"{len(rows.items[index].choices)} choices. Check --choice-label."
         )
-    logger.info("Each label in %s is %s.", rows.name, _WAYS[best])
+    log.info("Each label in %s is %s.", rows.name, _WAYS[best])
     return Labelled(rows.with_labels(readings[best]))
 
 

@@ -14,7 +14,7 @@ from bertjax.errors import UserError
 from bertjax.labelled.items import Dataset, Item
 from bertjax.labelled.schemas import SCHEMAS, Schema
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _Keys = Callable[[Item], Iterable[Hashable]]
 """Items that have a key in common are all held out, or none is."""
@@ -94,7 +94,7 @@ def _choose(dataset: Dataset, schema: Schema, wanted: int) -> set[int]:
             "every label. Add examples, or give a file to evaluate on with --dev."
         )
     if best[1]:
-        logger.warning("%s: %s. Give --dev for a stricter test.", dataset.name, best[1])
+        log.warning("%s: %s. Give --dev for a stricter test.", dataset.name, best[1])
     return best[0]
 
 

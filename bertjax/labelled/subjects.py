@@ -25,7 +25,7 @@ from bertjax.labelled.user_files import SPLIT_NAMES, read_catalogued, read_own
 from bertjax.tokenizer.tokenizer import Tokenizer
 from bertjax.tokenizer.unknown_tokens import OTHER_MODEL, report_unknown_tokens
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _ALSO_CALLED = {"ner": "tag", "pos": "tag", "qa": "span", "sentiment": "classify"}
 
@@ -204,7 +204,7 @@ def _split_in(address: Address, listing: Listing, split: Split) -> str | None:
 def _catalogued_items(benchmark: Benchmark, table: Table) -> list[Item]:
     if benchmark.reader is not benchmark_readers.read_rows:
         if benchmark.document_context:
-            logger.warning(
+            log.warning(
                 "%s has no document boundaries, so each sentence is read alone, and scores will "
                 "be lower than with the original files.",
                 table.path,

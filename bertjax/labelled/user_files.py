@@ -23,7 +23,7 @@ from bertjax.labelled.labels import LabelCells, Labelled
 from bertjax.labelled.schemas import Schema
 from bertjax.labelled.squad import read_squad
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 SPLIT_NAMES = {
     "train": "train|training",
@@ -94,9 +94,7 @@ def _from_conll(path: str, reading: Reading, like: Reading) -> Dataset:
     if not column and not like.text_column:
         column = next(filter(is_column, like.label_column), None)
         if column:
-            logger.info(
-                "%s: tags from column %s, as in training (see --label-column).", path, column
-            )
+            log.info("%s: tags from column %s, as in training (see --label-column).", path, column)
     dataset = read_conll(path, reading.encoding, column)
     return replace(dataset, read_as=Reading(label_column=(column,) if column else ()))
 
@@ -116,7 +114,7 @@ def _from_table(
         for name, column in cells.items():
             column[index] = _class_name(row.values.get(name), class_names.get(name))
     total = len(items) + len(problems)
-    logger.info("%s: %s.", table.path, "; ".join([columns.describe(table), *table.notes.values()]))
+    log.info("%s: %s.", table.path, "; ".join([columns.describe(table), *table.notes.values()]))
     separator = reading.label_separator
     read_as = Reading(
         # A column's number says little about another file, unless the user chose it for labels.
@@ -151,7 +149,7 @@ def _if_same_labels(like: Reading, table: Table, reading: Reading, columns: Colu
     if not like.label_column or list(map(key, columns.labels)) == list(map(key, like.label_column)):
         return like
     if not reading.label_column:
-        logger.warning(
+        log.warning(
             "The model was trained on the labels in %s, which %s lacks, so %s stands in. If that "
             "is wrong, give --label-column.",
             *(", ".join(like.label_column), table.path, ", ".join(columns.labels)),
@@ -178,7 +176,7 @@ def _stop_or_skip(path: str, problems: Mapping[int, str], total: int, reading: R
     if reading.bad_rows != "skip":
         raise UserError(f"{first_few}\nTo leave out such rows, give --bad-rows skip.")
     listing = inputs.bad_rows_listing(path, listed, total, len(listed))
-    logger.warning("%s\nThese are left out (--bad-rows skip).", listing)
+    log.warning("%s\nThese are left out (--bad-rows skip).", listing)
 
 
 def _checked(dataset: Dataset, schema: Schema, path: str) -> Dataset:
@@ -186,7 +184,7 @@ def _checked(dataset: Dataset, schema: Schema, path: str) -> Dataset:
         raise UserError(f"{path} has no examples. Check the path.")
     if schema.read_labels and (bare := next((i for i in dataset.items if i.label is None), None)):
         raise UserError(f"{bare.place}, has no label. Give a labelled file, or use predict.")
-    logger.info("%s: %s.", path, _summary(dataset, schema))
+    log.info("%s: %s.", path, _summary(dataset, schema))
     return replace(dataset, kind=schema.kind)
 
 

@@ -39,7 +39,7 @@ from bertjax.tokenizer.training import train_tokenizer
 from bertjax.tokenizer.unknown_tokens import report_unknown_tokens
 from bertjax.upgrades import added_to_hash
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 READING_RULES = 2
 """Goes up whenever the same files would give other shards, so that old work is not mixed in."""
@@ -84,22 +84,22 @@ def prepare(
     _log_formats(corpus)
     bare = [source for source, form in corpus if not form.span_fields]
     if bare and (config.phrase_field or config.entity_field):
-        logger.warning("Only records can list spans, so none are read from %s.", name_some(bare))
+        log.warning("Only records can list spans, so none are read from %s.", name_some(bare))
     contents, lexicons = contents_of(corpus), _read_lexicons(config, tokenizer)
     key = _key(contents, tokenizer, lexicons)
     ends = finished_shards(folder, key)
     if ends and ends[-1].source == len(corpus):
-        logger.info("The token store %s is up to date.", folder)
+        log.info("The token store %s is up to date.", folder)
         save_tokenizer(tokenizer, folder / "tokenizer")
     else:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / store.MANIFEST).unlink(missing_ok=True)
         if ends is None:
             if (folder / "shards").exists():
-                logger.info("The text, tokenizer or settings have changed: rebuilding %s.", folder)
+                log.info("The text, tokenizer or settings have changed: rebuilding %s.", folder)
             start_afresh(folder, key)
         else:
-            logger.info("Building the rest of the token store %s.", folder)
+            log.info("Building the rest of the token store %s.", folder)
         save_tokenizer(tokenizer, folder / "tokenizer")
         most = max(1, sum(source.size for source in sources) // BYTES_PER_WORKER)
         count = min(most, config.workers or usable_cores())
@@ -114,7 +114,7 @@ def prepare(
         start_afresh(folder, key)
         raise UserError(f"There is no text in {name_some(sources)}. Check --data.")
     if empty := ends[-1].documents - documents:
-        logger.info("Empty documents skipped: %d.", empty)
+        log.info("Empty documents skipped: %d.", empty)
     entries = [
         {
             "name": source.name,
@@ -134,7 +134,7 @@ def prepare(
     result = store.open_store(folder)
     for kind, path in lexicon_paths(config).items():
         if not result.total_spans(kind):
-            logger.warning(
+            log.warning(
                 "No entry of %s is in the text. Each line must be one %s, spelt as in the text: "
                 "with spaces, and with no quotes or further columns but after a tab.",
                 path,
@@ -219,7 +219,7 @@ def _log_formats(corpus: SourceFormats) -> None:
         encoding = "" if form.encoding in (None, "utf-8") else f" in {form.encoding}"
         meaning = _MEANINGS[form.format]
         name = group[0].data_file.catalogue if group[0].data_file else form.format
-        logger.info("Format %s%s (%s): %s.", name, encoding, meaning, name_some(group))
+        log.info("Format %s%s (%s): %s.", name, encoding, meaning, name_some(group))
 
 
 def learn_vocabulary(
@@ -236,7 +236,7 @@ def learn_vocabulary(
     with show_progress("Learning the vocabulary", total) as progress:
 
         def texts(start: int, source: Source, form: SourceFormat) -> Iterator[str]:
-            for stretch in documents.read_text(source, form, lambda at: progress(start + at)):
+            for stretch in documents.read_stretches(source, form, lambda at: progress(start + at)):
                 yield str(stretch.content)
 
         streams = [texts(start, *entry) for start, entry in zip(starts, corpus, strict=True)]
@@ -268,7 +268,7 @@ def ensure_tokenizer(
     known = files.is_record(folder / _ORIGIN, "vocabulary")
     if not known or files.read_record(folder / _ORIGIN, "vocabulary", 1)["key"] != key:
         if folder.exists():
-            logger.info("The text or the settings have changed, so the vocabulary is learned anew.")
+            log.info("The text or the settings have changed, so the vocabulary is learned anew.")
         tokenizer = learn_vocabulary(sources, tokenizer_config, corpus_config)
         with files.atomic_folder(folder) as draft:
             tokenizer.save(draft)
@@ -282,7 +282,7 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         if folder.exists() and load_tokenizer(folder).fingerprint == tokenizer.fingerprint:
             return
     except UserError:
-        logger.info("The tokenizer in %s is damaged, and is written again.", folder)
+        log.info("The tokenizer in %s is damaged, and is written again.", folder)
     with files.atomic_folder(folder) as draft:
         tokenizer.save(draft)
 

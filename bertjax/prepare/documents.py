@@ -22,7 +22,7 @@ from bertjax.io.text import Progress
 from bertjax.prepare.formats import ENCODING_FLAG, SourceFormat
 from bertjax.prepare.spans import Spans, read_spans, spans_between
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 STRETCH = 2**15
 """The most characters that are tokenized at once."""
@@ -54,7 +54,7 @@ class Stretch:
     """The annotated spans, in characters of the content."""
 
 
-def read_text(
+def read_stretches(
     source: Source, form: SourceFormat, progress: Progress = lambda position: None
 ) -> Iterator[Stretch]:
     """Yields a source's documents in order, in stretches. An empty document has empty content."""
@@ -64,7 +64,7 @@ def read_text(
         for stretch in _stretches(fragments, form.format):
             if stretch.continues and not stretch.before and not warned:
                 warned = True
-                logger.warning(
+                log.warning(
                     "%s has a very long run with no space or punctuation, which is tokenized in "
                     "parts of %d characters.",
                     source.name,

@@ -26,14 +26,14 @@ import numpy as np
 from bertjax.errors import LaterFormatError, UnreadableError, UserError
 from bertjax.io import files
 from bertjax.prepare import store, token_files
-from bertjax.prepare.documents import Stretch, read_text
+from bertjax.prepare.documents import Stretch, read_stretches
 from bertjax.prepare.formats import SourceFormats
 from bertjax.prepare.spans import Lexicon
 from bertjax.prepare.tokenizing import Passages, tokenize
 from bertjax.terminal import show_progress
 from bertjax.tokenizer.tokenizer import Tokenizer
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 JOURNAL = "journal.json"
 SHARD_SIZE = 2**25
@@ -91,7 +91,7 @@ def _is_whole(shard: Path) -> bool:
     except (LaterFormatError, UnreadableError):
         raise
     except UserError:
-        logger.warning("%s is damaged, and is built again with those after it.", shard)
+        log.warning("%s is damaged, and is built again with those after it.", shard)
         return False
     return True
 
@@ -168,7 +168,7 @@ def _stretches(
             runs = token_files.read_ids(source, tokenizer, report)
             stream = (Stretch(ids, "tokens", continues) for ids, continues in runs)
         else:
-            stream = read_text(source, form, report)
+            stream = read_stretches(source, form, report)
         has_text = False
         for count, stretch in enumerate(stream, 1):
             has_text = has_text or len(stretch.content) > 0
@@ -176,7 +176,7 @@ def _stretches(
                 documents += not stretch.continues
                 yield stretch, Place(index, count, documents)
         if not has_text:
-            logger.warning("%s holds no text.", source.name)
+            log.warning("%s holds no text.", source.name)
         done += source.size
 
 

@@ -4,7 +4,7 @@ import logging
 
 from bertjax.errors import UserError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 WARN_ABOVE = 0.01
 STOP_ABOVE = 0.2
@@ -26,6 +26,6 @@ def report_unknown_tokens(unknown: int, tokens: int, name: str, remedy: str, sto
             "--allow-unknown."
         )
     if share > WARN_ABOVE:
-        logger.warning("%s, unknown to the vocabulary. %s", found, remedy)
+        log.warning("%s, unknown to the vocabulary. %s", found, remedy)
     else:
-        logger.info("%s, unknown to the vocabulary.", found)
+        log.info("%s, unknown to the vocabulary.", found)

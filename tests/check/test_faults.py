@@ -61,7 +61,7 @@ def test_an_accelerator_that_jax_does_not_use(card, smi, words, tmp_path, monkey
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     chosen = devices.check_accelerator(tmp_path)
     assert chosen.status == "skipped" and ("JAX_PLATFORMS" in chosen.reason) == bool(words)
-    monkeypatch.setattr(devices, "_cpu_was_chosen", lambda: False)
+    monkeypatch.delenv("JAX_PLATFORMS")
     if words:
         assert_failed(devices.check_accelerator(tmp_path), *words)
     else:

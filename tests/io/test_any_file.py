@@ -23,7 +23,7 @@ from bertjax.labelled.benchmarks import BENCHMARKS, read_split
 from bertjax.labelled.inputs import open_inputs
 from bertjax.labelled.schemas import SCHEMAS
 from bertjax.labelled.user_files import read_own
-from bertjax.prepare.documents import read_text
+from bertjax.prepare.documents import read_stretches
 from bertjax.prepare.formats import find_format
 from bertjax.probe.sentences import read_sentences
 from bertjax.tokenizer.loading import load_tokenizer
@@ -126,7 +126,7 @@ def test_a_corpus(tmp_path, name):
 
     def read():
         [source] = find_sources([str(path)])
-        return list(read_text(source, find_format(source, CorpusConfig())))
+        return list(read_stretches(source, find_format(source, CorpusConfig())))
 
     check(read, path)
 

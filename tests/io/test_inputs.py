@@ -17,7 +17,7 @@ from bertjax.config.reading import InputReading
 from bertjax.errors import UserError
 from bertjax.io.inputs import read_texts
 from bertjax.io.sources import find_sources
-from bertjax.prepare.documents import read_text
+from bertjax.prepare.documents import read_stretches
 from bertjax.prepare.formats import find_format
 from bertjax.prepare.store import open_store
 from tests.french import LINES, saved_forms
@@ -68,7 +68,9 @@ def texts_of(path, **reading):
 
 def documents_of(path, **settings):
     config = CorpusConfig(**settings)
-    return [s.content for f in find_sources([path]) for s in read_text(f, find_format(f, config))]
+    return [
+        s.content for f in find_sources([path]) for s in read_stretches(f, find_format(f, config))
+    ]
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -13,7 +13,7 @@ import bertjax
 from bertjax.config import CorpusConfig, PrepareConfig, TokenizerConfig
 from bertjax.errors import UserError
 from bertjax.io.sources import content_hash, find_sources
-from bertjax.prepare.documents import read_text
+from bertjax.prepare.documents import read_stretches
 from bertjax.prepare.formats import find_format
 from bertjax.prepare.store import open_store
 from tests import catalogues
@@ -31,7 +31,7 @@ def texts_of(*entries, **settings):
     return [
         stretch.content
         for source in find_sources(list(map(str, entries)))
-        for stretch in read_text(source, find_format(source, config))
+        for stretch in read_stretches(source, find_format(source, config))
     ]
 
 

@@ -20,8 +20,7 @@ from bertjax.config import CorpusConfig, TokenizerConfig
 from bertjax.errors import UserError
 from bertjax.io import files
 from bertjax.io.sources import find_sources
-from bertjax.prepare import building as preparing
-from bertjax.prepare import documents, shards, store
+from bertjax.prepare import building, documents, shards, store
 from bertjax.prepare.building import describe, ensure_tokenizer, learn_vocabulary, prepare
 from bertjax.tokenizer.loading import load_tokenizer
 from bertjax.tokenizer.pipeline import Casing
@@ -214,7 +213,7 @@ def test_small_files_share_shards(tmp_path, tokenizer):
 
 
 def test_workers_change_nothing(tmp_path, tokenizer, monkeypatch, tokenized):
-    monkeypatch.setattr(preparing, "BYTES_PER_WORKER", 1)
+    monkeypatch.setattr(building, "BYTES_PER_WORKER", 1)
     contents = {"a.jsonl": JSONL, "b.txt": BOOK}
     two = run(tmp_path / "two", contents, tokenizer, workers=2)
     assert not tokenized

@@ -17,7 +17,7 @@ from bertjax.config import CorpusConfig
 from bertjax.errors import UserError
 from bertjax.io import text as decoding
 from bertjax.io.sources import find_sources
-from bertjax.prepare.documents import STRETCH, read_text
+from bertjax.prepare.documents import STRETCH, read_stretches
 from bertjax.prepare.formats import find_format
 
 SENTENCES = [f"The café sold {i} cakes{' and some tea' * (i % 5)} that day." for i in range(100)]
@@ -37,7 +37,7 @@ def read_path(path, **settings):
     (source,) = find_sources([str(path)])
     form = find_format(source, CorpusConfig(**settings))
     documents = []
-    for stretch in read_text(source, form):
+    for stretch in read_stretches(source, form):
         documents.append((documents.pop() if stretch.continues else "") + stretch.content)
     return form.format, documents
 
@@ -241,7 +241,7 @@ def test_one_giant_line_is_read_lazily(tmp_path, kind):
     (source,) = find_sources([str(tmp_path)])
     positions = []
     form = find_format(source, CorpusConfig(format=kind))
-    stretches = read_text(source, form, positions.append)
+    stretches = read_stretches(source, form, positions.append)
     assert not next(stretches).continues
     assert max(positions) <= 2 * decoding.BLOCK
     assert all(s.continues and len(s.content) <= STRETCH for s in stretches)
