@@ -2,7 +2,8 @@
 
 With no PART, it runs each usual part that has not yet passed with this code on this device. A part
 that is named runs again. Each part is stopped before 10 minutes, and the whole before 25; the same
-command then goes on with what is left. launch/gpu.sh installs what this needs, and runs it.
+command then goes on with what is left. launch/gpu.sh installs what this needs, and runs it;
+`launch/gpu.sh install` only installs, and is the one step that uses the network.
 """
 
 import argparse

@@ -18,7 +18,7 @@ from typing import Any, cast
 
 from bertjax.config import TrainingConfig
 from bertjax.config.fields import flatten
-from bertjax.errors import UserError, first_line
+from bertjax.errors import DamagedError, UserError, first_line
 from bertjax.io import files
 from bertjax.sharding.hosts import is_leader
 
@@ -135,25 +135,26 @@ def read_entries(run: Path, last_step: int) -> list[Entry]:
     """Returns the entries up to a step. A last line that a kill cut short is ignored."""
     path = run / "metrics.jsonl"
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    entries = _entries(lines)
+    entries = _entries(lines, path)
     if files.is_remote(run) and last_step > (logged := entries[-1]["step"] if entries else 0):
         from bertjax.checkpoints import steps  # Orbax takes seconds to import.
 
         # The copy of the log failed, so the checkpoint holds the rest.
         if last_step in steps.saved_steps(run):
-            entries += [
-                e for e in _entries(steps.saved_log_lines(run, last_step)) if e["step"] > logged
-            ]
+            saved = _entries(steps.saved_log_lines(run, last_step), path)
+            entries += [entry for entry in saved if entry["step"] > logged]
     return [entry for entry in entries if entry["step"] <= last_step]
 
 
-def _entries(lines: Iterable[str | bytes]) -> list[Entry]:
+def _entries(lines: Iterable[str | bytes], path: Path) -> list[Entry]:
     entries = []
     for line in lines:
         try:
             entry = json.loads(line)
         except ValueError:
             continue
+        if not isinstance(entry, dict) or not isinstance(entry.get("step"), int):
+            raise DamagedError(f"{path} is not a run's log. Restore it, or move it away.")
         entries.append({key: math.nan if value is None else value for key, value in entry.items()})
     return entries
 

@@ -1,6 +1,9 @@
 import json
 import math
 
+import pytest
+
+from bertjax import UserError
 from bertjax.training.log import History, read_entries
 from tests.support import small_config
 
@@ -14,3 +17,9 @@ def test_a_score_that_is_not_finite_is_stored_as_json_and_survives_a_resume(tmp_
     stored = json.loads((tmp_path / "metrics.jsonl").read_text())
     assert stored == {"step": 1, "time": 0.0, "loss": 2.5, "eval_perplexity": None}
     assert math.isnan(read_entries(tmp_path, 1)[0]["eval_perplexity"])
+
+
+def test_another_file_in_the_logs_place_is_named(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"text": "a prediction"}\n')
+    with pytest.raises(UserError, match=r"metrics\.jsonl is not a run's log"):
+        read_entries(tmp_path, 1)
