@@ -22,6 +22,7 @@ SWITCHES = ("--help", "-h", "--help-all", "--json")
 """The flags that every command has. They are no fields, and take no value."""
 # The word after one of these is its value, even if that word is "None" or looks like a flag.
 _FREE_TEXT = ("text", "prompt", "pair", "question")
+_OTHER_NAMES = {"lr": "learning_rate", "text_column": "text_field"}
 # The fields whose values a shell should complete as files or folders.
 _PATHS = re.compile(
     r"config|model|init|out|input|(eval_)?data|train|dev|table|folder|dump|glue|states|submission"
@@ -168,7 +169,9 @@ def _advice(name: str, fields: list[str]) -> str:
     def words(field: str) -> set[str]:
         return {word.removesuffix("s") for word in re.split("[._]", field)}
 
-    last = "learning_rate" if name == "lr" else name.rpartition(".")[2]
+    if name == "do_sample" and "temperature" in fields:
+        return "It samples by default, and --temperature 0 is greedy."
+    last = _OTHER_NAMES.get(name, name.rpartition(".")[2])
     meant = [field for field in fields if words(field) == words(name)]
     meant = meant or [field for field in fields if field.rpartition(".")[2] == last]
     if meant:

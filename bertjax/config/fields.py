@@ -73,6 +73,8 @@ def checked(config: T) -> T:
             if not isinstance(value, hint):
                 raise UserError(f"{name} must be {hint.__name__}, not {type(value).__name__}.")
             changes[name] = checked(value)
+        elif hasattr(value, "columns"):
+            raise UserError(f"{name} is a table. Give it to run, as in run(config, {name}=table).")
         elif value != "None":  # Only on a command line or in TOML does this stand for no value.
             changes[name] = convert(hint, value, name, type(config))
     return with_values(config, changes)

@@ -121,6 +121,7 @@ def as_item(given: Any, spec: TaskSpec, number: int) -> Item:
     """Converts an input of `predict`: a text, a tuple of two, or a dict of the kind's keys."""
     form = kind_named(spec.kind).inputs
     keys, by_words = form.keys, "words" in form.keys
+    shown = given
     if isinstance(given, str):
         given = {"text": given}
     elif isinstance(given, tuple) and len(given) == 2 and not by_words:
@@ -133,7 +134,9 @@ def as_item(given: Any, spec: TaskSpec, number: int) -> Item:
                 raise UserError(f"Input {number} has an empty text. Fill it in, or leave it out.")
             return item
     usage = form.usage or _USAGE_BY_TEXTS[spec.texts]
-    raise UserError(f"Input {number} does not suit this model, which reads {usage}.")
+    raise UserError(
+        f"Input {number} does not suit this model, which reads {usage}. It is {shown!r:.80}."
+    )
 
 
 def _item(parts: dict[str, Any], form: InputForm, trained_texts: int) -> Item | None:

@@ -226,6 +226,11 @@ def separate_rows_test(
         fitting = (sum(fits(n, cells[n]) for cells in rows) for n in range(len(values)))
         if width > 1 and any(count > max(1, len(split) / 2) for count in fitting):
             return True
+        # Whatever lies between, a cell's own first and last lines do not both hold a label.
+        ends = split[0], split[-1]
+        whole_rows = width > 1 and len(split) > 1 and all(len(cells) == width for cells in ends)
+        if whole_rows and any({*pair} <= seen for seen, *pair in zip(values, *ends, strict=False)):
+            return True
         # With no label or id to go by, only a file's one quotation is in doubt.
         if quoted_rows > 1 or len(rows) < len(lines) or any('""' in line for line in lines):
             return False

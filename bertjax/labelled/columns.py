@@ -89,7 +89,10 @@ def find_columns(
         rest = free(*ticks)
         labels = _named(table, rest, schema.label_columns, "--label-column") or ticks
     if not texts and not schema.has_answers:
-        texts = _texts_by_content(table, free(own_id), counts, labelled and not labels)
+        # A file to predict may keep its labels, and they are no text.
+        label_names = {*" ".join(schema.label_columns).split(), *map(key, like.label_column)}
+        rest = free(own_id, *(n for n in table.columns if not labelled and key(n) in label_names))
+        texts = _texts_by_content(table, rest, counts, labelled and not labels)
     if len(texts) not in counts:
         if reading.text_column:
             needed = " or ".join(map(str, counts))

@@ -147,7 +147,7 @@ def _without_header(lines: list[tuple[int, str]], path: str) -> list[tuple[int, 
 
     first, header = next(words(), (0, [""]))
     name, spelled = header[-1], " ".join(header).casefold()
-    if len(name) < 3 or not name.isidentifier():
+    if len(name) < 3 or is_entity_scheme([name]) or not name.replace("-", "_").isidentifier():
         return lines
     repeats = {number for number, cells in words() if " ".join(cells).casefold() == spelled}
     tags = {cells[-1] for number, cells in words() if number not in repeats}

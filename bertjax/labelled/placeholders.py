@@ -16,7 +16,9 @@ _MARK = re.compile(r"[-–—−?._*/]+")
 _WORD = re.compile(r"na|none|nil|unknown|unk|missing|undefined|unlabell?ed|no label|tbd|todo|empty")
 _CODE = re.compile(r"-1|-9{1,9}|-10{2,9}|9{2,9}")
 _SUMMARY = re.compile(
-    r"(grand |sub-? ?|overall )?(totals?|sum|average|avg|mean|median)( score)?|overall|totale?|"
+    r"(grand |sub-? ?|overall )?(totals?|sum|average|avg|mean|median)"
+    r"( (score|rating|value|grade|mark|label)s?)?( ?\(.*\))?|overall|totale?|"
+    r"st(d|andard)?\.? ?dev(iation|\.)?|std|variance|min(imum)?|max(imum)?|count|"
     r"summe|gesamt(summe|ergebnis)?|mittelwert|durchschnitt|somme|moyenne|total g[eé]n[eé]ral|"
     r"suma|soma|promedio|m[eé]dia|totaal|итого|всего|合计|总计|平均|合計"
 )

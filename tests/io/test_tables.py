@@ -221,6 +221,13 @@ def test_two_stray_quotes_do_not_make_one_row_of_four(tmp_path, header, row, oth
     assert len(cells(read(tmp_path, "a.csv", content, quoting=True))) == 2
 
 
+@pytest.mark.parametrize("between", ["two,other\nthree,", "two, yes,neg\nthree, too,pos"])
+def test_two_stray_quotes_are_found_whatever_rows_lie_between(tmp_path, between):
+    content = f'text,label\na,pos\nb,neg\n"one,pos\n{between}\na screen of 15",neg\n'
+    found = read(tmp_path, "a.csv", content)
+    assert len(found) == 6 and "line 7 closes" in found[2].problem
+
+
 @pytest.mark.parametrize("text", ["Hi, Bob\nbye", "costs 1,000\nor so", "f(a,b)\nreturn"])
 def test_a_cell_of_several_lines_is_not_taken_for_rows(tmp_path, text):
     rows = [["a, b", "0"], ["c", "1"], ["d", "1"], ["e", "0"], ["f", "0"], [text, "1"]]

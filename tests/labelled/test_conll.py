@@ -123,6 +123,7 @@ def test_a_stray_tag_among_entity_tags_is_kept_with_a_warning(read, caplog):
     [
         ("word\tentity\n", "Ana\tS-PER\nleft\tO\n", ("B-PER", "O")),
         ("Wort Art Klasse\n\n", "Ana NNP B-PER\nleft VBD O\n", ("B-PER", "O")),
+        ("token BIO-tag\n", "Ana B-PER\nleft O\n", ("B-PER", "O")),
         ("Word POS\n", "Ana NNP\nleft VBD\n", ("NNP", "VBD")),
         ("the word ner_tags\n", "Ana PER\nleft O\n", ("PER", "O")),
         (

@@ -26,6 +26,11 @@ def texts(inputs):
     return [row.item and row.item.texts for row in inputs]
 
 
+def test_labels_are_never_read_as_the_text(opened):
+    with pytest.raises(UserError, match="--text-column"):
+        opened("a.csv", "id,label\n1,pos\n2,neg\n")
+
+
 @pytest.mark.parametrize("name, header", [("a.txt", ""), ("a.csv", "text\n")])
 def test_a_blank_line_keeps_its_place(opened, name, header):
     inputs = opened(name, header + "one\n\nthree\n")

@@ -443,7 +443,14 @@ SCORES = "text,score\n" + "".join(f"a review {n},{n}\n" for n in range(1, 9))
 
 @pytest.mark.parametrize("kind", ["regress", "classify"])
 @pytest.mark.parametrize(
-    "end", ["Total,36\n", "Average:,4.5\n", "Yhteensä,36\n", "Sum,36\nMean,4.5\n"]
+    "end",
+    [
+        "Total,36\n",
+        "Average:,4.5\n",
+        "Yhteensä,36\n",
+        "Sum,36\nMean,4.5\n",
+        "Mean rating (n=8),4.5\nStd dev,4.5\n",
+    ],
 )
 def test_a_row_of_totals_is_kept_or_left_out_only_by_a_flag(read, kind, end):
     with pytest.raises(UserError, match=r"(?s)line 10, .*total.*--keep-labels.*--bad-rows skip"):
