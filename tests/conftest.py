@@ -4,6 +4,7 @@ import functools
 import gc
 import logging
 import os
+import signal
 import tempfile
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -33,6 +34,9 @@ os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
 # Port 0 leads nowhere, so a gs:// path in a test that has no emulator cannot reach the cloud.
 os.environ.update(STORAGE_EMULATOR_HOST="http://127.0.0.1:0", FSSPEC_GCS_TOKEN="anon")
 os.environ.update(GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")
+
+# A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # With a level set, the entry points leave the log to pytest.
 logging.getLogger("bertjax").setLevel(logging.INFO)
@@ -168,8 +172,10 @@ def quick_compiles():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "get_compile_options", quick_options)
         patch.setenv("XLA_FLAGS", " ".join([os.environ.get("XLA_FLAGS", ""), *flags]))
-        # A table clears these after each job, to save memory that tiny models do not take.
-        patch.setattr(jax, "clear_caches", lambda: None)
+        # A table frees memory after each job, which tiny models do not take.
+        patch.setattr("bertjax.reproduce.runner._free_memory", lambda: None)
+        # Drawing takes a tenth of a tiny run. tests/training/test_log.py has the real plot.
+        patch.setattr("bertjax.training.log.plot", lambda entries: b"")
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
         jax.config.update("jax_disable_most_optimizations", True)
         yield

@@ -56,7 +56,7 @@ def test_a_run_in_a_bucket_resumes_rolls_back_and_ends_as_a_local_one(
     assert (run / "rolled-back/0/3" / buckets.COMMITTED).exists()
     losses = [[(entry["step"], entry["loss"]) for entry in read_metrics(r)] for r in (run, local)]
     assert losses[0] == losses[1] and [step for step, _ in losses[0]] == [1, 2, 4, 5, 6]
-    np.testing.assert_equal(*(jax.device_get(tuple(state_at(r, 6))) for r in (run, local)))
+    np.testing.assert_equal(*(jax.device_get(vars(state_at(r, 6))) for r in (run, local)))
     assert len(list(run.glob("tensorboard/*"))) == 1 and (run / "curves.png").exists()
 
     for name, model in (("theirs", run), ("ours", local)):

@@ -14,15 +14,6 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from bertjax.check import CheckRow, devices, training
-from bertjax.check.devices import (
-    REMEDY_FOR_DEVICES,
-    REMEDY_FOR_HOSTS,
-    REMEDY_FOR_KERNELS,
-    check_between_devices,
-    check_between_hosts,
-    check_kernel,
-)
-from bertjax.check.training import REMEDY_FOR_DECODING, TEXT, check_decoding, write_samples
 from bertjax.check.worker import REINSTALL, CallError, Outcome, Worker, worst_of
 from bertjax.config import CheckConfig, ClusterConfig
 from bertjax.config.fields import checked, flatten
@@ -168,20 +159,20 @@ def checks(config: CheckConfig) -> list[Check]:
         "collectives": [
             in_worker(
                 "collectives between devices",
-                check_between_devices,
-                REMEDY_FOR_DEVICES,
+                devices.check_between_devices,
+                devices.REMEDY_FOR_DEVICES,
             ),
             in_worker(
                 "collectives between hosts",
-                check_between_hosts,
-                REMEDY_FOR_HOSTS,
+                devices.check_between_hosts,
+                devices.REMEDY_FOR_HOSTS,
             ),
         ],
         "kernels": [
-            in_worker(each.label, check_kernel, REMEDY_FOR_KERNELS, each)
+            in_worker(each.label, devices.check_kernel, devices.REMEDY_FOR_KERNELS, each)
             for each in candidates.CANDIDATES
         ],
-        "decoding": [Check("decoding", _decoding, REMEDY_FOR_DECODING)],
+        "decoding": [Check("decoding", _decoding, training.REMEDY_FOR_DECODING)],
         "training": [Check("training", _training, training.REMEDY_FOR_TRAINING)],
         "resume": [Check("resume", _resume, training.REMEDY_FOR_RESUME)],
     }
@@ -193,14 +184,14 @@ def _this_host(config: CheckConfig) -> Iterator[Host]:
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bertjax-check-")))
         folder = scratch
-        write_samples(scratch)
+        training.write_samples(scratch)
         if config.folder:
             folder = files.absolute(files.any_path(config.folder))
             folder /= f"bertjax-check-{secrets.token_hex(4)}"
             with files.writing(config.folder):
                 folder.mkdir()
                 stack.callback(files.remove_folder, folder)
-                write_samples(folder)
+                training.write_samples(folder)
         host = Host(config, scratch, folder)
         stack.callback(host.close, at_once=True)
         yield host
@@ -224,13 +215,13 @@ def _failure(error: CallError, remedy: str) -> Outcome:
 
 
 def _decoding(host: Host) -> Outcome:
-    return host.call(check_decoding, host.scratch, host.config.compute)
+    return host.call(training.check_decoding, host.scratch, host.config.compute)
 
 
 def _shared_folder(own: Path) -> Path | None:
     """Returns host 0's folder, if every host sees it."""
     folder = files.any_path(hosts.gather(str(own))[0])
-    return folder if all(hosts.gather((folder / TEXT).exists())) else None
+    return folder if all(hosts.gather((folder / training.TEXT).exists())) else None
 
 
 def _without_folder(host: Host) -> Outcome:

@@ -225,9 +225,7 @@ class Runner:
         if hosts.is_leader():
             path.parent.mkdir(exist_ok=True)
             files.write_record(path, KIND, VERSION, record)
-        # Compiled programs and weights would pile up over a table's many runs.
-        jax.clear_caches()
-        gc.collect()
+        _free_memory()
 
     def _note_start(self, job: Job, made_from: Settings) -> Settings:
         """Returns the inputs that the job began with.
@@ -327,3 +325,9 @@ def _hardware() -> str:
     if device.platform == "cpu":
         return f"{usable_cores()} CPU core" + "s" * (usable_cores() > 1)
     return f"{jax.device_count()} x {device.device_kind}"
+
+
+def _free_memory() -> None:
+    """Drops compiled programs and weights, which would pile up over a table's many runs."""
+    jax.clear_caches()
+    gc.collect()

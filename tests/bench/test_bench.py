@@ -2,7 +2,9 @@ import dataclasses
 import re
 import sys
 import venv
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from bertjax import UserError
@@ -64,6 +66,8 @@ def test_the_peer_may_have_an_environment_of_its_own(monkeypatch, tmp_path):
     [site] = tmp_path.glob("peer/lib/*/site-packages")
     for name in run.NEEDED:
         (site / f"{name}.py").touch()
+    for folder in Path(np.__file__).parents[1].glob("numpy*"):  # transformers would bring it.
+        (site / folder.name).symlink_to(folder)
     assert run.find_peer(BenchConfig()) == python
     (tmp_path / "made_up.py").write_text(
         "import importlib.util, json, torch\n"

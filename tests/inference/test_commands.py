@@ -38,10 +38,11 @@ def test_fill_mask_and_score(small, capsys):
     folder, _, model = small("bert")
     flags = ["--model", folder, "--mesh", "data=1", "--text", "a [MASK] b"]
     [filled], [scored] = (results(capsys, command, *flags) for command in ("fill-mask", "score"))
-    assert filled == {
-        "masks": [[vars(candidate) for candidate in model.fill_mask("a [MASK] b")[0]]]
-    }
-    assert scored == vars(model.score("a [MASK] b"))
+    # The shared model may have compiled another shape, which changes the rounding.
+    candidates = model.fill_mask("a [MASK] b")[0]
+    assert filled == {"masks": [[pytest.approx(vars(each), rel=1e-5) for each in candidates]]}
+    expected = vars(model.score("a [MASK] b"))
+    assert scored == {key: pytest.approx(value, rel=1e-5) for key, value in expected.items()}
 
 
 def test_embed_writes_an_array_and_an_index_and_overwrites_nothing(small, capsys, tmp_path):
@@ -100,7 +101,8 @@ def test_a_second_start_takes_its_programs_from_the_disk(small, tmp_path):
     command = [
         sys.executable,
         "-m",
-        "bertjax.generate",
+        "bertjax",
+        "generate",
         "--model",
         small("gpt2")[0],
         "--prompt",

@@ -82,5 +82,5 @@ def test_labelled_files_and_inputs(bucket, tmp_path):
     assert (tmp_path / "out.csv").read_text().split() == ["text,label,error", "A,x,"]
     with pytest.raises(UserError, match="does not exist"):
         open_split(subject, f"{bucket}/none.csv", "dev", Reading())
-    with pytest.raises(UserError, match="not a file"):
+    with pytest.raises(UserError, match="There is no file"):
         read_texts(f"{bucket}/none.txt", Reading())

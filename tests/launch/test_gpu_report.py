@@ -7,8 +7,10 @@ import psutil
 import pytest
 
 from bertjax.bench.measuring import speed
+from bertjax.cli.commands import parse_command
+from bertjax.config import BenchConfig, PretrainConfig
 from scripts import gpu_report
-from tests.launch.sandbox import ROOT, wait_for
+from tests.launch.sandbox import wait_for
 
 MACHINE = {"platform": "gpu", "device": "A card", "versions": {"jax": "1"}, "rehearse": False}
 PEER = "transformers tuned and compiled"
@@ -95,9 +97,8 @@ def test_a_cpu_is_not_reported_as_a_gpu(start):
 
 @pytest.mark.parametrize("rehearse", [False, True])
 def test_the_parts_use_flags_that_exist(tmp_path, rehearse):
-    promised = (ROOT / "tests/compatibility/public.txt").read_text().splitlines()
     settings = gpu_report.Settings(tmp_path, rehearse, sys.executable)
     for part in gpu_report.PARTS[2:]:
         _, _, _, command, *words = gpu_report.command_of(part, settings, tmp_path)
-        flags = {word for word in words if word.startswith("--")} - {"--json", "--config"}
-        assert {f"bertjax {command} {flag}" for flag in flags} <= set(promised)
+        expected = {"bench": BenchConfig, "pretrain": PretrainConfig}[command]
+        assert isinstance(parse_command([command, *words]), expected)

@@ -20,7 +20,7 @@ add() { for name; do rm -rf "$site/${name%-*}"-*; mkdir -p "$site/$name-0.dist-i
 case "$1 $2 ${3-}" in
   "-m venv "*)
     mkdir -p "$3/bin"
-    for name in python pip bertjax ruff mypy lint-imports; do cp "$0" "$3/bin/$name"; done ;;
+    for name in python pip bertjax ruff mypy lint-imports mkdocs; do cp "$0" "$3/bin/$name"; done ;;
   "-m pip uninstall")
     for name in "${@:6}"; do rm -rf "$site/$name"-* "${site:?}/$name"; done ;;
   "-m pip install")

@@ -48,7 +48,7 @@ def test_a_run_resumes_by_task_and_refuses_changes(
     record = json.loads((out / "results.json").read_text())
     assert (record["version"], record["tasks"]["spr"]["row"]) == (2, result["rows"][2])
 
-    monkeypatch.setattr(probe, "draw", lambda rows, title: b"")
+    monkeypatch.setattr(probe.report, "draw", lambda rows, title: b"")
     moved = shutil.copytree(config.model, tmp_path / "moved")
     assert main([*flags[:2], str(moved), *flags[3:]]) == 0
     assert f"{result['rows'][0]['f1']:.4f}" in capsys.readouterr().out and len(begun) == 4

@@ -204,7 +204,7 @@ def test_the_official_sizes_are_asked_for(shipped, host, tmp_path, caplog, dev, 
     ("name", "file", "change", "problem"),
     [
         ("squad", "dev-v1.1.json", None, "dev-v1.1.json: 404"),
-        ("rte", "RTE.zip", lambda _: b"<html>Moved</html>", "RTE.zip: File is not a zip file"),
+        ("rte", "RTE.zip", lambda _: b"<html>Moved</html>", "Cannot unpack"),
         ("pawsx", "x-final.tar.gz", lambda whole: whole[:-400], "Cannot unpack"),
         ("rte", "RTE.zip", lambda _: packed(".zip", {"a": b""}), "holds no file RTE/dev.tsv"),
         ("coqa", "coqa-dev-v1.0.json", lambda whole: whole[:-9], "not valid JSON"),

@@ -52,7 +52,7 @@ def table(tmp_path, monkeypatch):
 
     monkeypatch.setattr(runner, "_call", call)
     monkeypatch.setattr(runner, "gc", SimpleNamespace(collect=lambda: None))
-    monkeypatch.setattr(runner.jax, "clear_caches", lambda: None)
+    monkeypatch.setattr(runner, "_free_memory", lambda: None)
     monkeypatch.setattr(report, "_bars", lambda report: None)
     monkeypatch.setattr(report, "draw", lambda rows, title: None)
     return run
