@@ -34,15 +34,21 @@ def test_a_prompt_or_typed_lines_stream_as_text(small, capsys, monkeypatch, prom
     assert capsys.readouterr().out == "".join(f"{each.prompt}{each.text}\n" for each in expected)
 
 
+def to_rounding(result):
+    return {
+        k: pytest.approx(x, rel=1e-5) if isinstance(x, float) or k == "logprobs" else x
+        for k, x in vars(result).items()
+    }
+
+
 def test_fill_mask_and_score(small, capsys):
     folder, _, model = small("bert")
     flags = ["--model", folder, "--mesh", "data=1", "--text", "a [MASK] b"]
     [filled], [scored] = (results(capsys, command, *flags) for command in ("fill-mask", "score"))
     # The shared model may have compiled another shape, which changes the rounding.
     candidates = model.fill_mask("a [MASK] b")[0]
-    assert filled == {"masks": [[pytest.approx(vars(each), rel=1e-5) for each in candidates]]}
-    expected = vars(model.score("a [MASK] b"))
-    assert scored == {key: pytest.approx(value, rel=1e-5) for key, value in expected.items()}
+    assert filled == {"masks": [list(map(to_rounding, candidates))]}
+    assert scored == to_rounding(model.score("a [MASK] b"))
 
 
 def test_embed_writes_an_array_and_an_index_and_overwrites_nothing(small, capsys, tmp_path):
