@@ -163,6 +163,14 @@ def quick_compiles():
     import jax
     from jax._src import compiler
 
+    from bertjax.training import log
+
+    plot, images = log.plot, []
+
+    def first_plot(entries):
+        images[:] = images or [plot(entries)]
+        return images[0]
+
     def quick_options(*arguments, env_options_overrides=None, **options):
         overrides = QUICK | (env_options_overrides or {})
         return usual(*arguments, env_options_overrides=overrides, **options)
@@ -174,8 +182,8 @@ def quick_compiles():
         patch.setenv("XLA_FLAGS", " ".join([os.environ.get("XLA_FLAGS", ""), *flags]))
         # A table frees memory after each job, which tiny models do not take.
         patch.setattr("bertjax.reproduce.runner._free_memory", lambda: None)
-        # Drawing takes a tenth of a tiny run. tests/training/test_log.py has the real plot.
-        patch.setattr("bertjax.training.log.plot", lambda entries: b"")
+        # Drawing takes a tenth of a tiny run, so a file's later runs get its first run's plot.
+        patch.setattr(log, "plot", first_plot)
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
         jax.config.update("jax_disable_most_optimizations", True)
         yield

@@ -77,7 +77,7 @@ def test_a_run_logs_evaluates_and_saves_as_configured(finished):
     assert saved_steps(run) == [6, 11, 12]
     assert (record["format"], record["version"]) == ("bertjax-run", 2)
     assert record["config"]["model"]["vocab_size"] > 100
-    assert (run / "curves.png").exists()
+    assert (run / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert tensorboard_losses(run) == pytest.approx(losses(run))
 
 
