@@ -221,6 +221,11 @@ def _open_class_folders(path: str, reading: Reading) -> Table:
         notes["loose"] = f"not read, since they are in no class's folder: {some_of(loose, 5)}"
     if root / "unsup" in folders and "unsup" not in reading.keep_labels:
         folders.remove(root / "unsup")
+        if {folder.name for folder in folders} != {"neg", "pos"}:
+            raise UserError(
+                f"{root / 'unsup'} may be a class, or unlabelled texts as in aclImdb. If it is a "
+                "class, give --keep-labels unsup. If not, move it away."
+            )
         log.warning(
             "%s is not read, since aclImdb keeps unlabelled texts under that name. If it is a "
             "class, give --keep-labels unsup.",

@@ -530,6 +530,16 @@ def test_a_folder_for_each_class_gives_a_text_for_each_file(tmp_path, caplog):
         read_own(str(tmp_path), CLASSIFY, Reading())
 
 
+def test_a_class_named_unsup_is_not_dropped(tmp_path):
+    for name in ("rl", "sup", "unsup"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "1.txt").write_text(f"about {name}")
+    with pytest.raises(UserError, match="--keep-labels unsup"):
+        read_own(str(tmp_path), CLASSIFY, Reading())
+    kept = read_own(str(tmp_path), CLASSIFY, Reading(keep_labels=("unsup",)))
+    assert kept.labels == ("rl", "sup", "unsup")
+
+
 def test_a_column_of_classes_is_not_taken_for_the_text(read):
     with pytest.raises(UserError, match="where to find the text"):
         read("id,label,predicted\n" + "1,pos,pos\n2,neg,neg\n" * 3)
