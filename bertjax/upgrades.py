@@ -20,8 +20,9 @@ ADDED: dict[str, dict[str, Any]] = {
         "span_offsets": None,
         "span_overlaps": "stop",
         "other_texts": "ignore",
+        "group_column": None,
     },
-    "Item": {"bounds": None},
+    "Item": {"bounds": None, "group": ""},
     "CorpusConfig": {
         **dict.fromkeys(["delimiter", "header", "quoting", "sheet", "separator"]),
         "exclude": (),
@@ -42,6 +43,8 @@ ADDED: dict[str, dict[str, Any]] = {
         "holdout_by": "links",
         "overlap": "keep",
         "embedder": {},
+        "test": None,
+        "folds": None,
         "special_tokens": None,
     },
     "TaskSpec": {

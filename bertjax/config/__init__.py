@@ -10,14 +10,12 @@ from bertjax.config.commands import (
     ProbeConfig,
     ReproduceConfig,
 )
+from bertjax.config.evaluation import EvaluateConfig, PredictConfig, Predicting
 from bertjax.config.finetuning import (
     EmbedderConfig,
-    EvaluateConfig,
     FinetuneConfig,
     HeadConfig,
     OptimizerChanges,
-    PredictConfig,
-    Predicting,
     SelectionConfig,
     SweepConfig,
 )

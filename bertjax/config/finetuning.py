@@ -1,15 +1,13 @@
-"""The settings of finetune, evaluate and predict, and the task that a fine-tuned model stores."""
+"""The settings of finetune, and the task that a fine-tuned model stores."""
 
 import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
 from bertjax.config.fields import as_tuples, within
-from bertjax.config.inference import Retrieval, UseConfig
-from bertjax.config.reading import InputReading, Reading
+from bertjax.config.reading import Reading
 from bertjax.config.training import (
     CheckpointConfig,
-    ClusterConfig,
     ComputeConfig,
     Decay,
     HostsConfig,
@@ -317,6 +315,10 @@ class FinetuneConfig(Windowing, Reading):
     dev: str | None = None
     """The file whose scores pick the best checkpoint. With none, a part of the training
     file is held out."""
+    test: str | None = None
+    """A file that is scored once, with the chosen checkpoint, and decides nothing."""
+    folds: int | None = None
+    """Cross-validate: train this many models, and predict each row with one that never saw it."""
     language: str | None = None
     """For a benchmark in several languages: the language of the training and dev sets."""
     holdout: float = 0.1
@@ -382,6 +384,7 @@ class FinetuneConfig(Windowing, Reading):
         super().__post_init__()
         within(self, "", "holdout", 0, 0.5, "(]")
         within(self, "", "limit stop_at", 1)
+        within(self, "", "folds", 2, 100, "[]")
         within(self, "", "batch_size", 1, 2**24, "[]")
         within(self, "", "steps", 1, 2**31)
         within(self, "", "epochs", 0, ends="()")
@@ -392,85 +395,3 @@ class FinetuneConfig(Windowing, Reading):
             raise UserError("Give --steps or --epochs, not both.")
         if self.freeze is not None and self.freeze_encoder:
             raise UserError("Give --freeze N or --freeze-encoder, not both.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Predicting(Windowing):
-    """How a fine-tuned model is run."""
-
-    labels: tuple[str, ...] = ()
-    """Names for the model's outputs, in order, in place of its own."""
-    threshold: float | None = None
-    """For span: abstain if no answer outscores the best span by more than this."""
-    batch_size: int | None = None
-    """Rows in a batch. None suits the device. It changes no result."""
-    pack: bool = True
-    """Let short sequences share a row. It changes no result."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        within(self, "", "batch_size", 1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ZeroShot:
-    """For GPT-2's zero-shot tasks. None leaves each to the task."""
-
-    variant: str | None = None
-    """For WikiText: whole, articles or joined-rows. For cnn-dailymail: tldr, no-hint, random-3 or
-    lead-3."""
-    detokenize: bool | None = None
-    """Undo the data set's spacing before the model reads it."""
-    max_new_tokens: int | None = None
-    """For a task that generates: the most tokens in each text."""
-    seed: int = 0
-    """The seed for sampling summaries and stories."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvaluateConfig(Retrieval, ZeroShot, Predicting, Reading, UseConfig):
-    """Score a model on labelled data, or on a zero-shot task such as lambada or wikitext2."""
-
-    task: str | None = None
-    """A benchmark, the kind of your own file, or retrieval. None is the model's own task."""
-    data: str = ""
-    """The labelled file, or a folder that holds the split."""
-    split: Literal["train", "dev", "test"] | None = None
-    """The split to score. None is dev or, for a zero-shot task, the paper's."""
-    language: str | None = None
-    """For a benchmark in several languages: score only this one."""
-    limit: int | None = None
-    """Score a sample of this many examples, or this many first lines of a running text."""
-    overlap: Overlap | None = None
-    """Whether examples that the run trained on, or chose its checkpoint by, count in the scores.
-    drop scores them apart. None drops them from your own data, and keeps a benchmark's."""
-    answer_rule: Literal["squad", "squad2", "mixed"] | None = None
-    """How answers are compared. mixed suits Chinese. None is the data set's official rule."""
-    submission: str | None = None
-    """For GLUE and SQuAD: a folder for the files that their servers take."""
-    hosts: ClusterConfig = ClusterConfig()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        within(self, "", "limit max_new_tokens", 1)
-        within(self, "", "seed", 0, 2**32)
-
-
-@dataclass(frozen=True, kw_only=True)
-class PredictConfig(Predicting, InputReading, UseConfig):
-    """Label texts with a fine-tuned model: one result for each input, in order."""
-
-    text: str | None = None
-    """The text to label, or a question's context."""
-    pair: str | None = None
-    """The second text, for a model that reads pairs."""
-    question: str | None = None
-    """A question about the text."""
-    choices: tuple[str, ...] = ()
-    """For choice: the texts to choose among."""
-    input: str | None = None
-    """A table (CSV, TSV, JSON, JSONL, Parquet, .xlsx), CoNLL, or text with one input a line."""
-    out: str | None = None
-    """A .csv, .tsv, .jsonl or .parquet file for the input's columns and the results."""
-    overwrite: bool = False
-    """Replace the output file if it exists."""

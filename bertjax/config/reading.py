@@ -37,6 +37,8 @@ class InputReading:
 class Reading(InputReading):
     """How a labelled file is read: its rows and columns, and its labels."""
 
+    group_column: str | None = None
+    """A column, such as a customer's id, whose rows stay together on one side of every split."""
     label_separator: str | None = None
     """The character between several labels in one cell. none reads each cell as one label."""
     decimal: Decimal | None = None

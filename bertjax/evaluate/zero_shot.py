@@ -7,8 +7,8 @@ from functools import partial
 
 from bertjax.checkpoints.records import provenance
 from bertjax.config import EvaluateConfig
+from bertjax.config.evaluation import ZeroShot
 from bertjax.config.fields import fields_of, flatten
-from bertjax.config.finetuning import ZeroShot
 from bertjax.errors import UserError, suggestion
 from bertjax.evaluate import choices, generation, lambada, perplexity
 from bertjax.evaluate.protocol import Protocol, Report, Trial, open_set

@@ -70,6 +70,8 @@ class Item:
     """A part of the set that is also scored alone, such as RACE's high and middle."""
     bounds: tuple[tuple[int, int], ...] | None = None
     """For tag, if the file gives spans of characters: where each word lies in the text."""
+    group: str = ""
+    """The cell of --group-column. A group's items stay on one side of every split."""
 
     @property
     def word_bounds(self) -> tuple[tuple[int, int], ...]:
