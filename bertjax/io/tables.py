@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertjax.config.reading import InputReading
+from bertjax.config.reading import InputReading, Reading
 from bertjax.errors import UserError
 from bertjax.io import delimited, limits, parquet, text, workbooks
 from bertjax.io.column_names import is_known, unique_names
@@ -65,7 +65,7 @@ class Table:
 
 def open_table(path: str, reading: InputReading, like: InputReading | None = None) -> Table:
     """Opens a user's file. The columns that `reading` and `like` name help to find its header."""
-    named = (r.text_column + r.label_column + r.choice_column for r in (reading, like) if r)
+    named = (_columns_named(each) for each in (reading, like) if each)
     match format_of(path, reading):
         case "parquet":
             return open_parquet(path)
@@ -75,6 +75,11 @@ def open_table(path: str, reading: InputReading, like: InputReading | None = Non
             return _open_workbook(path, reading, sum(named, ()))
         case _:
             return _open_delimited(path, reading, sum(named, ()))
+
+
+def _columns_named(reading: InputReading) -> tuple[str, ...]:
+    group = (reading.group_column,) if isinstance(reading, Reading) and reading.group_column else ()
+    return reading.text_column + reading.label_column + reading.choice_column + group
 
 
 def open_declared(

@@ -22,6 +22,7 @@ from bertjax.io.column_names import (
 )
 from bertjax.io.inputs import table_text_column
 from bertjax.io.tables import Table
+from bertjax.labelled.groups import GroupColumn, check_group, needs_groups
 from bertjax.labelled.predicted import no_gold_labels, predicted_columns
 from bertjax.labelled.prose import other_prose, repeats, with_prose, word_count
 from bertjax.labelled.schemas import Schema
@@ -50,12 +51,14 @@ class Columns:
     id: str | None = None
     leaves_prose: bool = False
     """Whether some column of prose is not read, because a flag or the model's training says so."""
+    group: GroupColumn | None = None
 
     def describe(self, table: Table) -> str:
         """The roles and the unused columns, for the log."""
-        used = (*self.texts, *self.choices, *self.labels, self.id)
+        group = (self.group.name,) if self.group else ()
+        used = (*self.texts, *self.choices, *self.labels, *group, self.id)
         unused = [name for name in table.columns if name not in used]
-        roles = {"text": self.texts, "choices": self.choices, "label": self.labels}
+        roles = {"text": self.texts, "choices": self.choices, "label": self.labels, "group": group}
         found = [f"{role} from {', '.join(names)}" for role, names in roles.items() if names]
         return "; ".join([*found, f"not used: {', '.join(unused)}"] if unused else found)
 
@@ -91,9 +94,13 @@ def find_columns(
     if {*labels} & {*predicted} or "all" in reading.keep_labels:
         predicted = ()
     unfit: Names = ()
+    group = find_group(with_fields, reading, like)
+    # Rows may be grouped by one of their texts, such as a query, if a flag or training names it.
+    is_text = group and key(group.name) in map(key, like.text_column)
+    grouping = (group.name,) if group and not is_text else ()
 
     def free(*also: str | None) -> Sample:
-        taken = (*texts, *choices, *labels, *predicted, *unfit, *also)
+        taken = (*texts, *choices, *labels, *predicted, *unfit, *grouping, *also)
         return {name: values for name, values in sample.items() if name not in taken}
 
     counts = (count,) if count in schema.text_counts else schema.text_counts
@@ -116,7 +123,7 @@ def find_columns(
     if not texts and not labelled and count == 1 and not (choices or schema.has_words):
         # One text for each row comes from the column that embed, score and prepare would read.
         with contextlib.suppress(UserError):
-            texts = (table_text_column(table),)
+            texts = tuple({table_text_column(table)} - {*grouping})
     if not texts:
         entries = [e for e in schema.text_columns if ("+" in e) + 1 in counts]
         texts = named_columns(table, free(), entries, "--text-column")
@@ -152,14 +159,28 @@ def find_columns(
         raise UserError(f"{min(both)} cannot be both a text and the label. Check --label-column.")
     # Tags belong to one column, so no other could be read with them.
     if reading.other_texts == "ignore" or (schema.has_words and labelled):
-        return Columns(texts, choices, labels, own_id, leaves_prose=True)
+        check_group(table, schema, group, texts, labels, are_chosen=True)
+        return Columns(texts, choices, labels, own_id, leaves_prose=True, group=group)
     label_names = {*" ".join(schema.label_columns).split(), *map(key, like.label_column)}
     unread = (name for name in free(own_id) if key(name) not in (*label_names, *_ANNOTATIONS))
     fields = [field for name in unread for field in inner[name] or [name] if field not in texts]
     prose = other_prose(table, schema, texts, fields, labels)
     if prose and not reading.text_column and not (as_trained and like.other_texts == "ignore"):
         texts = with_prose(table, schema, texts, prose, 2 in counts, as_trained)
-    return Columns(texts, choices, labels, own_id, leaves_prose=bool({*prose} - {*texts}))
+    check_group(table, schema, group, texts, labels, as_trained)
+    return Columns(texts, choices, labels, own_id, bool({*prose} - {*texts}), group)
+
+
+def find_group(table: Table, reading: Reading, like: Reading) -> GroupColumn | None:
+    """The column of --group-column. A file that follows a training file may lack it."""
+    if needs_groups(reading, like):
+        [name] = given_columns(table, (reading.group_column or "",), "--group-column")
+        return GroupColumn(name, is_needed=True)
+    # Without a header, a column's number says nothing about another file, unless it is given again.
+    if like.group_column is None or not (table.named or reading.group_column):
+        return None
+    found = as_before({name: [] for name in table.columns}, (like.group_column,))
+    return GroupColumn(found[0], is_needed=False) if found else None
 
 
 def _is_word_list(values: list[Any]) -> bool:

@@ -22,6 +22,7 @@ from bertjax.io.sources import list_splits
 from bertjax.io.tables import Table, TableRow
 from bertjax.labelled.columns import UNKNOWN, Columns, find_columns
 from bertjax.labelled.conll import read_conll
+from bertjax.labelled.groups import group_of
 from bertjax.labelled.in_memory import Rows, as_table
 from bertjax.labelled.items import Item
 from bertjax.labelled.schemas import Schema
@@ -164,6 +165,7 @@ def _item(values: dict[str, Any], schema: Schema, columns: Columns, index: int, 
         place=place,
         choices=cells.as_choices(values, columns.choices) if columns.choices else (),
         words=words,
+        group=group_of(values, columns.group),
     )
 
 
@@ -199,7 +201,7 @@ def format_of(path: str, schema: Schema, reading: Reading) -> str:
     form = file_formats.format_of(path, reading)
     if schema.read_labels is None:
         # A language model learns a text file whole, even one that looks like a table.
-        flagged = reading.delimiter or reading.text_column or reading.header
+        flagged = reading.delimiter or reading.text_column or reading.header or reading.group_column
         by_look = not flagged and text.source_of(path).suffix not in _TABLE_SUFFIXES
         return "text" if form == "delimited" and by_look else form
     if form in ("text", "delimited") and not reading.delimiter:

@@ -30,12 +30,14 @@ from bertjax.labelled.columns import (
     Names,
     Sample,
     as_before,
+    find_group,
     given_columns,
     is_id,
     named_columns,
     sample_cells,
     unfound,
 )
+from bertjax.labelled.groups import check_group, group_of
 from bertjax.labelled.items import MATCH, Dataset, Item, label_key, text_key
 from bertjax.labelled.predicted import no_gold_labels
 from bertjax.labelled.prose import other_prose, repeats, word_count
@@ -93,6 +95,7 @@ def read_pairs(table: Table, schema: Schema, reading: Reading, like: Reading) ->
         decimal=reading.decimal,
         label_names=reading.label_names or (like.label_names if is_as_trained else ()),
         other_texts="ignore",
+        group_column=columns.group.name if columns.group else None,
     )
     if columns.labels and found:
         settings = replace(read_as, keep_labels=reading.keep_labels + like.keep_labels)
@@ -135,7 +138,10 @@ def _find_columns(
     own_id = next((name for known in IDS for name in table.columns if key(name) == known), None)
     unlabelled = reading.label_column == NO_LABELS
     label = () if unlabelled else given_columns(table, reading.label_column, "--label-column")
-    free = {name: values for name, values in sample.items() if name not in label}
+    group = find_group(table, reading, like)
+    is_text = group and key(group.name) in map(key, like.text_column)
+    taken = (*label, group.name) if group and not is_text else label
+    free = {name: values for name, values in sample.items() if name not in taken}
     texts = given_columns(table, reading.text_column, "--text-column")
     if len(texts) == 1 or len(label) > 1 or len({*texts, *label}) < len(texts + label):
         raise UserError(
@@ -167,7 +173,8 @@ def _find_columns(
         label = _label_column(table, rest, schema, texts, like)
     if not is_chosen and reading.other_texts != "ignore":
         _refuse_other_prose(table, schema, texts, [x for x in rest if x not in label], label)
-    return Columns(texts[:2], texts[2:], label, own_id)
+    check_group(table, schema, group, texts, label, is_chosen or reading.other_texts == "ignore")
+    return Columns(texts[:2], texts[2:], label, own_id, group=group)
 
 
 def _refuse_other_prose(
@@ -277,7 +284,8 @@ def _items(values: Mapping[str, Any], columns: Columns, index: int, place: str) 
     )
     own_id = values.get(columns.id) if columns.id else None
     name = str(index if cells.is_empty(own_id) else own_id).strip()
-    return [Item((anchor, positive), MATCH, name, place, negatives) for positive in positives]
+    group = group_of(values, columns.group)
+    return [Item((anchor, each), MATCH, name, place, negatives, group=group) for each in positives]
 
 
 def _texts_in(value: Any, column: str) -> list[str]:

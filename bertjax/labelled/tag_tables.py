@@ -75,11 +75,12 @@ def with_annotations(table: Table) -> Table:
     return replace(table, rows=lambda: map(reduced, table.rows()))
 
 
-def by_sentence(table: Table, words: str, tags: str | None) -> Table:
+def by_sentence(table: Table, words: str, tags: str | None, group: str | None = None) -> Table:
     """Joins a table with a word on each row into one with a list of words on each row.
 
     A sentence ends where a column such as sentence_id has a new value, or else at a blank line.
-    Any other table is returned as it is.
+    The `group` column does not mark sentences, unless nothing else does. Any other table is
+    returned as it is.
     """
     first = [row for row in itertools.islice(table.rows(), _SAMPLE) if not row.problem]
     singles = [_is_single(row.values.get(tags or words)) for row in first]
@@ -89,10 +90,13 @@ def by_sentence(table: Table, words: str, tags: str | None) -> Table:
     if sum(_is_single(row.values.get(words)) for row in first) < 0.8 * len(first):
         return table
     others = {n: [r.values.get(n) for r in first] for n in table.columns if n not in (words, tags)}
+    has_gaps = any(b.number != a.number + 1 for a, b in itertools.pairwise(first))
+    if group and (has_gaps or any(_groups(others[name]) for name in others if name != group)):
+        others.pop(group, None)
     named = [name for name in others if _SENTENCE.fullmatch(key(name)) and _groups(others[name])]
     unnamed = [name for name in others if _groups(others[name]) and _never_returns(others[name])]
     marking = named or (unnamed if len(unnamed) == 1 and _WORD.fullmatch(key(words)) else [])
-    if not marking and all(b.number == a.number + 1 for a, b in itertools.pairwise(first)):
+    if not marking and not has_gaps:
         return table
     sparse = {name for name in marking if any(map(cells.is_empty, others[name]))}
 

@@ -20,6 +20,7 @@ from bertjax.io.tables import Table, TableRow
 from bertjax.labelled import inputs
 from bertjax.labelled.columns import UNKNOWN, Columns, find_columns
 from bertjax.labelled.conll import is_column, read_conll
+from bertjax.labelled.groups import refuse_groups
 from bertjax.labelled.in_memory import Examples, as_table
 from bertjax.labelled.items import MATCH, Dataset, Item
 from bertjax.labelled.labels import LabelCells, Labelled, checked_tags, named
@@ -73,7 +74,8 @@ def read_own(path: str, schema: Schema, reading: Reading, like: Reading = UNKNOW
         parts = [_read_path(source.name, schema, reading, like) for source in sources]
         items = [item for part in parts for item in part.items]
         numbered = [replace(item, id=str(index)) for index, item in enumerate(items)]
-        dataset = Dataset(Path(path).name, schema.kind, numbered)
+        read_as = Reading(group_column=reading.group_column)
+        dataset = Dataset(Path(path).name, schema.kind, numbered, read_as=read_as)
     else:
         dataset = _read_path(path, schema, reading, like)
     return _checked(dataset, schema, path)
@@ -111,21 +113,27 @@ def _read_path(path: str, schema: Schema, reading: Reading, like: Reading) -> Da
     form = inputs.format_of(path, schema, reading)
     is_page = text.source_of(path).suffix in PAGES if schema.read_labels is None else False
     if is_page and reading.other_texts == "read":
+        refuse_groups(reading, like, f"{path}, which is a web page")
         shown = "".join(visible_text([text.read_text(path, reading.encoding)]))
         return Dataset(Path(path).name, schema.kind, [Item((shown,), id="0", place=path)])
     if form == "squad":
         if not schema.has_answers:
             raise UserError(f"{path} is in SQuAD's format. Give --task span.")
         _refuse(reading, (*_TABLE_FLAGS, "label_column"), f"{path}, which is SQuAD JSON")
+        refuse_groups(reading, like, f"{path}, which is SQuAD JSON")
         problems: dict[int, str] = {}
         dataset = read_squad(path, reading.encoding, problems)
         _stop_or_skip(path, problems, len(dataset.items) + len(problems), reading)
         return dataset
     if schema.has_words and inputs.is_conll(path, form, reading, like):
+        refuse_groups(reading, like, f"{path}, which is CoNLL")
         return _from_conll(path, reading, like)
     if form == "conll":
         raise UserError(f"{path} is in CoNLL's format. Give --task tag.")
+    if form in ("fasttext", "class folders"):
+        refuse_groups(reading, like, f"{path}, which holds only texts and their classes")
     if form == "text" and schema.read_labels is None:
+        refuse_groups(reading, like, f"{path}, which is plain text")
         item = Item((text.read_text(path, reading.encoding),), id="0", place=path)
         return Dataset(Path(path).name, schema.kind, [item])
     return _read_table(inputs.open_table(path, form, reading, like), schema, reading, like)
@@ -164,7 +172,8 @@ def _with_columns(
         table = _accepted(table, reading.label_column or like.label_column)
     columns = find_columns(table, schema, reading, like)
     if schema.has_words:
-        table = by_sentence(table, columns.texts[0], columns.labels[0])
+        group = columns.group.name if columns.group else None
+        table = by_sentence(table, columns.texts[0], columns.labels[0], group)
     return table, columns
 
 
@@ -248,6 +257,7 @@ def _from_table(
         if "longest" in (reading.span_overlaps, like.span_overlaps)
         else "stop",
         other_texts="ignore" if columns.leaves_prose else "read",
+        group_column=columns.group.name if columns.group else None,
     )
     labelled = Labelled(list(items.values()))
     stored_names = tuple(table.class_names.get(columns.labels[0], ()) if columns.labels else ())
