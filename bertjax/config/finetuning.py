@@ -1,8 +1,9 @@
 """The settings of finetune, and the task that a fine-tuned model stores."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from bertjax.config.fields import as_tuples, within
 from bertjax.config.reading import Reading
@@ -21,6 +22,15 @@ from bertjax.errors import UserError
 
 Overlap = Literal["drop", "keep"]
 PoolingMode = Literal["mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"]
+
+
+def threshold_values(given: Any) -> tuple[float | str, ...]:
+    """Returns --threshold's values, from any of the forms that Python allows: None, one value,
+    several, or a dict of them by label."""
+    if isinstance(given, Mapping):
+        return tuple(f"{label}={value}" for label, value in given.items())
+    values = given if isinstance(given, list | tuple) else [given]
+    return tuple(value for value in values if value is not None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,6 +201,19 @@ class TaskSpec:
     """For tag: the punctuation marks that were given a tag of their own in training."""
     embedder: EmbedderSpec | None = None
     """For embed: how a text becomes a vector."""
+    positive: str | None = None
+    """Of two classes, the one that is looked for. Older runs and imported models do not say."""
+    calibrates: bool = False
+    """Whether each evaluation in training fits `temperatures` and `shifts` to the dev set."""
+    goals: tuple[str, ...] = ()
+    """The values of finetune's --threshold, from which each evaluation sets `thresholds`."""
+    temperatures: tuple[float, ...] = ()
+    """What the logits are divided by: one number for classify, and one a label for multilabel."""
+    shifts: tuple[float, ...] = ()
+    """What class weights added to each label's logit. It is subtracted before that division."""
+    thresholds: tuple[float, ...] = ()
+    """For each label, a probability. multilabel gives every label that reaches its own. classify
+    gives the class with the highest ratio to its own, and there they add up to 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -353,6 +376,16 @@ class FinetuneConfig(Windowing, Reading):
     """The dropout rate of the attention weights."""
     class_weights: tuple[str, ...] = ()
     """The classes' weights in the loss: balanced, or such as spam=3. The others have 1."""
+    positive: str | None = None
+    """Of two classes, the one to find. None is a benchmark's own, or a name such as 1, true or
+    yes, or else the rarer class."""
+    threshold: tuple[float | str, ...] = ()
+    """For two classes or multilabel: the probability from which a label is given. f1, precision:0.9
+    or recall:0.9 tunes it on the dev set, and LABEL=VALUE sets one label's. A finished run takes a
+    new value without training."""
+    calibrate: bool | None = None
+    """For classify and multilabel: fit the probabilities to the dev set, by temperature. That alone
+    changes no label. None does so for your own data, and not for a benchmark."""
     lm_weight: float | None = None
     """For a GPT: the weight of the auxiliary language-model loss."""
     both_orders: bool | None = None
@@ -382,6 +415,7 @@ class FinetuneConfig(Windowing, Reading):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "threshold", threshold_values(self.threshold))
         within(self, "", "holdout", 0, 0.5, "(]")
         within(self, "", "limit stop_at", 1)
         within(self, "", "folds", 2, 100, "[]")

@@ -25,6 +25,7 @@ from bertjax.config import (
 from bertjax.errors import UserError, suggestion
 from bertjax.families import family_of
 from bertjax.finetune.data import Splits
+from bertjax.finetune.decisions import with_decisions
 from bertjax.inference.predicting import with_windowing
 from bertjax.labelled.items import Dataset, label_key, model_name
 from bertjax.models.transformer import TOKEN_TABLES
@@ -59,7 +60,7 @@ def plan_task(
     )
     spec = kind_named(kind).plan(spec, train)
     _check(config, spec, model)
-    spec = with_windowing(spec, config, model)
+    spec = with_decisions(with_windowing(spec, config, model), config, splits)
     if benchmark:
         is_recipes = spec.length == min(benchmark.recipe.length, model.max_positions)
         return dataclasses.replace(spec, cut="benchmark" if is_recipes else "always")
@@ -133,7 +134,9 @@ def with_class_weights(spec: TaskSpec, wanted: tuple[str, ...], train: Dataset) 
     # Accuracy would pick the checkpoint that heeds the weights least.
     is_usual = spec.benchmark or spec.own_task
     metric = None if is_usual else kind_named(spec.kind).weighted_metric(spec)
-    return dataclasses.replace(spec, class_weights=tuple(weights.values()), metric=metric)
+    return dataclasses.replace(
+        spec, class_weights=tuple(weights.values()), metric=spec.metric or metric
+    )
 
 
 def _balanced(spec: TaskSpec, train: Dataset) -> dict[str, float]:

@@ -18,8 +18,9 @@ from bertjax.kernels.cross_entropy import cross_entropy
 from bertjax.labelled import schemas
 from bertjax.labelled.items import Dataset, Item
 from bertjax.metrics import class_scores, mean_reciprocal_rank, multilabel_scores, number_scores
+from bertjax.tasks import calibration, decisions
 from bertjax.tasks.kind import TaskKind, Values
-from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Setting
+from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Scored, Setting
 from bertjax.tasks.long_texts import encode_texts, one_example, pooled_outputs, pooled_scores
 from bertjax.tasks.task import Forward
 
@@ -59,15 +60,20 @@ class Classify:
         return cross_entropy(scores_STC, forward.batch.tables["marks"]["label"])
 
     def predict(self, item: Item, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
-        values = softmax(pooled_outputs(self.setting, outputs)).tolist()
-        probabilities = dict(zip(self.setting.spec.labels, values, strict=True))
-        label = max(probabilities, key=probabilities.__getitem__)
+        spec = self.setting.spec
+        values = softmax(decisions.calibrated(spec, pooled_outputs(self.setting, outputs)))
+        probabilities = dict(zip(spec.labels, values.tolist(), strict=True))
+        label = spec.labels[decisions.chosen_class(spec, self.setting.positive, values)]
         return {"label": label, "probability": probabilities[label], "probabilities": probabilities}
+
+    def calibrate(self, dev: Sequence[Scored]) -> dict[str, Any]:
+        return calibration.fit_classes(self.setting, dev)
 
     def scores(self, items: Sequence[Item], predictions: Sequence[Values]) -> dict[str, Any]:
         gold, predicted = [item.label for item in items], [p["label"] for p in predictions]
         positive = self.setting.positive
         scores = class_scores(gold, predicted, self.setting.spec.labels, positive)
+        scores |= decisions.described(self.setting.spec, positive)
         if not self.setting.ranked:
             return scores
         questions, right = [item.texts[0] for item in items], [label == positive for label in gold]
@@ -106,14 +112,19 @@ class Multilabel:
         return (weights_STC * optax.sigmoid_binary_cross_entropy(scores_STC, present_STC)).mean(-1)
 
     def predict(self, item: Item, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
-        values = expit(pooled_outputs(self.setting, outputs)).tolist()
-        probabilities = dict(zip(self.setting.spec.labels, values, strict=True))
-        labels = [label for label, value in probabilities.items() if value > 0.5]
+        spec = self.setting.spec
+        values = expit(decisions.calibrated(spec, pooled_outputs(self.setting, outputs)))
+        probabilities = dict(zip(spec.labels, values.tolist(), strict=True))
+        labels = [spec.labels[at] for at in decisions.chosen_labels(spec, values)]
         return {"labels": labels, "probabilities": probabilities}
+
+    def calibrate(self, dev: Sequence[Scored]) -> dict[str, Any]:
+        return calibration.fit_labels(self.setting, dev)
 
     def scores(self, items: Sequence[Item], predictions: Sequence[Values]) -> dict[str, Any]:
         gold, predicted = [item.label for item in items], [tuple(p["labels"]) for p in predictions]
-        return multilabel_scores(gold, predicted, self.setting.spec.labels)
+        spec = self.setting.spec
+        return multilabel_scores(gold, predicted, spec.labels) | decisions.described(spec)
 
 
 @dataclass(frozen=True)

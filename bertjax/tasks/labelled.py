@@ -10,6 +10,7 @@ from jax import Array
 
 from bertjax.config import ModelConfig, TaskSpec
 from bertjax.labelled.items import Item
+from bertjax.tasks.decisions import positive_of
 from bertjax.tasks.task import Forward
 from bertjax.tokenizer.compact import token_ids
 from bertjax.tokenizer.frame import Frame, Marked, task_frame
@@ -32,7 +33,7 @@ class Prediction(TypedDict, total=False):
     label: str | float
     """For classify: the class. For regress: the number. For choice: the choice's index, from 0."""
     labels: list[str]
-    """For multilabel: every label whose probability is over a half."""
+    """For multilabel: every label whose probability is over a half, or reaches its threshold."""
     probability: float
     """For classify, choice and span: the probability of the answer given."""
     probabilities: dict[str, float] | list[float]
@@ -71,10 +72,14 @@ class Setting:
     model: ModelConfig
     tokenizer: Tokenizer
     positive: str | None = None
-    """The class whose F1 is the data set's official one."""
+    """The class whose F1 is reported: a benchmark's own, or else the spec's if there are two."""
     answer_rule: str = "squad"
     ranked: bool = False
     """Whether pairs with one first text are candidates, to be ranked by the positive class."""
+
+    def __post_init__(self) -> None:
+        if self.positive is None:
+            object.__setattr__(self, "positive", positive_of(self.spec))
 
     @functools.cached_property
     def frame(self) -> Frame:

@@ -1,0 +1,177 @@
+"""From a classifier's logits to its probabilities and labels, by the figures that a spec stores.
+
+tasks/calibration.py fits those figures to a dev set.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bertjax.config import TaskSpec
+from bertjax.errors import UserError, suggestion
+from bertjax.labelled.items import label_key
+
+_YES = ("1", "+1", "true", "yes", "y", "positive", "pos", "label1")
+_NO = ("0", "false", "no", "none", "other", "label0")
+_FORMS = "Give a probability, f1, precision:0.9 or recall:0.9. For one label, put LABEL= before it."
+
+
+def has_positive(spec: TaskSpec) -> bool:
+    """Whether the task is to pick one of two classes."""
+    return spec.kind == "classify" and len(spec.labels) == 2
+
+
+def positive_by_name(labels: Sequence[str]) -> str | None:
+    """Returns the one of two labels whose name, or the other's, shows that it is the positive."""
+    for label, other in (labels, labels[::-1]):
+        ours, theirs = label_key(label), label_key(other)
+        if ours in _YES and not (theirs.isdecimal() and int(theirs)):  # 1 and 2 are only codes.
+            return label
+        if theirs in (*_NO, *(prefix + ours for prefix in ("not", "non", "no", "un"))):
+            return label
+    return None
+
+
+def positive_of(spec: TaskSpec) -> str | None:
+    """Returns the positive one of two classes. For a model that does not say, it goes by their
+    names, or else is the second."""
+    if not has_positive(spec):
+        return None
+    if spec.positive in spec.labels:
+        return spec.positive
+    return positive_by_name(spec.labels) or spec.labels[1]
+
+
+def label_named(name: str, labels: Sequence[str], flag: str) -> str:
+    """Returns the label that the user means, whatever its case or spacing."""
+    if name in labels:
+        return name
+    if len(found := [label for label in labels if label_key(label) == label_key(name)]) == 1:
+        return found[0]
+    raise UserError(f"{flag} names {name}, but there is no such label. {suggestion(name, labels)}")
+
+
+class Goal(NamedTuple):
+    """What --threshold asks for one label."""
+
+    score: str | None
+    """f1, precision or recall. None if the threshold itself is given."""
+    value: float
+    """The least precision or recall, or the threshold."""
+
+
+def read_goals(words: Sequence[float | str], spec: TaskSpec) -> dict[str, Goal]:
+    """Reads --threshold. A value with no LABEL= is for every label that has none of its own."""
+    if not words:
+        return {}
+    if spec.kind == "classify" and not has_positive(spec):
+        raise UserError(
+            f"--threshold needs two classes, and there are {len(spec.labels):,}. Leave it out. To "
+            "find more of a class, train with --class-weights, or with --task multilabel, which "
+            "has a threshold for each label."
+        )
+    positive, goals = positive_of(spec), dict[str | None, Goal]()
+    for word in map(str, words):
+        name, _, value = word.rpartition("=")
+        if name in ("precision", "recall") and name not in spec.labels:
+            raise UserError(f"Cannot read --threshold {word}. Give {name}:{value}.")
+        label = label_named(name, spec.labels, "--threshold") if name else positive
+        if positive and label != positive:
+            raise UserError(
+                f"--threshold names {label}, but is for the positive class, which is {positive}. "
+                f"Give the threshold of {positive}, or give finetune --positive {label}."
+            )
+        if label in goals:
+            raise UserError(f"--threshold has two values for {label or 'every label'}. Give one.")
+        goals[label] = _goal(value, word)
+    usual = goals.get(None)
+    return {label: goal for label in spec.labels if (goal := goals.get(label, usual))}
+
+
+def _goal(text: str, word: str) -> Goal:
+    if text.lower() == "f1":
+        return Goal("f1", 0.0)
+    score, _, number = text.lower().rpartition(":")
+    try:
+        value = float(number)
+    except ValueError:
+        value = math.nan
+    if score not in ("", "precision", "recall") or math.isnan(value):
+        raise UserError(f"Cannot read --threshold {word}. {_FORMS}")
+    if not (0 < value <= 1 if score else 0 < value < 1):
+        most = "at most" if score else "below"
+        raise UserError(f"--threshold is {word}, but its number must be above 0 and {most} 1.")
+    return Goal(score or None, value)
+
+
+def with_thresholds(spec: TaskSpec, changed: dict[str, float]) -> TaskSpec:
+    """Returns the spec with new thresholds for some labels, or for the positive one of two."""
+    if not changed:
+        return spec
+    if has_positive(spec):
+        [value] = changed.values()
+        thresholds = [changed.get(label, 1 - value) for label in spec.labels]
+    else:
+        pairs = zip(spec.labels, spec.thresholds or [0.5] * len(spec.labels), strict=True)
+        thresholds = [changed.get(label, before) for label, before in pairs]
+    return dataclasses.replace(spec, thresholds=tuple(thresholds))
+
+
+def with_given_threshold(spec: TaskSpec, words: Sequence[float | str]) -> TaskSpec:
+    """Returns a trained model's spec with the --threshold of predict or evaluate."""
+    if not words:
+        return spec
+    if not spec.labels:
+        return dataclasses.replace(spec, threshold=_margin(words))
+    goals = read_goals(words, spec)
+    if any(goal.score for goal in goals.values()):
+        raise UserError(
+            "Here --threshold takes only probabilities. To tune it on the dev set, run the model's "
+            f"finetune command again with --threshold {' '.join(map(str, words))}. That trains "
+            "nothing, and stores the result."
+        )
+    return with_thresholds(spec, {label: goal.value for label, goal in goals.items()})
+
+
+def _margin(words: Sequence[float | str]) -> float:
+    if len(words) > 1 or isinstance(words[0], str) or math.isnan(words[0]):
+        raise UserError(
+            "For span, --threshold takes one number: the margin above which to abstain."
+        )
+    return words[0]
+
+
+def calibrated(spec: TaskSpec, logits: np.ndarray) -> np.ndarray:
+    """Returns the logits, whose last axis is the labels, less their shifts and over their
+    temperatures."""
+    return (logits - np.array(spec.shifts or 0.0)) / np.array(spec.temperatures or 1.0)
+
+
+def chosen_class(spec: TaskSpec, positive: str | None, probabilities: np.ndarray) -> int:
+    """Returns the class with the highest ratio of its probability to its threshold."""
+    if not spec.thresholds:
+        return int(probabilities.argmax())
+    if positive in spec.labels and len(spec.labels) == 2:
+        at = spec.labels.index(positive)
+        return at if probabilities[at] >= spec.thresholds[at] else 1 - at
+    return int((probabilities / spec.thresholds).argmax())
+
+
+def chosen_labels(spec: TaskSpec, probabilities: np.ndarray) -> np.ndarray:
+    """Returns the ids of the labels that reach their own thresholds."""
+    reached = probabilities >= spec.thresholds if spec.thresholds else probabilities > 0.5
+    return np.flatnonzero(reached)
+
+
+def described(spec: TaskSpec, positive: str | None = None) -> dict[str, Any]:
+    """Returns the keys of a report that say how its predictions were made."""
+    keys: dict[str, Any] = {}
+    if spec.thresholds:
+        by_label = dict(zip(spec.labels, spec.thresholds, strict=True))
+        keys = {"threshold": by_label[positive]} if positive else {"thresholds": by_label}
+    if spec.temperatures:
+        keys["calibration"] = {"temperatures": [*spec.temperatures], "shifts": [*spec.shifts]}
+    return keys
