@@ -19,6 +19,9 @@ RUN_RECORD = "config.json"
 SWEEP_KIND = "sweep"
 SWEEP_RECORD = "sweep.json"
 SWEEP_VERSION = upgrades.version_of(SWEEP_KIND)
+FOLDS_KIND = "cross-validation"
+FOLDS_RECORD = "folds.json"
+HELD_OUT = "held-out.jsonl"
 # Nothing here is a pickle or code.
 SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model"]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
@@ -30,6 +33,7 @@ RUN_OUTPUTS = (
     "optimizer.json",
     "results.json",
     "seen.json",
+    HELD_OUT,
     "curves.png",
     "checkpoints",
     "tensorboard",
@@ -75,6 +79,12 @@ def locate(name: str, weights: bool = True) -> Location:
     path, step = files.any_path(name), None
     if not path.exists() and (match := re.fullmatch(r"(.+)@(\d+)", name)):
         path, step = files.any_path(match[1]), int(match[2])
+    if files.is_record(path / FOLDS_RECORD, FOLDS_KIND):
+        raise UserError(
+            f"{path} is a cross-validation, with a model for each fold. Give one, such as "
+            f"{path / 'fold-1'}, or train on all the rows: run finetune without --folds, and with "
+            "another --out."
+        )
     if files.is_record(path / SWEEP_RECORD, SWEEP_KIND):
         record = files.read_record(path / SWEEP_RECORD, SWEEP_KIND, SWEEP_VERSION)
         if "best" not in record:
