@@ -45,6 +45,9 @@ ADDED: dict[str, dict[str, Any]] = {
         "embedder": {},
         "test": None,
         "folds": None,
+        "positive": None,
+        "threshold": (),
+        "calibrate": False,
         "special_tokens": None,
     },
     "TaskSpec": {
@@ -54,6 +57,9 @@ ADDED: dict[str, dict[str, Any]] = {
         "tagged_marks": "",
         "embedder": None,
         "logistic": False,
+        "positive": None,
+        "calibrates": False,
+        **dict.fromkeys(["goals", "temperatures", "shifts", "thresholds"], ()),
     },
     "EvaluationConfig": {"early": False, "keep_best": False},
     "OptimizerConfig": {

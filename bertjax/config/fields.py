@@ -94,8 +94,10 @@ def convert(hint: Any, value: Any, name: str, root: type | None = None) -> Any:
     """Returns the value as the annotated type, or raises an error that names the setting."""
     origin, options = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
-        # TOML has no null, so it is spelt as on the command line.
-        return None if value is None or value == "None" else convert(options[0], value, name, root)
+        if value is None or value == "None":  # TOML has no null, so it is spelt as in a flag.
+            return None
+        is_text = isinstance(value, str) and str in options
+        return convert(str if is_text else options[0], value, name, root)
     if origin is tuple:
         values = value if isinstance(value, list | tuple | range) else [value]
         return tuple(convert(options[0], item, name, root) for item in values)
