@@ -13,8 +13,8 @@ import pytest
 from bertjax.config import Reading
 from bertjax.errors import UserError
 from bertjax.labelled.inputs import InputRow, open_inputs
+from bertjax.labelled.outputs import file_version, merged, open_outputs, unchanging
 from bertjax.labelled.schemas import CLASSIFY
-from bertjax.predict import file_version, merged, open_outputs, unchanging
 
 FIELDS = {"label": str, "probabilities": ("neg", "pos"), "spans": list}
 RESULT = {"label": "pos", "probabilities": {"neg": 0.25, "pos": 0.75}, "spans": [{"end": 1}]}

@@ -8,10 +8,10 @@ from bertjax.errors import UserError
 from bertjax.io import buckets, files
 from bertjax.io.sources import content_hash, find_sources
 from bertjax.labelled.inputs import open_inputs
+from bertjax.labelled.outputs import open_outputs
 from bertjax.labelled.schemas import SCHEMAS
 from bertjax.labelled.subjects import find_subject, is_one_set, open_split
 from bertjax.labelled.texts import read_texts
-from bertjax.predict import open_outputs
 from tests.catalogues import build_texts, parquet
 from tests.io.test_tfds import FORMS, TEXTS, texts_of
 

@@ -7,8 +7,8 @@ import pytest
 from bertjax.config import Reading, TaskSpec
 from bertjax.errors import UserError
 from bertjax.labelled.inputs import open_inputs
+from bertjax.labelled.outputs import open_outputs
 from bertjax.labelled.user_files import read_own, read_rows
-from bertjax.predict import open_outputs
 from bertjax.tasks.kinds import KINDS, SCHEMAS
 from tests.tiny_models import rows_for, write_rows
 
