@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bertjax.config.fields import within
-from bertjax.config.finetuning import Overlap, Windowing
+from bertjax.config.finetuning import Overlap, Windowing, threshold_values
 from bertjax.config.inference import Retrieval, UseConfig
 from bertjax.config.reading import InputReading, Reading
 from bertjax.config.training import ClusterConfig
@@ -16,8 +16,10 @@ class Predicting(Windowing):
 
     labels: tuple[str, ...] = ()
     """Names for the model's outputs, in order, in place of its own."""
-    threshold: float | None = None
-    """For span: abstain if no answer outscores the best span by more than this."""
+    threshold: tuple[float | str, ...] = ()
+    """In place of the model's own: the probability from which the positive class, or a label of
+    multilabel, is given. LABEL=0.3 sets one label's. For span: abstain if no answer outscores the
+    best span by more than this."""
     batch_size: int | None = None
     """Rows in a batch. None suits the device. It changes no result."""
     pack: bool = True
@@ -25,6 +27,7 @@ class Predicting(Windowing):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "threshold", threshold_values(self.threshold))
         within(self, "", "batch_size", 1)
 
 

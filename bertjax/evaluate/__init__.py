@@ -91,7 +91,7 @@ def run(
     hosts.check_alike(flatten(config) | {"the data's hash": list(map(fingerprint, sets))})
     for dataset in sets:
         _check(config, subject, spec, dataset)
-    if subject.benchmark and config.threshold is None:
+    if subject.benchmark and not config.threshold:
         spec = with_benchmark_threshold(spec, sets[0])
     made_by, reports = _made_by(config), _reports(config, model, task, subject, spec, sets)
     return [cast(Report, each | made_by) for each in reports]

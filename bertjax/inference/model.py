@@ -34,6 +34,7 @@ from bertjax.config import (
     UseConfig,
 )
 from bertjax.config.fields import convert, from_dict
+from bertjax.config.finetuning import threshold_values
 from bertjax.config.inference import UsePrecision
 from bertjax.config.training import Kernels
 from bertjax.errors import UserError, suggestion
@@ -81,6 +82,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Inputs = Iterable[Input] | Rows
 """Several texts: a list, a Series, an array, or a table with one in each row."""
+Threshold = float | Mapping[str, float] | None
+"""One threshold, or one for each of some labels."""
 Scored = Input | Pair | Mapping[str, str]
 """A text, or a prompt and its completion as a tuple or a dict."""
 TaskInput = str | tuple[str, str] | Mapping[str, object]
@@ -494,14 +497,14 @@ class Model:
     def predict(
         self, inputs: TaskInput, *, length: int | None = None, stride: int | None = None,
         document_context: bool | None = None, answer_length: int | None = None,
-        labels: Sequence[str] = (), threshold: float | None = None, batch_size: int | None = None,
+        labels: Sequence[str] = (), threshold: Threshold = None, batch_size: int | None = None,
         pack: bool = True,
     ) -> Prediction: ...  # fmt: skip
     @overload
     def predict(
         self, inputs: Iterator[TaskInput], *, length: int | None = None, stride: int | None = None,
         document_context: bool | None = None, answer_length: int | None = None,
-        labels: Sequence[str] = (), threshold: float | None = None, batch_size: int | None = None,
+        labels: Sequence[str] = (), threshold: Threshold = None, batch_size: int | None = None,
         pack: bool = True,
     ) -> Iterator[Prediction]: ...  # fmt: skip
     @overload
@@ -509,7 +512,7 @@ class Model:
         self, inputs: Iterable[TaskInput] | Rows, *, length: int | None = None,
         stride: int | None = None, document_context: bool | None = None,
         answer_length: int | None = None, labels: Sequence[str] = (),
-        threshold: float | None = None, batch_size: int | None = None, pack: bool = True,
+        threshold: Threshold = None, batch_size: int | None = None, pack: bool = True,
         text_column: Columns = (),
     ) -> list[Prediction]: ...  # fmt: skip
     @_suggesting_keywords
@@ -522,7 +525,7 @@ class Model:
         document_context: bool | None = None,
         answer_length: int | None = None,
         labels: Sequence[str] = (),
-        threshold: float | None = None,
+        threshold: Threshold = None,
         batch_size: int | None = None,
         pack: bool = True,
         text_column: Columns = (),
@@ -534,7 +537,8 @@ class Model:
         a row that cannot be read gives `{"error": ...}`. The other keywords are the fields of
         `bertjax.config.Predicting`.
         """
-        task, predictor = self._predicting(_settings(Predicting, locals()))
+        given = locals() | {"threshold": threshold_values(threshold)}
+        task, predictor = self._predicting(_settings(Predicting, given))
         spec, columns = task.setting.spec, _columns(inputs, text_column)
         if is_table(inputs) and (columns or not _has_only_input_keys(inputs)):
             schema, reading = kind_named(spec.kind).schema, Reading(text_column=columns)

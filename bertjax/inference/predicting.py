@@ -18,6 +18,7 @@ from bertjax.inference.scoring import score_reader
 from bertjax.io.models import ModelSource
 from bertjax.labelled.benchmark import Benchmark
 from bertjax.labelled.items import Dataset, Item, label_key, model_name
+from bertjax.tasks.decisions import with_given_threshold
 from bertjax.tasks.kind import InputForm
 from bertjax.tasks.kinds import check_setting_applies, kind_named, objective_for
 from bertjax.tasks.labelled import Encoded, LabelledTask, Prediction, Scored, Setting
@@ -214,29 +215,33 @@ def with_settings(spec: TaskSpec, settings: Predicting, model: ModelConfig) -> T
     for old, new in zip(spec.labels, settings.labels, strict=False):
         if label_key(new) != label_key(old) and label_key(new) in own:
             log.warning(f"--labels goes by position, so what the model calls {old} is now {new}.")
-    if settings.threshold is not None:
+    if settings.threshold:
         check_setting_applies("threshold", spec.kind)
-    threshold = spec.threshold if settings.threshold is None else settings.threshold
-    if threshold is None and _is_imported_reader(spec):
-        threshold = 0.0
+    if spec.threshold is None and _is_imported_reader(spec):
+        spec = dataclasses.replace(spec, threshold=0.0)
+    renamed = dict(zip(spec.labels, settings.labels, strict=False))
     spec = dataclasses.replace(
         spec,
         labels=settings.labels or spec.labels,
-        threshold=threshold,
+        positive=spec.positive and renamed.get(spec.positive, spec.positive),
         cut="never" if spec.cut == "benchmark" else spec.cut,
     )
-    return with_windowing(spec, settings, model)
+    return with_windowing(with_given_threshold(spec, settings.threshold), settings, model)
+
+
+def _may_abstain(spec: TaskSpec) -> bool:
+    return not spec.labels and "threshold" in kind_named(spec.kind).settings
 
 
 def _is_imported_reader(spec: TaskSpec) -> bool:
     """Nothing says whether such a model learned to abstain, so its own scores decide."""
-    return not spec.texts and "threshold" in kind_named(spec.kind).settings
+    return not spec.texts and _may_abstain(spec)
 
 
 def with_benchmark_threshold(spec: TaskSpec, dataset: Dataset) -> TaskSpec:
     """Returns the spec with a benchmark's rule on giving no answer, for a model that was not tuned
     to one: it may abstain only if some of the benchmark's questions have no answer."""
-    if "threshold" not in kind_named(spec.kind).settings:
+    if not _may_abstain(spec):
         return spec
     if any(item.label == () for item in dataset.items):
         return dataclasses.replace(spec, threshold=spec.threshold or 0.0)
@@ -276,7 +281,11 @@ class Report(TypedDict, total=False):
     perplexity: float
     loss: float
     threshold: float
-    """For span: the no-answer threshold that was used."""
+    """The positive class's threshold, unless it is a plain half. For span: that of no answer."""
+    thresholds: dict[str, float]
+    """The same for each label of multilabel, or for each of more than two weighted classes."""
+    calibration: dict[str, list[float]]
+    """The `temperatures` and `shifts` of a calibrated classifier."""
     majority: dict[str, Any]
     """The commonest `label`, and the `accuracy` of always predicting it."""
     unigrams: dict[str, float]

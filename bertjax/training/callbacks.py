@@ -148,9 +148,10 @@ class Callbacks:
         params: Params,
         entry: Entry,
         earlier: Sequence[Entry],
+        calibrated: Entry,
     ) -> Verdict:
         """Calls each function in turn, which may add figures to `entry`."""
-        make_model = functools.partial(_model, config, mesh, run, self._own_task, entry)
+        make_model = functools.partial(_model, config, mesh, run, self._own_task, entry, calibrated)
         progress = Progress(entry, earlier, config.steps, str(run), params, make_model)
         error: BaseException | None = None
         try:
@@ -178,11 +179,11 @@ def _model(
     run: Path,
     own_task: TaskClass | None,
     entry: Entry,
+    calibrated: Entry,
     params: Params,
 ) -> Model:
     architecture, spec = read_model(run)
-    if spec and "threshold" in entry:  # The evaluation fitted it to these weights.
-        spec = dataclasses.replace(spec, threshold=entry["threshold"])
+    spec = spec and dataclasses.replace(spec, **calibrated)
     name, tokenizer = f"{run}@{entry['step']}", load_tokenizer(run / "tokenizer")
     exact, kernels = np.dtype(np.float32), config.compute.kernels
     network = Network(name, with_family(architecture), params, tokenizer, mesh, exact, kernels)

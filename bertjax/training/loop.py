@@ -42,7 +42,7 @@ class Phase:
     evaluate: Callable[[Programs, Params], Entry] | None
     """Returns the scores, each with eval_ before its name, or half_ if it is of half of the set.
     Any other figure that it returns was calibrated for these weights, as a decision threshold is,
-    and is saved in their checkpoint."""
+    and is saved in their checkpoint. A tuple of such figures is not logged."""
     baselines: Entry = field(default_factory=dict)
     """Constant figures to log beside each evaluation."""
     early_evaluations: Collection[int] = ()
@@ -119,10 +119,10 @@ def train(
                 calibrated: Entry = {}
                 if evaluating and phase.evaluate:
                     scores, calibrated = _report(done, phase.evaluate(programs, state.params))
-                    entry |= scores | calibrated | phase.baselines
+                    entry |= scores | _numbers(calibrated) | phase.baselines
                 if callbacks and calling:
                     verdict = callbacks.call(
-                        config, mesh, run, state.params, entry, history.entries
+                        config, mesh, run, state.params, entry, history.entries, calibrated
                     )
                     saving |= verdict.stops
                     heartbeat()
@@ -228,12 +228,16 @@ def _announce(
 
 def _report(step: int, figures: Entry) -> tuple[Entry, Entry]:
     """Logs an evaluation, and returns its scores and its calibrated figures apart."""
-    check_finite(step, figures)
+    check_finite(step, _numbers(figures))
     scores = {name: x for name, x in figures.items() if name.startswith(("eval_", "half_"))}
     whole = {name: x for name, x in scores.items() if name.startswith("eval_")}
     shown = (f"{name.removeprefix('eval_')} {x:.3f}" for name, x in whole.items())
     log.info(f"Held out at step {step}: {'  '.join(shown)}")
     return scores, {name: x for name, x in figures.items() if name not in scores}
+
+
+def _numbers(figures: Entry) -> Entry:
+    return {name: x for name, x in figures.items() if not isinstance(x, tuple)}
 
 
 class _SaveTimer:

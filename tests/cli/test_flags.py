@@ -41,7 +41,7 @@ def test_every_value_of_a_preset_can_be_given_as_a_flag(name):
     ("line", "field", "value"),
     [
         ("embed --layers -1 -2 0", "layers", (-1, -2, 0)),
-        ("predict --threshold -1e-3", "threshold", -0.001),
+        ("predict --threshold -1e-3", "threshold", (-0.001,)),
         ("finetune --class-weights -1=3", "class_weights", ("-1=3",)),
         ("finetune --steps 1e4", "steps", 10_000),
         ("generate --stop None", "stop", ("None",)),
