@@ -21,6 +21,7 @@ ADDED: dict[str, dict[str, Any]] = {
         "span_overlaps": "stop",
         "other_texts": "ignore",
         "group_column": None,
+        "template": None,
     },
     "Item": {"bounds": None, "group": ""},
     "CorpusConfig": {

@@ -39,6 +39,9 @@ class Reading(InputReading):
 
     group_column: str | None = None
     """A column, such as a customer's id, whose rows stay together on one side of every split."""
+    template: str | None = None
+    """For lm: makes each prompt from columns, such as "{instruction}\\n{input}\\n". --text-column
+    then names the completion. A run remembers it, and none sets that aside."""
     label_separator: str | None = None
     """The character between several labels in one cell. none reads each cell as one label."""
     decimal: Decimal | None = None

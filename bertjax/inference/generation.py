@@ -12,7 +12,7 @@ from bertjax.config import Sampling
 from bertjax.errors import UserError
 from bertjax.inference.continuation import Continuation, Generation
 from bertjax.inference.decoding import MOST_STEPS, Controls, Decoder, Rows
-from bertjax.inference.inputs import Input, common_start, tokenized
+from bertjax.inference.inputs import Input, Tokenized, common_start, tokenized
 from bertjax.inference.sampling import new_tokens
 from bertjax.models.cache import Cache
 from bertjax.sharding.hosts import fetch
@@ -32,6 +32,13 @@ def generate(
     decoder: Decoder, prompts: Iterable[Input], sampling: Sampling
 ) -> Iterator[Generation]:
     """Yields each sample of each prompt, in order."""
+    return decoded(decoder, continuations(decoder, prompts, sampling), sampling)
+
+
+def decoded(
+    decoder: Decoder, rows: Iterable[Continuation], sampling: Sampling
+) -> Iterator[Generation]:
+    """Runs the rows to their ends, and yields their results in order."""
     network = decoder.network
     size = sampling.batch_size or (
         16 if network.platform == "cpu" else 64 * row_shards(network.mesh)
@@ -42,7 +49,7 @@ def generate(
     started: collections.deque[Continuation] = collections.deque()
 
     def waiting() -> Iterator[Continuation]:
-        for row in continuations(decoder, prompts, sampling):
+        for row in rows:
             started.append(row)
             yield row
 
@@ -64,30 +71,39 @@ def stream(decoder: Decoder, prompt: Input, sampling: Sampling) -> Iterator[str]
 def continuations(
     decoder: Decoder, prompts: Iterable[Input], sampling: Sampling
 ) -> Iterator[Continuation]:
-    """Yields each sample with a random key of its own, so that no sample depends on its batch."""
-    network = decoder.network
-    tokenizer, context = network.tokenizer, network.config.max_positions
+    """Yields a row for each sample of each prompt."""
+    for item in tokenized_prompts(decoder, prompts):
+        yield from samples_of(decoder, item, sampling)
+
+
+def tokenized_prompts(decoder: Decoder, prompts: Iterable[Input]) -> Iterator[Tokenized]:
+    """Tokenizes each prompt without its last space, as fine-tuning does."""
 
     def encode(texts: list[str]) -> list[Encoding]:
-        return tokenizer.encode_batch(split_prompt(text, "")[0] for text in texts)
+        return decoder.network.tokenizer.encode_batch(split_prompt(text, "")[0] for text in texts)
 
-    for item in tokenized(network, prompts, encode):
-        number, ids, space = item.number, item.encoding.ids, ""
-        if not item.from_ids:
-            ids, space = [*network.frame.before, *ids], split_prompt(item.text, "")[1]
-        if not (ids := ids or list(decoder.start)):
-            raise UserError(f"Prompt {number} is empty, and {network.name} has no end-of-text.")
-        most = new_tokens(sampling, decoder.own, number, len(ids), context)
-        if len(ids) + most > context and not sampling.window:
-            fewer = f"--max-new-tokens {context - len(ids)}, or " * (len(ids) < context)
-            raise UserError(
-                f"Prompt {number} has {len(ids):,} tokens, and with {most:,} new ones that is past "
-                f"the model's context of {context:,}. Give {fewer}--window to let it slide."
-            )
-        for key in fold(sampling.seed, 0, number, np.arange(sampling.samples)).tolist():
-            yield Continuation(
-                tokenizer, item.text, ids, sampling.stop, most, decoder.ends, space, key
-            )
+    return tokenized(decoder.network, prompts, encode)
+
+
+def samples_of(decoder: Decoder, item: Tokenized, sampling: Sampling) -> list[Continuation]:
+    """Gives each sample a random key of its own, so that no sample depends on its batch."""
+    network, context = decoder.network, decoder.network.config.max_positions
+    number, ids, space = item.number, item.encoding.ids, ""
+    if not item.from_ids:
+        ids, space = [*network.frame.before, *ids], split_prompt(item.text, "")[1]
+    if not (ids := ids or list(decoder.start)):
+        raise UserError(f"Prompt {number} is empty, and {network.name} has no end-of-text.")
+    most = new_tokens(sampling, decoder.own, number, len(ids), context)
+    if len(ids) + most > context and not sampling.window:
+        fewer = f"--max-new-tokens {context - len(ids)}, or " * (len(ids) < context)
+        raise UserError(
+            f"Prompt {number} has {len(ids):,} tokens, and with {most:,} new ones that is past "
+            f"the model's context of {context:,}. Give {fewer}--window to let it slide."
+        )
+    return [
+        Continuation(network.tokenizer, item.text, ids, sampling.stop, most, decoder.ends, space, k)
+        for k in fold(sampling.seed, 0, number, np.arange(sampling.samples)).tolist()
+    ]
 
 
 def advance(
