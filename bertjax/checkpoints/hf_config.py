@@ -114,7 +114,7 @@ def read_task(config: Json, model: ModelConfig, hf_class: HfClass | None) -> Tas
     labels = () if problem == "regression" else labels
     names = [kind.name for kind in kinds if kind.problem_type == problem]
     if stored and stored.kind in names:
-        return dataclasses.replace(stored, labels=labels)
+        return _with_labels(stored, labels)
     if hf_class.task == "CausalLM":  # It was only pretrained.
         return None
     dropout_key = hf_class.dropout_key or ""
@@ -131,6 +131,17 @@ def read_task(config: Json, model: ModelConfig, hf_class: HfClass | None) -> Tas
     if hf_class.task == "QuestionAnswering":
         spec = dataclasses.replace(spec, length=min(384, spec.length), stride=128)
     return spec
+
+
+def _with_labels(spec: TaskSpec, labels: tuple[str, ...]) -> TaskSpec:
+    """An export that was trained for other labels elsewhere still has the old ones' figures."""
+    if {len(spec.shifts), len(spec.thresholds)} - {0, len(labels)}:
+        log.warning(
+            f"The thresholds under {OUR_KEY} in the model's config.json are not for "
+            f"{len(labels):,} labels, so they are not used."
+        )
+        spec = dataclasses.replace(spec, shifts=(), thresholds=())
+    return dataclasses.replace(spec, labels=labels)
 
 
 def _check_type(config: Json, key: str, expected: Any) -> None:

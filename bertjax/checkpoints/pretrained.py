@@ -9,6 +9,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from bertjax.checkpoints.decisions import with_stored_decisions
 from bertjax.checkpoints.hf_weights import HfWeights
 from bertjax.checkpoints.records import is_finished, read_model
 from bertjax.config import ModelConfig, TaskSpec
@@ -98,7 +99,7 @@ def open_pretrained(model: str | Location) -> Pretrained:
     if spec:
         if not is_finished(path):
             log.warning(f"{path} has not finished training. Step {step:,} is used.")
-        spec = dataclasses.replace(spec, **steps.saved_calibration(path, step))
+        spec = with_stored_decisions(spec, path, step)
 
     def load(like: Params) -> Params:
         return steps.first_whole(choices, lambda n: steps.restore(path, n, "params", like))[1]

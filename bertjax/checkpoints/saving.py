@@ -52,7 +52,7 @@ class Saver:
         params: Any,
         optimizer: Any,
         best: int | None = None,
-        calibrated: Mapping[str, float] | None = None,
+        calibrated: Mapping[str, Any] | None = None,
         log_lines: Sequence[str] = (),
         lowest: Mapping[str, Any] | None = None,
     ) -> None:

@@ -177,7 +177,8 @@ def saved_checksums(run: Path, step: int, item: str = "params") -> dict[str, int
 
 def saved_calibration(run: Path, step: int) -> dict[str, Any]:
     """Returns the figures that were fitted to this step's weights, such as a decision threshold."""
-    return {k: x for k, x in _info(run, step).items() if k not in _INFO_KEYS and x is not None}
+    found = {k: x for k, x in _info(run, step).items() if k not in _INFO_KEYS and x is not None}
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in found.items()}
 
 
 def saved_log_lines(run: Path, step: int) -> list[str]:

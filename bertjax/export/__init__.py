@@ -25,6 +25,7 @@ from bertjax.config.fields import checked
 from bertjax.config.words import AddWordsConfig
 from bertjax.errors import UserError
 from bertjax.export import card, serving, words
+from bertjax.export.decisions import folded
 from bertjax.export.embedder_card import embedder_card, loss_section
 from bertjax.export.folder import CARD, check_upload, export_folder, exported_files, upload
 from bertjax.families import family_of
@@ -259,6 +260,8 @@ def _load(pretrained: Pretrained, tokenizer: Tokenizer) -> _Source:
     if spec and (spec.shift, spec.scale) != (0, 1):
         params = _in_label_units(params, spec, hf_class.heads[-1])
         spec = dataclasses.replace(spec, shift=0.0, scale=1.0)
+    if spec:
+        params, spec = folded(params, spec)
     return _Source(
         pretrained.model, spec, hf_class, params, left_out=[], origin="", embedder=embedder
     )

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from bertjax import __version__
+from bertjax.checkpoints.decisions import RECORD as DECISIONS
+from bertjax.checkpoints.hf_config import OUR_KEY
 from bertjax.checkpoints.optimizer_record import settings_in_effect
 from bertjax.checkpoints.records import RESULTS, is_finished, read_body, stored_path
 from bertjax.config import ModelConfig, TaskSpec
 from bertjax.errors import UserError
+from bertjax.export import decisions
 from bertjax.families import family_of
 from bertjax.families.family import HfClass
 from bertjax.io import files
@@ -44,6 +47,7 @@ _RECIPE = ("steps", "batch_size", "seed", "holdout", "model.", "objective.", "op
 _TUNING_RECIPE = (
     *("epochs", "steps", "batch_size", "seed", "limit", "language", "from_scratch", "freeze"),
     *("length", "stride", "document_context", "answer_length", "class_weights", "lm_weight"),
+    *("positive", "threshold", "calibrate"),
     *("both_orders", "dropout", "attention_dropout", "head.dropout", "optimizer."),
 )
 
@@ -122,7 +126,8 @@ def usage_notes(model: ModelConfig, hf_class: HfClass, spec: TaskSpec | None) ->
         "The model was trained with the document around each sentence. In transformers, give the "
         "words around it too.": spec.document_context,
     }
-    return [note for note, applies in notes.items() if applies]
+    own = decisions.notes(spec, f"config.json's {OUR_KEY}")
+    return [note for note, applies in notes.items() if applies] + own
 
 
 def _lacks_pooler(model: ModelConfig, hf_class: HfClass) -> bool:
@@ -135,6 +140,7 @@ def _task(spec: TaskSpec) -> str:
     facts = {
         "Task": kind_named(spec.kind).summary + benchmark,
         "Labels": ", ".join(map(_code, spec.labels)),
+        "Probabilities": "calibrated on the dev set" if spec.calibrates else "",
         "Length": f"{spec.length:,} tokens",
     }
     return f"\n## Task\n\n{_list(facts)}\n"
@@ -216,6 +222,8 @@ def _finetuning(
     unused = ", without its weights" if config.get("from_scratch") else ""
     results = files.read_record(run / RESULTS, "results", 1) if (run / RESULTS).exists() else {}
     is_best, sweep = results.get("step") == step, _sweep_won_by(run)
+    if is_best and (run / DECISIONS).exists():  # The log's scores are with an earlier threshold.
+        entry = {key: results.get(key.removeprefix("eval_"), x) for key, x in entry.items()}
     status = "finished, and this is its best step" if is_best else "a step of a finished run"
     facts = {
         "Base model": _model(config.get("model", ""), record["sources"].get("model")) + unused,

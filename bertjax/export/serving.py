@@ -18,7 +18,7 @@ from bertjax.checkpoints.pretrained import Pretrained, check_vocabulary, open_pr
 from bertjax.checkpoints.trained_embedder import as_embedder, embedder_of
 from bertjax.config import ExportConfig, Predicting
 from bertjax.errors import UserError, first_line
-from bertjax.export import agreement, card, stablehlo
+from bertjax.export import agreement, card, decisions, stablehlo
 from bertjax.export.agreement import Agreement
 from bertjax.export.folder import CARD, export_folder
 from bertjax.export.program import Program, outputs, symbolic_inputs
@@ -76,12 +76,15 @@ def write(config: ExportConfig, location: Location, tokenizer: Tokenizer) -> Ser
     if left_out:
         log.warning(f"The export leaves out {', '.join(left_out)}.")
     record = _description(program, location)
+    notes = decisions.notes(program.spec, RECORD) if program.spec else []
     with export_folder(files.output_path(config.out), config.overwrite) as draft:
         file, found = _write_checked(config, program, draft)
         record = {"file": file, "dtype": config.dtype, **record}
         files.write_record(draft / RECORD, KIND, VERSION, record)
         _write_tokenizer(program, record, draft)
-        (draft / CARD).write_bytes(_card(record, found, origin).encode())
+        (draft / CARD).write_bytes(_card(record, found, "\n\n".join([*notes, origin])).encode())
+    for note in notes:
+        log.warning(note)
     own = [key for key in _FOR_THE_CALLER if record.get(key) or record.get("ranking", {}).get(key)]
     if own := own + ["threshold"] * (record.get("threshold") is not None):
         log.warning(f"To get bertjax's predictions, apply {', '.join(own)} from {RECORD} yourself.")
@@ -121,7 +124,8 @@ def _load(
     if spec and spec.embedder:
         embedder = embedder or embedder_of(spec, model, params)
     if spec and objective and kind_named(spec.kind).has_head:
-        spec, used = with_settings(spec, Predicting(), model), [*objective.heads(model, Backend())]
+        params, spec = decisions.folded(params, with_settings(spec, Predicting(), model))
+        used = [*objective.heads(model, Backend())]
     else:
         spec, used = None, ["mlm"]
     heads = {name: head for name, head in params["heads"].items() if name in used}
@@ -207,6 +211,9 @@ def _description(program: Program, location: Location) -> dict[str, Any]:
         return record | _of_embedder(program, program.embedder)
     if spec:
         settings = [name for name in kind_named(spec.kind).settings if hasattr(spec, name)]
+        if "calibrate" in kind_named(spec.kind).settings:
+            settings.remove("threshold")
+            settings += [name for name in ("thresholds", "shifts") if getattr(spec, name)]
         record |= {name: getattr(spec, name) for name in ("labels", *settings)}
         if spec.kind == "regress" and spec.texts != 1 and not location.is_run:
             own = read_cross_encoder(location.path, network.config.max_positions)

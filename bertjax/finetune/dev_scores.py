@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from bertjax.checkpoints import steps
+from bertjax.checkpoints.decisions import write_decisions
 from bertjax.config import FinetuneConfig
 from bertjax.errors import UserError, suggestion
-from bertjax.finetune import split_half
+from bertjax.finetune import decisions, split_half
 from bertjax.finetune.data import Splits
 from bertjax.inference.network import Network
 from bertjax.inference.predicting import (
@@ -26,6 +27,7 @@ from bertjax.inference.predicting import (
 from bertjax.labelled.items import Dataset, match_labels
 from bertjax.labelled.splitting import halves
 from bertjax.sharding import hosts
+from bertjax.tasks.decisions import has_positive
 from bertjax.tasks.kinds import kind_named, make_task
 from bertjax.tasks.labelled import LabelledTask, Scored, TaskClass
 from bertjax.tasks.task import Params
@@ -40,11 +42,11 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "mse", "mae")
 
 class _Scores(NamedTuple):
     report: dict[str, Any]
-    calibrated: dict[str, float]
+    calibrated: dict[str, Any]
     """The fields of the task's spec that were fitted to the data set, such as a threshold."""
     predictions: list[Mapping[str, Any]]
     scored: list[Scored]
-    """The head's outputs. They are kept only if something was fitted."""
+    """The head's outputs. They are kept only if what was fitted can change an answer."""
 
 
 class DevScorer:
@@ -59,17 +61,24 @@ class DevScorer:
         mesh: Mesh,
     ) -> None:
         setting, benchmark = task.setting, splits.subject.benchmark
+        trained, spec = setting.spec, decisions.as_configured(setting.spec, config, splits)
+        # Only a finished run can have other decisions than those that it was trained with.
+        self._is_changed = spec != trained
+        setting = dataclasses.replace(setting, spec=spec, positive=None)
         self._own, self._task = own, make_task(scored_as(setting, benchmark, splits.dev[0]), own)
         self._sets = [match_labels(each, setting.spec.labels) for each in splits.dev]
         self._halves = [] if benchmark else halves(self._sets[0], splits.subject.schema)
         model, kernels = setting.model, config.compute.kernels
         network = Network(config.out, model, {}, setting.tokenizer, mesh, jnp.float32, kernels)
         self._predictor = Predictor(network, task)
-        usual = benchmark.metric if benchmark and not own else setting.spec.metric or task.metric
+        usual = spec.metric or (benchmark.metric if benchmark and not own else task.metric)
         metric = config.evaluation.metric or usual
+        if metric == "f1" and has_positive(trained) and not (trained.positive or benchmark or own):
+            metric = "macro_f1"  # That is what f1 meant when this older run began.
         lower = metric in (*_LOWER_IS_BETTER, *getattr(task, "lower_is_better", ()))
         self.selection = Selection(metric, config.evaluation.patience, lower)
-        self._best: dict[str, Any] | None = None
+        self._best: _Scores | None = None
+        self._logged: dict[str, float] = {}
 
     def check_metric(self, params: Params) -> None:
         """Scores a few examples, so that a wrong metric name shows before an epoch is spent."""
@@ -90,52 +99,68 @@ class DevScorer:
 
     def against_start(self, best: Mapping[str, Any], before: dict[str, float]) -> dict[str, Any]:
         """Returns the keys of a result that compare the best step with the starting model."""
-        gains = self._merit(best) > self._merit(before)
+        gains = self._merit({**best, **self._logged}) > self._merit(before)
         return {"before_training": before} | ({} if gains else {"no_gain": True})
 
     def __call__(self, programs: Programs, params: Params) -> Entry:
         """Scores the first dev set, and returns the figures to log."""
         whole = self._score(self._sets[0], params)
         report = whole.report
-        if self._best is None or self._merit(report) >= self._merit(self._best):
-            self._best = report
+        if self._best is None or self._merit(report) >= self._merit(self._best.report):
+            self._best = whole._replace(predictions=[], scored=[])
         scores = {f"eval_{name}": value for name, value in metrics_of(report).items()}
         return scores | whole.calibrated | self._score_halves(whole, params)
 
     def final(self, run: Path, like: Params, start: int, last: int) -> dict[str, Any]:
         """Returns the best checkpoint's report, with those of any further dev sets as `others`."""
         step = steps.candidates(run, None)[0]
-        reports = [self._best] if self._best and step > start else []
-        if remaining := self._sets[len(reports) :]:
+        best, params = self._best if step > start else None, {}
+        if best is None or self._sets[1:]:
             params = steps.restore(run, step, "params", like)
-            reports += [self._score(each, params).report for each in remaining]
+        best = best or self._score(self._sets[0], params)
+        task = self._task_with(best.calibrated)
+        reports = [best.report]
+        reports += [self._score(each, params, best.calibrated).report for each in self._sets[1:]]
         for report in reports:
             report_long_texts(
                 report, f"examples of {report['data']}", self._task.setting.spec.length
             )
         metric, lower = self.selection.metric, self.selection.lower_is_better
         chosen: dict[str, Any] = {"step": step, "metric": metric, "lower_is_better": lower}
-        sizes = [len(half.items) for half in self._halves]
-        if sizes and (
-            scores := hosts.on_leader(
-                lambda: split_half.of_run(read_entries(run, last), self.selection, sizes)
-            )
-        ):
-            chosen["split_half"] = scores
-        return chosen | reports[0] | ({"others": reports[1:]} if reports[1:] else {})
+        sizes, spec = [len(half.items) for half in self._halves], task.setting.spec
+        halves = sizes and hosts.on_leader(
+            lambda: split_half.of_run(read_entries(run, last), self.selection, sizes)
+        )
+        if self._is_changed:
+            log.info(f"Step {step:,} stays the best. Its threshold and calibration are set anew.")
+            self._logged = hosts.on_leader(lambda: {metric: _logged(run, step, metric)})
+            entry = self._score_halves(best, params)
+            if halves and not (halves := split_half.with_new_decisions(halves, step, entry)):
+                log.info("There is no split-half score, since a half chose a step that is gone.")
+        hosts.on_leader(lambda: write_decisions(run, step, spec if self._is_changed else None))
+        result = chosen | ({"split_half": halves} if halves else {}) | best.report
+        result |= decisions.findings(spec, best.report)
+        if "learned_nothing" in result and decisions.lacks_only_a_threshold(spec, result):
+            del result["learned_nothing"]
+        return result | ({"others": reports[1:]} if reports[1:] else {})
 
-    def _score(self, dataset: Dataset, params: Params) -> _Scores:
-        task, setting, calibrated, kept = self._task, self._task.setting, {}, []
-        scored: Iterable[Scored] = self._predictor.read(task, dataset.items, params)
-        if calibrate := getattr(task, "calibrate", None):
+    def _score(
+        self, dataset: Dataset, params: Params, calibrated: dict[str, Any] | None = None
+    ) -> _Scores:
+        """Scores a data set with the `calibrated` figures, or else with some fitted to it."""
+        setting, kept = self._task.setting, []
+        scored: Iterable[Scored] = self._predictor.read(self._task, dataset.items, params)
+        if calibrated is None and (calibrate := getattr(self._task, "calibrate", None)):
             scored = kept = list(scored)
-            task = self._task_with(calibrated := calibrate(kept))
+            calibrated = calibrate(kept)
+        task = self._task_with(calibrated) if calibrated else self._task
         report, predictions = evaluate(task, dataset, scored)
         # The kind cannot judge a user's own task, whose predictions have other keys.
         diagnose = kind_named(setting.spec.kind).learned_nothing
         if not self._own and (symptom := diagnose(report, dataset.items, predictions)):
             report["learned_nothing"] = symptom
-        return _Scores(report, calibrated, predictions, kept if calibrated else [])
+        decides = calibrated and (setting.spec.goals or not setting.spec.calibrates)
+        return _Scores(report, calibrated or {}, predictions, kept if decides else [])
 
     def _score_halves(self, whole: _Scores, params: Params) -> Entry:
         """Returns the halves' figures for the log, or none if a half has no score."""
@@ -155,14 +180,15 @@ class DevScorer:
             if id(half.items[0]) not in places:  # One document was cut in two.
                 return self._score(half, params)
             chosen = [places[id(item)] for item in half.items]
-            scored = [whole.scored[at] for at in chosen] if whole.calibrated else []
+            scored = [whole.scored[at] for at in chosen] if whole.scored else []
             calibrated = cast(Any, self._task).calibrate(scored) if scored else {}
             return _Scores({}, calibrated, [whole.predictions[at] for at in chosen], scored)
 
-        def metrics(half: Dataset, one: _Scores, calibrated: dict[str, float]) -> dict[str, float]:
+        def metrics(half: Dataset, one: _Scores, calibrated: dict[str, Any]) -> dict[str, float]:
             task = self._task_with(calibrated)
-            predictions = [task.predict(*each) for each in one.scored] or one.predictions
-            return metrics_of(task.scores(half.items, predictions))
+            if one.scored:
+                return metrics_of(evaluate(task, half, one.scored).report)
+            return metrics_of(task.scores(half.items, one.predictions))
 
         entry: Entry = {}
         parts = list(map(part, self._halves))
@@ -180,3 +206,8 @@ class DevScorer:
 
     def _merit(self, report: Mapping[str, Any]) -> float:
         return self.selection.merit(report[self.selection.metric])
+
+
+def _logged(run: Path, step: int, metric: str) -> float:
+    """Returns the score by which a step was chosen."""
+    return next(x[key] for x in read_entries(run, step)[::-1] if (key := f"eval_{metric}") in x)

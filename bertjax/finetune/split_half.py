@@ -42,6 +42,18 @@ def of_run(entries: Sequence[Entry], selection: Selection, sizes: Sequence[int])
     return _mean(halves)
 
 
+def with_new_decisions(earlier: Result, step: int, entry: Entry) -> Result | None:
+    """Returns a run's split-half scores, with the halves' figures from `entry`, which are of the
+    kept `step` under another threshold. None if a half chose a step that is not kept."""
+    if any(half["step"] != step for half in earlier["halves"]):
+        return None
+    halves = []
+    for at, half in enumerate(earlier["halves"]):
+        scores = {k: x for k, x in _figures(entry, _prefix(at)).items() if k != "fitted"}
+        halves.append(half | {"scores": scores})
+    return _mean(halves)
+
+
 def of_sweep(settings: Sequence[Mapping[str, Result]], selection: Selection) -> Result | None:
     """Returns a sweep's split-half scores, from each setting's results by run. As the whole set
     does, a half picks the best seed of the setting with the best mean."""

@@ -13,7 +13,7 @@ from jax import Array
 from scipy.special import expit, softmax
 
 from bertjax.config import TaskSpec
-from bertjax.errors import UserError
+from bertjax.errors import UserError, some_of
 from bertjax.kernels.cross_entropy import cross_entropy
 from bertjax.labelled import schemas
 from bertjax.labelled.items import Dataset, Item
@@ -205,6 +205,32 @@ def at_majority_class(report: Values, *_: object) -> str | None:
     return f"{symptom}, beyond what luck explains" if lucky else None
 
 
+def ranks_above_chance(report: Values, labels: Sequence[str]) -> bool:
+    """Whether these labels' probabilities put their examples first more often than luck explains,
+    by Mann and Whitney's test on each one's ROC AUC."""
+    n, deviations = report["n"], []
+    for row in (report["per_class"][label] for label in labels):
+        if (auc := row.get("roc_auc")) is not None and 0 < (size := row["support"]) < n:
+            deviations.append((auc - 0.5) / math.sqrt((n + 1) / (12 * size * (n - size))))
+    return sum(deviations) > _DEVIATIONS * math.sqrt(len(deviations))
+
+
+def _decision_notes(report: Values) -> list[str]:
+    notes = []
+    if temperatures := report.get("calibration", {}).get("temperatures"):
+        how = f"a temperature of {temperatures[0]:.3g}"
+        how = "a temperature for each label" if temperatures[1:] else how
+        undone = ", and the class weights' shift is undone" * bool(report["calibration"]["shifts"])
+        notes.append(f"probabilities are calibrated with {how}{undone}")
+    if thresholds := report.get("thresholds"):
+        each = [f"{label} {value:.4g}" for label, value in thresholds.items()]
+        rule = ", by which the probabilities are divided" * ("confusion" in report)
+        notes.append(f"thresholds{rule}: {some_of(each, 12)}")
+    if unreached := report.get("unreached"):
+        notes.append(f"no threshold gives the wanted precision for {some_of(list(unreached), 12)}")
+    return notes
+
+
 def _same_labels(_: Values, items: Sequence[Item], predictions: Sequence[Values]) -> str | None:
     given = {tuple(each["labels"]) for each in predictions}
     if len({frozenset(item.label) for item in items}) == 1:
@@ -240,7 +266,8 @@ CLASSIFY = TaskKind(
     problem_type="single_label_classification",
     show="{label}  {probability:.1%}".format_map,
     plan=with_classes,
-    settings=("both_orders",),
+    settings=("both_orders", "threshold", "calibrate"),
+    notes=_decision_notes,
     weighted_metric=lambda spec: "mcc" if len(spec.labels) == 2 else "macro_f1",
     unscored_key="probabilities",
     learned_nothing=at_majority_class,
@@ -253,7 +280,8 @@ MULTILABEL = TaskKind(
     problem_type="multi_label_classification",
     show=lambda one: "  ".join(f"{x} {one['probabilities'][x]:.1%}" for x in one["labels"]),
     plan=lambda spec, train: replace(spec, labels=train.labels),
-    settings=("both_orders",),
+    settings=("both_orders", "threshold", "calibrate"),
+    notes=_decision_notes,
     independent_labels=True,
     weighted_metric=lambda spec: "macro_f1",
     unscored_key="probabilities",

@@ -126,6 +126,8 @@ def with_given_threshold(spec: TaskSpec, words: Sequence[float | str]) -> TaskSp
         return spec
     if not spec.labels:
         return dataclasses.replace(spec, threshold=_margin(words))
+    if spec.own_task:
+        raise UserError("A task of your own makes its own predictions. Leave out --threshold.")
     goals = read_goals(words, spec)
     if any(goal.score for goal in goals.values()):
         raise UserError(
@@ -172,6 +174,6 @@ def described(spec: TaskSpec, positive: str | None = None) -> dict[str, Any]:
     if spec.thresholds:
         by_label = dict(zip(spec.labels, spec.thresholds, strict=True))
         keys = {"threshold": by_label[positive]} if positive else {"thresholds": by_label}
-    if spec.temperatures:
+    if spec.temperatures or spec.shifts:
         keys["calibration"] = {"temperatures": [*spec.temperatures], "shifts": [*spec.shifts]}
     return keys

@@ -56,7 +56,7 @@ class TaskKind:
     inputs: InputForm = InputForm()
     settings: tuple[str, ...] = ()
     """The optional settings that apply, of stride, document_context, answer_length, answer_rule,
-    threshold and both_orders. The others are refused."""
+    threshold, calibrate and both_orders. The others are refused."""
     has_head: bool = True
     """False trains a left-to-right model to predict its own vocabulary, with no special tokens."""
     makes_vectors: bool = False
