@@ -24,54 +24,57 @@ _MOST_LOGITS = 2**21
 
 def fit_classes(setting: Setting, dev: Sequence[Scored]) -> dict[str, Any]:
     """Returns the fitted fields of a classify task's spec."""
-    spec, ids = _unfitted(setting.spec), setting.label_ids
+    spec, ids = setting.spec, setting.label_ids
     if spec.calibrates:
         known = [each for each in dev if each.item.label in ids]
         most = max(1, _MOST_LOGITS // len(ids))
         known = [known[at] for at in np.random.default_rng(0).permutation(len(known))[:most]]
         gold_N = np.array([ids[each.item.label] for each in known], int)
         temperature, shifts_C = fit_temperature(_logits(setting, known), gold_N, _log_weights(spec))
-        spec = dataclasses.replace(spec, temperatures=(temperature,))
-        if spec.class_weights:
-            # These thresholds give the labels of the plain logits, so the weights still count.
-            thresholds_C = softmax(-shifts_C / temperature).clip(np.finfo(float).tiny)
-            spec = dataclasses.replace(
-                spec, shifts=tuple(shifts_C.tolist()), thresholds=tuple(thresholds_C.tolist())
-            )
+        temperatures = np.array([temperature])
+        spec = _calibrated(spec, temperatures, shifts_C, softmax(-shifts_C / temperature))
     for label, goal in read_goals(spec.goals, spec).items():
         probabilities_N = softmax(calibrated(spec, _logits(setting, dev)), -1)[:, ids[label]]
         present_N = np.array([each.item.label == label for each in dev])
-        if (threshold := fit_threshold(probabilities_N, present_N, goal)) is not None:
-            spec = with_thresholds(spec, {label: threshold})
+        spec = with_thresholds(spec, {label: fit_threshold(probabilities_N, present_N, goal)})
     return _fitted(spec)
 
 
 def fit_labels(setting: Setting, dev: Sequence[Scored]) -> dict[str, Any]:
     """Returns the fitted fields of a multilabel spec. Each label is a task of two classes."""
-    spec = _unfitted(setting.spec)
-    goals = read_goals(spec.goals, spec)
-    if not (spec.calibrates or goals):
+    spec, ids = setting.spec, setting.label_ids
+    if not (spec.calibrates or spec.goals):
         return {}
-    logits_NC, rows = _logits(setting, dev), {label: list[int]() for label in spec.labels}
+    logits_CN, present_CN = _logits(setting, dev).T, np.zeros((len(ids), len(dev)), np.int8)
     for row, each in enumerate(dev):
-        for label in each.item.label:
-            rows.get(label, []).append(row)
-    fits = []
-    for label, logits_N, log_weight in zip(
-        spec.labels, logits_NC.T, _log_weights(spec), strict=True
-    ):
-        present_N = np.zeros(len(dev), int)
-        present_N[rows[label]] = 1
-        temperature, shift = 1.0, 0.0
-        if spec.calibrates:
-            both_N2 = np.stack([np.zeros(len(dev)), logits_N], -1)
-            temperature, (_, shift) = fit_temperature(both_N2, present_N, np.array([0, log_weight]))
-        probabilities_N = expit((logits_N - shift) / temperature)
-        tuned = fit_threshold(probabilities_N, present_N, goals[label]) if label in goals else None
-        fits.append((temperature, shift, expit(-shift / temperature) if tuned is None else tuned))
-    used = spec.calibrates, spec.calibrates and spec.class_weights, goals or spec.class_weights
-    columns = zip(FITTED, np.transpose(fits).tolist(), used, strict=True)
-    return {name: tuple(values) for name, values, is_used in columns if is_used}
+        present_CN[[ids[label] for label in each.item.label if label in ids], row] = 1
+    if spec.calibrates:
+        temperatures_C, shifts_C = np.zeros((2, len(ids)))
+        for at, log_weight in enumerate(_log_weights(spec)):
+            both_N2 = np.stack([np.zeros(len(dev)), logits_CN[at]], -1)
+            fit = fit_temperature(both_N2, present_CN[at], np.array([0, log_weight]))
+            temperatures_C[at], (_, shifts_C[at]) = fit
+        spec = _calibrated(spec, temperatures_C, shifts_C, expit(-shifts_C / temperatures_C))
+    if goals := read_goals(spec.goals, spec):
+        logits_CN = calibrated(spec, logits_CN.T).T
+        tuned = {
+            label: fit_threshold(expit(logits_CN[ids[label]]), present_CN[ids[label]], goal)
+            for label, goal in goals.items()
+        }
+        spec = with_thresholds(spec, tuned)
+    return _fitted(spec)
+
+
+def _calibrated(
+    spec: TaskSpec, temperatures: np.ndarray, shifts_C: np.ndarray, neutral_C: np.ndarray
+) -> TaskSpec:
+    """`neutral_C` are the probabilities at logits of zero. As thresholds, they give the labels of
+    the plain logits, so that class weights still count in a decision."""
+    spec = dataclasses.replace(spec, temperatures=tuple(temperatures.tolist()))
+    if not spec.class_weights:
+        return spec
+    thresholds = tuple(neutral_C.clip(1e-300).tolist())
+    return dataclasses.replace(spec, shifts=tuple(shifts_C.tolist()), thresholds=thresholds)
 
 
 def fit_temperature(
@@ -141,10 +144,6 @@ def _logits(setting: Setting, dev: Sequence[Scored]) -> np.ndarray:
 def _log_weights(spec: TaskSpec) -> np.ndarray:
     """A class with a weight of 0 was never learned, and no shift can undo that."""
     return np.log([weight or 1.0 for weight in spec.class_weights or [1.0] * len(spec.labels)])
-
-
-def _unfitted(spec: TaskSpec) -> TaskSpec:
-    return dataclasses.replace(spec, temperatures=(), shifts=(), thresholds=())
 
 
 def _fitted(spec: TaskSpec) -> dict[str, Any]:

@@ -5,7 +5,7 @@ tasks/calibration.py fits those figures to a dev set.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,9 +107,10 @@ def _goal(text: str, word: str) -> Goal:
     return Goal(score or None, value)
 
 
-def with_thresholds(spec: TaskSpec, changed: dict[str, float]) -> TaskSpec:
-    """Returns the spec with new thresholds for some labels, or for the positive one of two."""
-    if not changed:
+def with_thresholds(spec: TaskSpec, given: Mapping[str, float | None]) -> TaskSpec:
+    """Returns the spec with new thresholds for some labels, or for the positive one of two. None
+    leaves a label's as it is."""
+    if not (changed := {label: value for label, value in given.items() if value is not None}):
         return spec
     if has_positive(spec):
         [value] = changed.values()
