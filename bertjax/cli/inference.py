@@ -25,6 +25,7 @@ from bertjax.config.inference import TextReading, check_no_reading
 from bertjax.config.reading import InputReading
 from bertjax.errors import UserError, some_of
 from bertjax.io import files
+from bertjax.io.templates import NO_TEMPLATE
 from bertjax.terminal import counted, printable
 
 if TYPE_CHECKING:
@@ -76,7 +77,12 @@ def generate(config: GenerateConfig, as_json: bool) -> Results:
     else:
         from bertjax import generate as entry_point
 
-        yield from _generations(entry_point.run(config))
+        results = entry_point.run(config)
+        if isinstance(results, list):
+            line = "{out}: {rows:,} rows, {errors:,} with an error"
+            yield from ((summary, line.format(**summary)) for summary in results)
+        else:
+            yield from _generations(results)
 
 
 def _unescaped(stop: str) -> str:
@@ -86,11 +92,14 @@ def _unescaped(stop: str) -> str:
 
 def _generations(generations: Iterable[Any]) -> Results:
     for number, each in enumerate(generations, 1):
-        yield vars(each), f"--- {number} ---\n{each.prompt}{each.text}"
+        text = f"error: {each.error}" if each.error else each.prompt + each.text
+        yield vars(each), f"--- {number} ---\n{text}"
 
 
 def _print_stream(prompt: str, model: "Model", settings: dict[str, Any]) -> None:
-    for piece in model.stream(prompt, **settings):
+    # What is printed is what the model reads, with any template.
+    [prompt] = model._templated([prompt], settings["template"])
+    for piece in model.stream(prompt, **settings | {"template": NO_TEMPLATE}):
         # The prompt waits for the first piece, so that an error leaves nothing on stdout.
         print(printable(prompt + piece), end="", flush=True)
         prompt = ""

@@ -86,6 +86,9 @@ class Sampling:
     """Continuations made at once. None is 16 on a CPU, and 64 for each accelerator."""
     generation_config: bool = True
     """Follow the model's generation_config.json. False takes only its end tokens."""
+    template: str | None = None
+    """Makes each prompt from columns, such as "{instruction}\\n{input}\\n". A lone text stands for
+    the first column. None is the one that the model was trained with, and none sets that aside."""
 
     def __post_init__(self) -> None:
         as_tuples(self, "stop")
@@ -106,7 +109,18 @@ class GenerateConfig(TextReading, Sampling, UseConfig):
     """The text to continue, in place of --input."""
     input: str | None = None
     """A file with a prompt in each line or row: plain text, JSONL, CSV, Parquet or .xlsx."""
+    out: str | None = None
+    """A .csv, .tsv, .jsonl or .parquet file for the input's columns and the completions."""
+    overwrite: bool = False
+    """Replace the output file if it exists."""
     hosts: ClusterConfig = ClusterConfig()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.out is not None and self.input is None:
+            raise UserError("--out is for the rows of an --input file. For one prompt, use --json.")
+        if self.overwrite and self.out is None:
+            raise UserError("--overwrite is for --out. Give that too, or leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)

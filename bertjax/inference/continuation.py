@@ -19,8 +19,10 @@ class Generation:
     """What follows the prompt, without the token or the stop string that ended it."""
     ids: list[int]
     """The new tokens, with those that ended the text. A prompt's last space is in the first."""
-    finish: Finish
+    finish: Finish | Literal["error"]
     """Whether an end token, a stop string or max_new_tokens ended it."""
+    error: str | None = None
+    """Why a row of a file has no continuation."""
 
 
 class Continuation:

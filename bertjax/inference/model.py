@@ -55,12 +55,14 @@ from bertjax.kernels.caches import keep_compiled_programs
 from bertjax.kernels.hardware import keep_freed_memory
 from bertjax.labelled.in_memory import Rows, as_table, is_table
 from bertjax.labelled.inputs import bad_rows_listing, table_inputs
+from bertjax.labelled.prompts import report_template, table_prompts, template_for
 from bertjax.labelled.search_files import queries_of
 from bertjax.labelled.texts import Wanted, table_texts
 from bertjax.models.transformer import Transformer
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.kinds import KINDS, kind_named, make_task
 from bertjax.tasks.labelled import LabelledTask, Prediction, Setting, TaskClass
+from bertjax.tasks.lm import token_in_cells
 from bertjax.tasks.task import Params
 from bertjax.tokenizer.loading import find_tokenizer
 from bertjax.tokenizer.tokenizer import Tokenizer
@@ -251,7 +253,7 @@ class Model:
         temperature: float | None = None, top_k: int | None = None, top_p: float | None = None,
         repetition_penalty: float | None = None, samples: Literal[1] = 1,
         stop: str | Sequence[str] = (), seed: int = 0, window: bool = False, cache: bool = True,
-        batch_size: int | None = None, generation_config: bool = True,
+        batch_size: int | None = None, generation_config: bool = True, template: str | None = None,
     ) -> Generation: ...  # fmt: skip
     @overload
     def generate(
@@ -259,7 +261,7 @@ class Model:
         temperature: float | None = None, top_k: int | None = None, top_p: float | None = None,
         repetition_penalty: float | None = None, samples: int = 1,
         stop: str | Sequence[str] = (), seed: int = 0, window: bool = False, cache: bool = True,
-        batch_size: int | None = None, generation_config: bool = True,
+        batch_size: int | None = None, generation_config: bool = True, template: str | None = None,
     ) -> Iterator[Generation]: ...  # fmt: skip
     @overload
     def generate(
@@ -267,7 +269,8 @@ class Model:
         temperature: float | None = None, top_k: int | None = None, top_p: float | None = None,
         repetition_penalty: float | None = None, samples: int = 1,
         stop: str | Sequence[str] = (), seed: int = 0, window: bool = False, cache: bool = True,
-        batch_size: int | None = None, generation_config: bool = True, text_column: Columns = (),
+        batch_size: int | None = None, generation_config: bool = True, template: str | None = None,
+        text_column: Columns = (),
     ) -> list[Generation]: ...  # fmt: skip
     @_suggesting_keywords
     def generate(
@@ -286,16 +289,24 @@ class Model:
         cache: bool = True,
         batch_size: int | None = None,
         generation_config: bool = True,
+        template: str | None = None,
         text_column: Columns = (),
     ) -> Generation | list[Generation] | Iterator[Generation]:
         """Continues each prompt with a GPT. With several samples, even one prompt gives a list.
 
         The keywords are the fields of `bertjax.config.Sampling`. `text_column` names the column
-        of a table.
+        of a table. Texts and rows go into any template, and token ids are read as they are.
         """
         sampling = self._sampling(_settings(Sampling, locals()))
         run = functools.partial(generation.generate, self._decoder, sampling=sampling)
-        return _for_each(prompts, text_column, run, "prompt", sampling.samples == 1)
+        if is_table(prompts):
+            reading = Reading(text_column=_columns(prompts, text_column), template=template)
+            return list(run(self._table_prompts(cast(Rows, prompts), reading)))
+
+        def run_texts(each: Iterable[Input]) -> Iterator[Generation]:
+            return run(self._templated(each, sampling.template))
+
+        return _for_each(prompts, text_column, run_texts, one_each=sampling.samples == 1)
 
     @_suggesting_keywords
     def stream(
@@ -314,13 +325,15 @@ class Model:
         cache: bool = True,
         batch_size: int | None = None,
         generation_config: bool = True,
+        template: str | None = None,
     ) -> Iterator[str]:
         """Yields one continuation in pieces of whole characters, as they are generated.
 
         The keywords are those of `generate`.
         """
         sampling = self._sampling(_settings(Sampling, locals()))
-        return generation.stream(self._decoder, prompt, sampling)
+        [whole] = self._templated([prompt], sampling.template)
+        return generation.stream(self._decoder, whole, sampling)
 
     @overload
     def fill_mask(self, texts: str, *, top_k: int = 5) -> list[list[Candidate]]: ...
@@ -622,6 +635,38 @@ class Model:
 
     def _sampling(self, given: Sampling) -> Sampling:
         return with_own_settings(given, self._decoder.own, self._network.name)
+
+    @property
+    def _read_as(self) -> Reading:
+        """How a language model's training file was read. Another task's columns hold no prompts."""
+        is_own = self._spec and not kind_named(self._spec.kind).has_head
+        return self._spec.read_as if self._spec and is_own else Reading()
+
+    def _templated(self, prompts: Iterable[T], given: str | None) -> Iterator[T | str]:
+        """Puts each text in the template that is `given`, or else in the model's own."""
+        template, is_logged = template_for(Reading(template=given), self._read_as), False
+        for number, prompt in enumerate(prompts, 1):
+            if template is None or not isinstance(prompt, str):
+                yield prompt
+                continue
+            if not is_logged:
+                report_template(template, 1)
+                is_logged = True
+            whole = template.fill([prompt])
+            if problem := token_in_cells(self.tokenizer, template, whole):
+                raise UserError(f"Prompt {number} {problem}")
+            yield whole
+
+    def _table_prompts(self, rows: Rows, reading: Reading) -> list[str]:
+        table, template = as_table(rows, "the table"), template_for(reading, self._read_as)
+        prompts = []
+        for row in table_prompts(table, reading, self._read_as) if table.columns else ():
+            if row.item is None:
+                raise UserError(f"In {row.problem}")
+            if problem := token_in_cells(self.tokenizer, template, row.item.texts[0]):
+                raise UserError(f"In {row.item.place}, {problem}")
+            prompts.append(row.item.texts[0])
+        return prompts
 
 
 def _settings(kind: type[T], arguments: Mapping[str, Any]) -> T:

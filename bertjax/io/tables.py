@@ -20,6 +20,7 @@ from bertjax.io.column_names import is_known, unique_names
 from bertjax.io.delimited import Dialect, RawRow
 from bertjax.io.file_formats import format_of
 from bertjax.io.grid import Grid, body_rows, find_grid
+from bertjax.io.templates import parse_template
 
 UNREAD = "unread"
 """The column that keeps a row of JSON that is broken, or is not an object."""
@@ -78,8 +79,11 @@ def open_table(path: str, reading: InputReading, like: InputReading | None = Non
 
 
 def _columns_named(reading: InputReading) -> tuple[str, ...]:
-    group = (reading.group_column,) if isinstance(reading, Reading) and reading.group_column else ()
-    return reading.text_column + reading.label_column + reading.choice_column + group
+    names = reading.text_column + reading.label_column + reading.choice_column
+    if isinstance(reading, Reading):
+        names += (reading.group_column,) if reading.group_column else ()
+        names += template.names if (template := parse_template(reading.template)) else ()
+    return names
 
 
 def open_declared(

@@ -22,6 +22,7 @@ from bertjax.io.column_names import (
 )
 from bertjax.io.inputs import table_text_column
 from bertjax.io.tables import Table
+from bertjax.io.templates import Template
 from bertjax.labelled.groups import GroupColumn, check_group, needs_groups
 from bertjax.labelled.predicted import no_gold_labels, predicted_columns
 from bertjax.labelled.prose import other_prose, repeats, with_prose, word_count
@@ -52,6 +53,8 @@ class Columns:
     leaves_prose: bool = False
     """Whether some column of prose is not read, because a flag or the model's training says so."""
     group: GroupColumn | None = None
+    template: Template | None = None
+    """Makes a prompt of all the `texts` but the last, which is the completion."""
 
     def describe(self, table: Table) -> str:
         """The roles and the unused columns, for the log."""

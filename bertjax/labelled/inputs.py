@@ -20,6 +20,7 @@ from bertjax.io.column_names import LEADS, QUERIES, is_known, is_pair, key
 from bertjax.io.inputs import plain_table
 from bertjax.io.sources import list_splits
 from bertjax.io.tables import Table, TableRow
+from bertjax.io.templates import completion_of, parse_template, prompt_of
 from bertjax.labelled.columns import UNKNOWN, Columns, find_columns
 from bertjax.labelled.conll import read_conll
 from bertjax.labelled.groups import group_of
@@ -68,9 +69,7 @@ def open_inputs(
 
     `like` is how the model's training file was read, and `labels` are the model's.
     """
-    if address := find_address(path):
-        listing = list_splits(address)
-        table = open_catalogued(with_split(address, listing, "test"), listing)
+    if table := catalogued_table(path):
         return _table_inputs(table, schema, reading, texts, like)
     form = format_of(path, schema, reading)
     problems: dict[int, str] = {}
@@ -89,6 +88,14 @@ def open_inputs(
         )
     lines = plain_table(path, reading.encoding)
     return Inputs(path, lines.columns, lambda: table_rows(lines, schema, Columns(lines.columns)))
+
+
+def catalogued_table(path: str) -> Table | None:
+    """The rows of a TFDS or Hub data set, by default of its test split. None for a file's path."""
+    if not (address := find_address(path)):
+        return None
+    listing = list_splits(address)
+    return open_catalogued(with_split(address, listing, "test"), listing)
 
 
 def table_inputs(
@@ -172,6 +179,8 @@ def _item(values: dict[str, Any], schema: Schema, columns: Columns, index: int, 
 def _texts(row: dict[str, Any], schema: Schema, columns: Columns) -> list[str]:
     """A row's text or pair. Of a title and its text, or of joined columns, some may be empty."""
     names = columns.texts
+    if columns.template:
+        return [prompt_of(row, names[:-1], columns.template), completion_of(row, names[-1])]
     # A list is read only beside another text. Alone, it is more likely a mistake.
     is_joined = len(names) > 1
     values = {n: cells.text_at(row, n) if is_joined or n not in row else row[n] for n in names}
@@ -201,7 +210,8 @@ def format_of(path: str, schema: Schema, reading: Reading) -> str:
     form = file_formats.format_of(path, reading)
     if schema.read_labels is None:
         # A language model learns a text file whole, even one that looks like a table.
-        flagged = reading.delimiter or reading.text_column or reading.header or reading.group_column
+        flagged = reading.delimiter or reading.text_column or reading.header
+        flagged = flagged or reading.group_column or parse_template(reading.template)
         by_look = not flagged and text.source_of(path).suffix not in _TABLE_SUFFIXES
         return "text" if form == "delimited" and by_look else form
     if form in ("text", "delimited") and not reading.delimiter:

@@ -1,7 +1,8 @@
-"""Recognises the columns that `predict` or `rank` added to a table, so none is taken as gold."""
+"""Recognises the columns that predict, generate or rank added, so that none is taken as gold."""
 
 import itertools
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -17,11 +18,12 @@ _SIGNS = (
     (("label", "probability"), ("probabilities", "choice")),
     (("label", "probabilities"), ("choice",)),
     (("labels", "probabilities"), ()),
-    (("answer", "probability"), ("margin", "start", "end")),
+    (("answer", "probability"), ("margin", "start", "end", "top_answers")),
     (("answer", "margin"), ("start", "end")),
     (("entities", "words", "tags", "error"), ()),
     (("scored entities",), ("words", "tags")),
     (("unrounded label", "error"), ()),
+    (("completion", "finish"), ("sample",)),
 )
 
 
@@ -46,6 +48,7 @@ def predicted_columns(table: Table) -> tuple[str, ...]:
 
     by_field["error"] = holding("error", r", (line|row|question) .*, ", all)
     by_field["probability"] = holding("probability", r"^(0[.,]\d|1([.,]0*)?$|\d.*(e-\d|%))", any)
+    by_field["finish"] = holding("finish", "^(end|stop|length)$", any)
     by_field["scored entities"] = holding("entities", "probability['\"]:", any)
     # A regressor's number comes alone, and only its many digits tell it from a person's.
     by_field["unrounded label"] = holding("label", r"^'?-?(?=[\d.,]{8})\d+[.,]\d+(e.*)?$", any)
@@ -76,6 +79,17 @@ def no_gold_labels(table: Table, predicted: tuple[str, ...]) -> UserError:
         "would flatter the model. Name the column of true labels with --label-column. If you have "
         f"corrected the predictions, or mean to use them as they are, give --label-column {own}."
     )
+
+
+def refuse_generated(table: Table, texts: tuple[str, ...]) -> None:
+    """Raises if the only completions of the prompts in `texts` are those that `generate` wrote."""
+    if len(texts) == 1 and "completion" in predicted_columns(table):
+        raise UserError(
+            f"{table.path} holds a model's own completions, so a score against them would flatter "
+            "the model. Name the prompt and the true completion with --text-column. If you have "
+            "corrected them, or mean to use them as they are, give --text-column "
+            f"{shlex.quote(texts[0])} completion."
+        )
 
 
 def _filled(table: Table, name: str) -> Iterator[Any]:

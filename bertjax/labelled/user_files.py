@@ -17,6 +17,7 @@ from bertjax.io.in_memory import one_split
 from bertjax.io.pages import visible_text
 from bertjax.io.sources import PAGES, find_sources
 from bertjax.io.tables import Table, TableRow
+from bertjax.io.templates import parse_template
 from bertjax.labelled import inputs
 from bertjax.labelled.columns import UNKNOWN, Columns, find_columns
 from bertjax.labelled.conll import is_column, read_conll
@@ -25,6 +26,8 @@ from bertjax.labelled.in_memory import Examples, as_table
 from bertjax.labelled.items import MATCH, Dataset, Item
 from bertjax.labelled.labels import LabelCells, Labelled, checked_tags, named
 from bertjax.labelled.pairs import read_pairs
+from bertjax.labelled.predicted import refuse_generated
+from bertjax.labelled.prompts import templated_columns
 from bertjax.labelled.schemas import EMBED, SCHEMAS, Schema
 from bertjax.labelled.squad import read_squad
 from bertjax.labelled.tag_tables import by_sentence, unnested, with_annotations
@@ -46,6 +49,7 @@ _READ_BY = {
     "label_names": "classify multilabel tag embed",
     "span_offsets": "tag",
     "span_overlaps": "tag",
+    "template": "lm",
     "keep_labels": "classify multilabel regress tag embed",
     "label_column": "classify multilabel regress tag span choice embed",
 }
@@ -74,7 +78,8 @@ def read_own(path: str, schema: Schema, reading: Reading, like: Reading = UNKNOW
         parts = [_read_path(source.name, schema, reading, like) for source in sources]
         items = [item for part in parts for item in part.items]
         numbered = [replace(item, id=str(index)) for index, item in enumerate(items)]
-        read_as = Reading(group_column=reading.group_column)
+        template = next((part.read_as.template for part in parts), None)
+        read_as = Reading(group_column=reading.group_column, template=template)
         dataset = Dataset(Path(path).name, schema.kind, numbered, read_as=read_as)
     else:
         dataset = _read_path(path, schema, reading, like)
@@ -113,7 +118,7 @@ def _read_path(path: str, schema: Schema, reading: Reading, like: Reading) -> Da
     form = inputs.format_of(path, schema, reading)
     is_page = text.source_of(path).suffix in PAGES if schema.read_labels is None else False
     if is_page and reading.other_texts == "read":
-        refuse_groups(reading, like, f"{path}, which is a web page")
+        _refuse_columns(reading, like, f"{path}, which is a web page")
         shown = "".join(visible_text([text.read_text(path, reading.encoding)]))
         return Dataset(Path(path).name, schema.kind, [Item((shown,), id="0", place=path)])
     if form == "squad":
@@ -133,7 +138,7 @@ def _read_path(path: str, schema: Schema, reading: Reading, like: Reading) -> Da
     if form in ("fasttext", "class folders"):
         refuse_groups(reading, like, f"{path}, which holds only texts and their classes")
     if form == "text" and schema.read_labels is None:
-        refuse_groups(reading, like, f"{path}, which is plain text")
+        _refuse_columns(reading, like, f"{path}, which is plain text")
         item = Item((text.read_text(path, reading.encoding),), id="0", place=path)
         return Dataset(Path(path).name, schema.kind, [item])
     return _read_table(inputs.open_table(path, form, reading, like), schema, reading, like)
@@ -162,6 +167,12 @@ def _refuse(reading: Reading, names: Sequence[str], what: str) -> None:
             raise UserError(f"--{name.replace('_', '-')} does not apply to {what}. Leave it out.")
 
 
+def _refuse_columns(reading: Reading, like: Reading, what: str) -> None:
+    refuse_groups(reading, like, what)
+    if parse_template(reading.template):
+        raise UserError(f"--template does not apply to {what}. Give a table, such as CSV or JSONL.")
+
+
 def _with_columns(
     table: Table, schema: Schema, reading: Reading, like: Reading
 ) -> tuple[Table, Columns]:
@@ -170,7 +181,11 @@ def _with_columns(
         table = with_annotations(unnested(table))
     if "all" not in reading.keep_labels and not (schema.has_answers or schema.has_choices):
         table = _accepted(table, reading.label_column or like.label_column)
+    if schema.read_labels is None and (templated := templated_columns(table, reading, like)):
+        return table, templated
     columns = find_columns(table, schema, reading, like)
+    if schema.read_labels is None and not reading.text_column:
+        refuse_generated(table, columns.texts)
     if schema.has_words:
         group = columns.group.name if columns.group else None
         table = by_sentence(table, columns.texts[0], columns.labels[0], group)
@@ -258,6 +273,7 @@ def _from_table(
         else "stop",
         other_texts="ignore" if columns.leaves_prose else "read",
         group_column=columns.group.name if columns.group else None,
+        template=columns.template.given if columns.template else None,
     )
     labelled = Labelled(list(items.values()))
     stored_names = tuple(table.class_names.get(columns.labels[0], ()) if columns.labels else ())

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ from jax import Array
 from bertjax.batching.examples import windows
 from bertjax.config import TaskSpec, Windowing
 from bertjax.errors import UserError
+from bertjax.io.templates import Template, parse_template
 from bertjax.labelled import schemas
 from bertjax.labelled.benchmark import Recipe
 from bertjax.labelled.items import Dataset, Item
@@ -21,7 +23,7 @@ from bertjax.tasks.task import Forward
 from bertjax.tokenizer.frame import Marked, plain_frame
 from bertjax.tokenizer.prompts import split_prompt
 from bertjax.tokenizer.spelled import MOST_UNKNOWN, lost_by
-from bertjax.tokenizer.tokenizer import any_of
+from bertjax.tokenizer.tokenizer import Tokenizer, any_of
 
 _END_OF_TEXT = "<|endoftext|>"
 _ROOM_FOR_A_TOKEN = 1000
@@ -145,6 +147,20 @@ def documents(setting: Setting, text: str) -> list[str]:
     return parts if len(parts) == 1 else [part.strip("\r\n") for part in parts if part.strip()]
 
 
+def token_in_cells(tokenizer: Tokenizer, template: Template | None, prompt: str) -> str | None:
+    """Returns a prompt's problem if a cell, rather than the template, spells a special token that
+    the tokenizer would read as that token. It is worded to follow the row's place."""
+    if template is None or not tokenizer.reads_special_tokens:
+        return None
+    spelled = any_of(tokenizer.special_spellings).findall
+    if found := Counter(spelled(prompt)) - Counter(spelled("\0".join(template.texts))):
+        return (
+            f"has {min(found)}, which with --special-tokens would be read as that token. Only the "
+            "template may spell one. Remove it, or give whole prompts and --template none."
+        )
+    return None
+
+
 def _unigram_loss(targets: np.ndarray, vocab_size: int) -> float:
     """Returns the loss of predicting each target from the counts of all the others."""
     counts = np.bincount(targets)
@@ -162,6 +178,10 @@ def _at_unigrams(report: Values, *_: object) -> str | None:
 def _check_prompts(setting: Setting, train: Dataset, given: Windowing) -> TaskSpec:
     """Refuses a prompt whose start no token of its completion could see, unless --length cuts."""
     task, length = LanguageModel(setting), setting.spec.length
+    template = parse_template(train.read_as.template)
+    for item in train.items if template else ():
+        if problem := token_in_cells(setting.tokenizer, template, item.texts[0]):
+            raise UserError(f"{item.place}, {problem}")
     # A token has at least one byte.
     pairs = (item for item in train.items if len(item.texts) == 2 and not given.length)
     suspects = (item for item in pairs if len(item.texts[0].encode()) >= length)
