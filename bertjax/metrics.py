@@ -6,7 +6,7 @@ import math
 import re
 import string
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -38,10 +38,12 @@ def class_scores(
     predicted: Sequence[str],
     labels: Sequence[str],
     positive: str | None = None,
+    probabilities: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """Scores one class for each example. `f1` is that of `positive`, or else the macro average.
 
-    A gold label that is not among `labels` counts as a mistake.
+    A gold label that is not among `labels` counts as a mistake. `probabilities` has a row for each
+    example and a column for each of `labels`, and adds ROC AUC and average precision.
     """
     pairs = Counter(zip(gold, predicted, strict=True))
     wanted, given = Counter(gold), Counter(predicted)
@@ -49,6 +51,8 @@ def class_scores(
     right = Counter({name: pairs[name, name] for name in names})
     per_class = _scores_by_class(names, right, wanted, given)
     macro = _macro_f1(per_class, wanted + given)
+    if probabilities is not None:
+        _add_ranking_scores(per_class, labels, [(name,) for name in gold], probabilities)
     confusion: dict[str, Any] = {"pairs": [[*pair, count] for pair, count in pairs.most_common()]}
     if len(names) <= _LARGEST_MATRIX:
         confusion = {"labels": names, "counts": [[pairs[a, b] for b in names] for a in names]}
@@ -57,6 +61,7 @@ def class_scores(
         "f1": macro if positive is None else per_class.get(positive, {"f1": 0.0})["f1"],
         "macro_f1": macro,
         "mcc": _mcc(right.total(), wanted, given),
+        **({} if positive is None else _positive_scores(per_class, positive)),
         "majority": _majority(gold),
         "per_class": per_class,
         "confusion": confusion,
@@ -64,23 +69,114 @@ def class_scores(
 
 
 def multilabel_scores(
-    gold: Sequence[Collection[str]], predicted: Sequence[Collection[str]], labels: Sequence[str]
+    gold: Sequence[Collection[str]],
+    predicted: Sequence[Collection[str]],
+    labels: Sequence[str],
+    probabilities: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """Scores a set of labels for each example. `f1` is the micro average, and `accuracy` the share
-    of sets that are wholly right."""
+    of sets that are wholly right. `average_precision` is the mean over the labels in `gold`."""
     pairs = [(set(a), set(b)) for a, b in zip(gold, predicted, strict=True)]
     wanted = Counter(name for a, _ in pairs for name in a)
     given = Counter(name for _, b in pairs for name in b)
     right = Counter(name for a, b in pairs for name in a & b)
     per_class = _scores_by_class(_all_names(labels, wanted, given), right, wanted, given)
+    ranking = {}
+    if probabilities is not None:
+        _add_ranking_scores(per_class, labels, gold, probabilities)
+        each = [per_class[name]["average_precision"] or 0.0 for name in wanted]
+        ranking = {"average_precision": fmean(each or [0.0])}
     baseline = _majority([tuple(sorted(a)) for a, _ in pairs])
     return {
         "f1": _match_scores(right.total(), wanted.total(), given.total())["f1"],
         "macro_f1": _macro_f1(per_class, wanted + given),
         "accuracy": _share(sum(a == b for a, b in pairs), len(pairs)),
+        **ranking,
         "majority": {**baseline, "label": list(baseline["label"])},
         "per_class": per_class,
     }
+
+
+def probabilities_of(predictions: Sequence[Mapping[str, Any]]) -> np.ndarray | None:
+    """Returns the predictions' probabilities as a matrix, or None if they were not kept."""
+    if not predictions or "probabilities" not in predictions[0]:
+        return None
+    rows = (each["probabilities"] for each in predictions)
+    return np.array([list(row.values()) if isinstance(row, dict) else row for row in rows])
+
+
+def true_and_merits(
+    gold: Sequence[Collection[str]], labels: Sequence[str], probabilities_NC: np.ndarray
+) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
+    """Yields each of the `labels` that occurs, with where it does and its probabilities."""
+    members = defaultdict(list)
+    for at, names in enumerate(gold):
+        for name in names:
+            members[name].append(at)
+    for name, merits_N in zip(labels, probabilities_NC.T, strict=True):
+        if name in members:
+            yield name, (np.bincount(members[name], minlength=len(gold)) > 0, merits_N)
+
+
+def ranking_scores(is_true_N: np.ndarray, merits_N: np.ndarray) -> dict[str, float | None]:
+    """Returns scikit-learn's ROC AUC and average precision, or None where one is not defined.
+
+    Its own functions would take minutes over thousands of classes, or over a bootstrap's weights.
+    """
+    cells_N, levels = ranking_cells(is_true_N, merits_N)
+    roc_auc, precision = ranking_areas(np.bincount(cells_N, minlength=3 * levels).reshape(3, -1))
+    has_true, has_false = is_true_N.any(), not is_true_N.all()
+    return {
+        "roc_auc": float(roc_auc) if has_true and has_false else None,
+        "average_precision": float(precision) if has_true else None,
+    }
+
+
+def ranking_cells(is_true_N: np.ndarray, merits_N: np.ndarray) -> tuple[np.ndarray, int]:
+    """Returns each example's cell in a flattened table [3, L], and L.
+
+    The L levels are the true examples' merits, falling, between an empty first and last one. The
+    rows hold the false examples just above a level, those at it, and the true ones at it.
+    """
+    levels_L = np.concatenate([[-np.inf], np.unique(-merits_N[is_true_N]), [np.inf]])
+    level_N = np.searchsorted(levels_L, -merits_N)
+    row_N = (levels_L[level_N] == -merits_N).astype(np.intp) + is_true_N
+    return row_N * len(levels_L) + level_N, len(levels_L)
+
+
+def ranking_areas(table_3L: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns ROC AUC and average precision from the totals of ranking_cells, [..., 3, L]."""
+    above_L, tied_L, true_L = np.moveaxis(table_3L, -2, 0)
+    false_L, found_L = np.cumsum(above_L + tied_L, -1), np.cumsum(true_L, -1)
+    false, true, tiny = false_L[..., -1], found_L[..., -1], np.finfo(float).tiny
+    in_order = false * true - np.vecdot(true_L, false_L) + np.vecdot(true_L, tied_L) / 2
+    precisions = np.vecdot(true_L, found_L / (found_L + false_L + tiny))
+    return np.maximum(in_order, 0) / (false * true + tiny), precisions / (true + tiny)
+
+
+def _add_ranking_scores(
+    per_class: dict[str, dict[str, Any]],
+    labels: Sequence[str],
+    gold: Sequence[Collection[str]],
+    probabilities_NC: np.ndarray,
+) -> None:
+    columns = true_and_merits(gold, labels, probabilities_NC)
+    found = {name: ranking_scores(*pair) for name, pair in columns}
+    undefined = dict.fromkeys(("roc_auc", "average_precision"))
+    for name, scores in per_class.items():
+        scores |= {**found.get(name, undefined), "support": scores.pop("support")}
+
+
+def _positive_scores(per_class: Mapping[str, Mapping[str, Any]], positive: str) -> dict[str, Any]:
+    """A run may choose its checkpoint by any of these, so each is a number on any data."""
+    own = per_class.get(positive, {})
+    scores = {name: own.get(name, 0.0) for name in ("precision", "recall")}
+    if "roc_auc" in own:
+        scores |= {name: own[name] for name in ("roc_auc", "average_precision")}
+        if own["roc_auc"] is None:
+            log.warning(f"ROC AUC is given as 0.5: all of the labels, or none, are {positive}.")
+            scores |= {"roc_auc": 0.5, "average_precision": own["average_precision"] or 0.0}
+    return scores | {"positive": positive}
 
 
 def answer_scores(
@@ -91,7 +187,7 @@ def answer_scores(
     "squad" is the 1.1 script, or the 2.0 script if any question has no answer; "squad2" is always
     the latter. "mixed" also drops Unicode punctuation and takes each Han character as a word.
     """
-    scores = _question_scores(gold, predicted, rule)
+    scores = question_scores(gold, predicted, rule)
     result: dict[str, Any] = _means(scores)
     if not all(gold):
         for name, answerable in (("has_answer", True), ("no_answer", False)):
@@ -110,8 +206,8 @@ def best_threshold(
 
     `predicted` holds the best spans, and a margin is the null score less its span's.
     """
-    answered = _question_scores(gold, predicted, rule)
-    silent = _question_scores(gold, [""] * len(gold), rule)
+    answered = question_scores(gold, predicted, rule)
+    silent = question_scores(gold, [""] * len(gold), rule)
     # Questions with equal margins switch together, and no threshold changes an infinite one.
     gains: dict[float, float] = {}
     for margin, (_, yes), (_, no) in zip(map(float, margins), answered, silent, strict=True):
@@ -130,9 +226,10 @@ def best_threshold(
     return max(zip(totals, thresholds, strict=True), key=lambda p: (round(p[0], 9), -abs(p[1])))[1]
 
 
-def _question_scores(
+def question_scores(
     gold: Sequence[Sequence[str]], predicted: Sequence[str], rule: str
 ) -> list[tuple[float, float]]:
+    """Returns each question's exact match and F1."""
     if rule not in _ANSWER_RULES:
         raise ValueError(f"The rule {rule!r} is not one of {_ANSWER_RULES}.")
     version_2 = rule == "squad2" or not all(gold)
@@ -324,6 +421,13 @@ def retrieval_scores(
     and one must be above 0. nDCG's gain is the grade, as in trec_eval. Average precision is divided
     by k where more than k passages are relevant, as in sentence-transformers.
     """
+    return {name: fmean(each) for name, each in query_scores(rankings, grades, at).items()}
+
+
+def query_scores(
+    rankings: Iterable[Sequence[Any]], grades: Iterable[Mapping[Any, float]], at: Collection[int]
+) -> dict[str, list[float]]:
+    """Returns the values of which retrieval_scores gives the means, one for each query."""
     values = defaultdict(list)
     for ranking, judged in zip(rankings, grades, strict=True):
         if not (ideal := sorted((grade for grade in judged.values() if grade > 0), reverse=True)):
@@ -332,14 +436,15 @@ def retrieval_scores(
             gains = [max(judged.get(passage, 0), 0) for passage in ranking[:k]]
             ranks = [rank for rank, gain in enumerate(gains, 1) if gain]
             precisions = sum(found / rank for found, rank in enumerate(ranks, 1))
-            values[f"ndcg_at_{k}"].append(_discounted(gains) / _discounted(ideal[:k]))
+            values[f"ndcg_at_{k}"].append(discounted(gains) / discounted(ideal[:k]))
             values[f"recall_at_{k}"].append(len(ranks) / len(ideal))
             values[f"mrr_at_{k}"].append(1 / ranks[0] if ranks else 0.0)
             values[f"map_at_{k}"].append(precisions / min(k, len(ideal)))
-    return {name: fmean(each) for name, each in values.items()}
+    return dict(values)
 
 
-def _discounted(gains: Iterable[float]) -> float:
+def discounted(gains: Iterable[float]) -> float:
+    """Returns the discounted cumulative gain of a ranking."""
     return sum(gain / math.log2(rank + 1) for rank, gain in enumerate(gains, 1))
 
 
@@ -357,7 +462,7 @@ def _match_scores(right: int, wanted: int, given: int) -> dict[str, float]:
 
 def _scores_by_class(
     names: Iterable[str], right: Counter[str], wanted: Counter[str], given: Counter[str]
-) -> dict[str, dict[str, float]]:
+) -> dict[str, dict[str, Any]]:
     return {
         name: {**_match_scores(right[name], wanted[name], given[name]), "support": wanted[name]}
         for name in names

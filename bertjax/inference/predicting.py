@@ -23,6 +23,7 @@ from bertjax.tasks.kind import InputForm
 from bertjax.tasks.kinds import check_setting_applies, kind_named, objective_for
 from bertjax.tasks.labelled import Encoded, LabelledTask, Prediction, Scored, Setting
 from bertjax.tasks.lm import LanguageModel, documents
+from bertjax.tasks.outcomes import outcome_of, with_intervals
 from bertjax.tasks.task import Params
 from bertjax.tokenizer.compact import bounded_groups
 from bertjax.tokenizer.special_tokens import count_spellings, report_spellings
@@ -30,6 +31,9 @@ from bertjax.tokenizer.unknown_tokens import OTHER_MODEL, report_unknown_tokens
 
 log = logging.getLogger(__name__)
 
+MOST_PROBABILITIES = 2**25
+"""With more examples x labels than this, an evaluation keeps every probability only if its caller
+holds all of the outputs anyway."""
 _CHARACTERS_TOGETHER = 2**18
 _LEAST_CHARACTERS = _CHARACTERS_TOGETHER // 256
 _SPELLING = "spelling "
@@ -273,6 +277,8 @@ class Report(TypedDict, total=False):
     mrr: float
     precision: float
     recall: float
+    roc_auc: float
+    average_precision: float
     exact_match: float
     pearson: float
     spearman: float
@@ -286,12 +292,30 @@ class Report(TypedDict, total=False):
     """The same for each label of multilabel, or for each of more than two weighted classes."""
     calibration: dict[str, list[float]]
     """The `temperatures` and `shifts` of a calibrated classifier."""
+    positive: str
+    """With two classes: the one whose f1, precision, recall and average_precision are given."""
+    intervals: dict[str, list[float]]
+    """The two ends of each metric's 95% bootstrap interval."""
+    resampled: dict[str, Any]
+    """What was resampled: the `unit` (examples, groups or queries) and their number `n`."""
+    baselines: dict[str, float]
+    """Each metric of a trivial answer, which needs no model."""
+    baseline: str
+    """What that answer is, such as: always predicts "spam"."""
+    model: str
+    """With several models: the one that this report is of."""
+    difference: dict[str, Any]
+    """With several models: this one's `scores` less those of the first, which `from` names, on the
+    `n` examples that both were scored on, with the differences' `intervals`."""
+    wrote: list[str]
+    """In the last report: the files of --report and --errors."""
     majority: dict[str, Any]
     """The commonest `label`, and the `accuracy` of always predicting it."""
     unigrams: dict[str, float]
     """For lm: the `loss` of guessing each token by how common it is in the data."""
-    per_class: dict[str, dict[str, float]]
-    """Each label's precision, recall, f1 and support."""
+    per_class: dict[str, dict[str, Any]]
+    """Each label's precision, recall, f1 and support. For classify and multilabel, also its roc_auc
+    and average_precision, which are None if no example has the label."""
     confusion: dict[str, Any]
     """The `labels`, and their `counts` with a row for each true label. With over 200 classes,
     `pairs` of a true label, a predicted one and their count."""
@@ -343,11 +367,13 @@ def evaluate(task: LabelledTask, dataset: Dataset, scored: Iterable[Scored]) -> 
     counts: collections.Counter[str] = collections.Counter()
     items, predictions = dataset.items, list[Mapping[str, Any]]()
     kind = kind_named(task.setting.spec.kind)
-    unread = kind.unscored_key if type(task) is kind.task and not task.setting.ranked else None
+    key = kind.unscored_key if type(task) is kind.task and not task.setting.ranked else None
+    labels = len(task.setting.spec.labels)
+    fits = isinstance(scored, list) or labels * len(items) <= MOST_PROBABILITIES
     for each in scored:
         count(counts, each.encoded)
         prediction = task.predict(*each)
-        predictions.append(_without(prediction, unread) if unread else prediction)
+        predictions.append(_compact(prediction, key, fits) if key and labels > 2 else prediction)
     report = {"data": dataset.name, **task.scores(items, predictions), **_tidied(counts)}
     if task.setting.spec.threshold is not None:
         report["threshold"] = task.setting.spec.threshold
@@ -358,8 +384,17 @@ def evaluate(task: LabelledTask, dataset: Dataset, scored: Iterable[Scored]) -> 
     return Evaluation(report, predictions)
 
 
-def _without(prediction: Mapping[str, Any], key: str) -> dict[str, Any]:
-    return {name: value for name, value in prediction.items() if name != key}
+def _compact(prediction: Mapping[str, Any], key: str, keeps: bool) -> dict[str, Any]:
+    """Turns the dict with a value for every label into an array, or else leaves it out."""
+    others = {name: value for name, value in prediction.items() if name != key}
+    return others | ({key: np.fromiter(prediction[key].values(), np.float64)} if keeps else {})
+
+
+def final_report(task: LabelledTask, dataset: Dataset, evaluation: Evaluation) -> dict[str, Any]:
+    """Returns the report with an interval and a baseline for each score. That takes a thousand
+    resamples, so it is for a result, and not for each evaluation during training."""
+    report, predictions = evaluation
+    return with_intervals(report, outcome_of(task, dataset.items, predictions, report))
 
 
 def metrics_of(report: Mapping[str, Any]) -> dict[str, float]:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import flax.linen as nn
 import jax
@@ -31,7 +31,7 @@ from bertjax.tasks.task import Forward, Params
 from bertjax.tasks.tuning import Tuning
 from bertjax.tokenizer.frame import Frame, Marked, plain_frame
 
-_RANKED = 10
+RANKED = 10
 _COSINES_TOGETHER = 2**22
 
 
@@ -135,13 +135,17 @@ class Embed:
         score, metric = _correlations if is_scored else _search_scores, metric_for(is_scored)
 
         def at(width: int | None) -> dict[str, Any]:
-            return score(items, [_unit(each["vectors"][:, :width]) for each in predictions])
+            return score(items, unit_vectors(predictions, width))
 
         return at(None) | {f"{metric}_width_{n}": at(n)[metric] for n in self.spec.widths}
 
 
 def metric_for(scored: bool) -> str:
-    return "spearman" if scored else f"ndcg_at_{_RANKED}"
+    return "spearman" if scored else f"ndcg_at_{RANKED}"
+
+
+def unit_vectors(predictions: Sequence[Values], width: int | None = None) -> list[np.ndarray]:
+    return [_unit(each["vectors"][:, :width]) for each in predictions]
 
 
 def _texts(item: Item) -> tuple[str, ...]:
@@ -157,15 +161,34 @@ def _correlations(items: Sequence[Item], units: Sequence[np.ndarray]) -> dict[st
     return {name: scores[name] for name in ("spearman", "pearson")}
 
 
+class Search(NamedTuple):
+    """Each query's best passages and its relevant ones. An id is a text's `text_key`."""
+
+    queries: list[Item]
+    rankings: list[list[str]]
+    grades: list[dict[str, int]]
+    passages: dict[str, str]
+
+
 def _search_scores(items: Sequence[Item], units: Sequence[np.ndarray]) -> dict[str, Any]:
+    found = search(items, units)
+    scores = retrieval_scores(found.rankings, found.grades, at=(RANKED,))
+    return {**scores, "queries": len(found.queries), "passages": len(found.passages)}
+
+
+def search(items: Sequence[Item], units: Sequence[np.ndarray]) -> Search:
     """Searches for each distinct anchor among all the set's positives and negatives, but for the
     anchor's own text. A tie goes to the wrong passage."""
     queries: dict[str, np.ndarray] = {}
     passages: dict[str, np.ndarray] = {}
     grades: dict[str, dict[str, int]] = {}
+    asked: dict[str, Item] = {}
+    texts: dict[str, str] = {}
     for item, unit_ND in zip(items, units, strict=True):
         anchor, *others = map(text_key, _texts(item))
         queries.setdefault(anchor, unit_ND[0])
+        asked.setdefault(anchor, Item(item.texts[:1], None, anchor, item.place, group=item.group))
+        texts.update(zip(others, _texts(item)[1:], strict=True))
         passages.update(zip(others, unit_ND[1:], strict=True))
         grades.setdefault(anchor, {})[others[0]] = 1
     keys, passages_PD = list(passages), np.stack(list(passages.values()))
@@ -174,7 +197,7 @@ def _search_scores(items: Sequence[Item], units: Sequence[np.ndarray]) -> dict[s
     def ranking(anchor: str, cosines_P: np.ndarray) -> list[str]:
         is_right_P = np.zeros(len(keys), bool)
         is_right_P[[places[key] for key in grades[anchor]]] = True
-        count = min(_RANKED + 1, len(keys))
+        count = min(RANKED + 1, len(keys))
         near = np.flatnonzero(cosines_P >= np.partition(cosines_P, -count)[-count])
         best = (keys[at] for at in near[np.lexsort((is_right_P[near], -cosines_P[near]))[:count]])
         return [key for key in best if key != anchor or key in grades[anchor]]
@@ -183,8 +206,7 @@ def _search_scores(items: Sequence[Item], units: Sequence[np.ndarray]) -> dict[s
     rankings: list[list[str]] = []
     for some in (anchors[start : start + size] for start in range(0, len(anchors), size)):
         rankings += map(ranking, some, np.stack([queries[key] for key in some]) @ passages_PD.T)
-    scores = retrieval_scores(rankings, list(grades.values()), at=(_RANKED,))
-    return {**scores, "queries": len(anchors), "passages": len(keys)}
+    return Search(list(asked.values()), rankings, list(grades.values()), texts)
 
 
 @dataclass(frozen=True)

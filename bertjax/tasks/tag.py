@@ -19,6 +19,7 @@ from bertjax.labelled.benchmark import Recipe
 from bertjax.labelled.items import Dataset, Item
 from bertjax.labelled.tag_schemes import CONTINUED, Scheme, scheme_of
 from bertjax.labelled.words import IN_RUN, Part, Splitter, learn_splitter
+from bertjax.measures import Span
 from bertjax.metrics import entity_scores, entity_spans, tag_scores
 from bertjax.tasks.classify import at_majority_class, with_classes
 from bertjax.tasks.kind import InputForm, TaskKind, Values
@@ -237,16 +238,28 @@ class Tag:
     def scores(self, items: Sequence[Item], predictions: Sequence[Values]) -> dict[str, Any]:
         scheme = self._scheme
         if any(item.bounds is not None for item in items):
-            found = [
-                [(e["label"], e["start"], e["end"]) for e in p["entities"]] for p in predictions
-            ]
-            scores = entity_scores([_spans(item) for item in items], found) | {"f1_over": "spans"}
+            each = [self.spans(*pair, "spans") for pair in zip(items, predictions, strict=True)]
+            scores = entity_scores([x["true"] for x in each], [x["found"] for x in each])
+            scores["f1_over"] = "spans"
         else:
             gold, predicted = [item.label for item in items], [p["tags"] for p in predictions]
             scores = tag_scores(gold, predicted, scheme.has_entities, scheme.standard)
             scores["f1_over"] = "entities" if scheme.has_entities else "words"
         used = self.setting.spec.document_context and any(item.document for item in items)
         return scores | {"document_context": used}
+
+    def spans(self, item: Item, prediction: Values, over: str) -> dict[str, list[Span]]:
+        """Returns the `true` and the `found` spans of characters, where F1 is `over` those."""
+        if over == "spans":
+            found = [(e["label"], e["start"], e["end"]) for e in prediction["entities"]]
+            return {"true": _spans(item, entity_spans(item.label)), "found": found}
+
+        def spans(tags: Sequence[str]) -> list[Span]:
+            if over == "words":
+                return _spans(item, [(tag, at, at + 1) for at, tag in enumerate(tags)])
+            return _spans(item, entity_spans(list(map(self._scheme.standard, tags))))
+
+        return {"true": spans(item.label), "found": spans(prediction["tags"])}
 
 
 def _is_raw(item: Item) -> bool:
@@ -280,9 +293,10 @@ def _words_of(item: Item, parts: list[_Tokenized]) -> Iterator[int]:
         yield word
 
 
-def _spans(item: Item) -> list[tuple[str, int, int]]:
+def _spans(item: Item, of_words: Iterable[Span]) -> list[Span]:
+    """Converts spans of words to spans of characters."""
     bounds = item.word_bounds
-    return [(kind, bounds[a][0], bounds[b - 1][1]) for kind, a, b in entity_spans(item.label)]
+    return [(kind, bounds[a][0], bounds[b - 1][1]) for kind, a, b in of_words]
 
 
 def _plan(spec: TaskSpec, train: Dataset) -> TaskSpec:

@@ -1,0 +1,158 @@
+"""95% intervals of scores, and of differences between models, by the Bayesian bootstrap.
+
+A resample gives each example, or each group, a random weight. Unlike drawing with replacement, that
+never loses a rare class, and a block of resamples is one product of matrices. docs/scores.md has
+the method and its coverage.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+RESAMPLES = 1000
+FEWEST_UNITS = 5
+"""With fewer examples or groups than this, there is no interval."""
+PLAIN = " without the prior"
+"""After a score's name, this names its values without the prior, from which its bias is found."""
+
+_SEED = 0
+_TAIL = 0.025
+_WEIGHTS_TOGETHER, _RESAMPLES_TOGETHER = 2**20, 250
+
+Prior = Callable[[float, int], np.ndarray]
+"""Takes a mean weight and a count K. Returns the weights of K imagined examples, [B, K]."""
+Values = dict[str, np.ndarray]
+Scorer = Callable[[np.ndarray, Prior], Values]
+"""Takes B sets of weights for N examples, [B, N], and a prior. Returns each score, [B]."""
+Groups = Sequence[Hashable]
+"""Each example's group. An example whose group is "" is a group of its own."""
+
+
+def mean_interval(
+    values: ArrayLike, groups: Groups | None = None, bounded: bool = True
+) -> list[float] | None:
+    """Returns the ends of the 95% interval of the mean of a score for each example, or None for too
+    few examples. `bounded` says that the score runs from 0 to 1, as exact match and ROUGE do."""
+    values_N = np.asarray(values, np.float64)
+    scorer = means({"mean": values_N}, bounded)
+    return intervals(scorer, [""] * len(values_N) if groups is None else groups).get("mean")
+
+
+def means(
+    values: Mapping[str, ArrayLike], bounded: bool = True, sizes: ArrayLike | None = None
+) -> Scorer:
+    """Returns the scorer of the means of some values. With `sizes`, a value is the sum over that
+    many parts of an example, such as its words, and the mean is over the parts."""
+    values_NK = np.array(list(values.values()), np.float64).T
+    sizes_N = np.ones(len(values_NK)) if sizes is None else np.asarray(sizes, np.float64)
+
+    def score(weights_BN: np.ndarray, prior: Prior) -> Values:
+        # Half an example at each end gives a proportion its Jeffreys interval.
+        best_B, worst_B = prior(0.5 * bounded, 2).T
+        totals_KB = (weights_BN @ values_NK).T + best_B
+        means_KB = share(totals_KB, weights_BN @ sizes_N + best_B + worst_B)
+        return dict(zip(values, means_KB, strict=True))
+
+    return score
+
+
+def together(*scorers: Scorer) -> Scorer:
+    """Returns a scorer that gives the scores of all of these."""
+    return lambda *given: {name: x for scorer in scorers for name, x in scorer(*given).items()}
+
+
+def share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """Divides, with 0 where the whole is 0."""
+    return np.divide(part, whole, np.zeros(np.broadcast(part, whole).shape), where=whole != 0)
+
+
+def weighted(scorer: Scorer, weights_N: np.ndarray) -> dict[str, float]:
+    """Returns the scores under one set of weights, with no prior. Ones give the usual scores."""
+    scores = scorer(weights_N[None], lambda _, count: np.zeros((1, count)))
+    return {name: float(x[0]) for name, x in scores.items() if not name.endswith(PLAIN)}
+
+
+def intervals(scorer: Scorer, groups: Groups) -> dict[str, list[float]]:
+    """Returns the ends of each score's interval. The same examples always get the same ones."""
+    if (units := _units(groups)).count < FEWEST_UNITS:
+        return {}
+    scores, draws = _draws(scorer, units, 1)
+    return _ends(scores, draws, units)
+
+
+def differences(
+    first: Scorer, second: Scorer, groups: Groups
+) -> tuple[dict[str, float], dict[str, list[float]]]:
+    """Returns the second model's scores less the first's on the same examples, and the intervals.
+
+    Both get the same weights. Each has its own prior, or else three wins and no loss would pass
+    for a certain gain.
+    """
+    units = _units(groups)
+    (before, draws_before), (after, draws_after) = _draws(first, units, 1), _draws(second, units, 2)
+    gains = {name: after[name] - before[name] for name in before if name in after}
+    with np.errstate(invalid="ignore"):
+        draws = {name: draws_after[name] - draws_before[name] for name in gains}
+    return gains, _ends(gains, draws, units) if units.count >= FEWEST_UNITS else {}
+
+
+def described(groups: Groups, noun: str = "examples") -> dict[str, Any]:
+    """Returns what a report says of its intervals: how many units were resampled, and of what."""
+    count = _units(groups).count
+    return {"n": count, "unit": noun if count == len(groups) else "groups"}
+
+
+class _Units(NamedTuple):
+    """What is resampled: the groups, and the examples that have none."""
+
+    index_N: np.ndarray
+    count: int
+
+
+def _units(groups: Groups) -> _Units:
+    known: dict[Hashable, int] = {}
+    keys = ((None, at) if group == "" else group for at, group in enumerate(groups))
+    index_N = np.array([known.setdefault(key, len(known)) for key in keys], np.intp)
+    return _Units(index_N, len(known))
+
+
+def _draws(scorer: Scorer, units: _Units, prior_seed: int) -> tuple[dict[str, float], Values]:
+    """Returns the scores, and their values in each resample."""
+    size = len(units.index_N)
+    random, imagined = (np.random.default_rng([_SEED, seed]) for seed in (0, prior_seed))
+    step, blocks = max(1, min(_WEIGHTS_TOGETHER // size, _RESAMPLES_TOGETHER)), defaultdict(list)
+
+    def block(rows: int) -> Values:
+        weights_BU = random.standard_exponential((rows, units.count))
+        weights_BN = weights_BU if units.count == size else weights_BU[:, units.index_N]
+        return scorer(weights_BN, lambda mass, count: imagined.standard_gamma(mass, (rows, count)))
+
+    for start in range(0, RESAMPLES, step):
+        for name, values_B in block(min(step, RESAMPLES - start)).items():
+            blocks[name].append(values_B)
+    scores = weighted(scorer, np.ones(size))
+    draws = {name: np.concatenate(blocks[name]) for name in scores}
+    for name in (name for name in scores if name + PLAIN in blocks):
+        # The score is off the truth by this much, and the resamples are off the score again.
+        bias = np.concatenate(blocks[name + PLAIN]).mean() - scores[name]
+        draws[name] = np.clip(draws[name] - 2 * bias, 0, 1)
+    return scores, draws
+
+
+def _ends(scores: Mapping[str, float], draws: Values, units: _Units) -> dict[str, list[float]]:
+    from scipy.special import ndtr, stdtrit
+
+    # Few units, or a few large groups, understate the spread. Student's t widens it again.
+    sizes_U = np.bincount(units.index_N).astype(np.float64)
+    count = max(sizes_U.sum() ** 2 / np.square(sizes_U).sum(), 2.0)
+    tail = ndtr(stdtrit(count - 1, _TAIL) * math.sqrt((count + 1) / (count - 1)))
+    ends = {}
+    for name, score in scores.items():
+        if np.isfinite(draws[name]).all():
+            low, high = np.quantile(draws[name], [tail, 1 - tail], method="median_unbiased")
+            ends[name] = [min(float(low), score), max(float(high), score)]
+    return ends
