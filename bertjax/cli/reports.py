@@ -6,17 +6,13 @@ from typing import Any
 
 from bertjax.config import PretrainConfig
 from bertjax.errors import plural
+from bertjax.inference import notes
 from bertjax.terminal import table
 
 Result = Mapping[str, Any]
 
 _LARGEST_MATRIX = 12
 _LONGEST_TABLE = 40
-# The title of each part's column, and what is said of its examples.
-_SEEN = {
-    "trained": ("trained on", "were trained on"),
-    "chose": ("dev set", "chose the checkpoint"),
-}
 _SPLIT_HALF_NOTES = [
     "  split-half is the score to report: each half is scored with the other half's choices",
     "  the whole set chose the checkpoint, which flatters its scores and those below",
@@ -91,13 +87,13 @@ def benchmarked(result: Result) -> str:
         f"  Processor: {result['processor']}, {plural(result['threads'], 'thread')}",
         *([f"  Kernels: {result['kernels']}"] if result.get("kernels") else []),
     ]
-    notes = [f"  {name}: {side['path']}" for name, side in sides.items() if "path" in side]
-    notes += [f"  {name} was not timed: {why}" for name, why in result["not_timed"].items()]
+    ends = [f"  {name}: {side['path']}" for name, side in sides.items() if "path" in side]
+    ends += [f"  {name} was not timed: {why}" for name, why in result["not_timed"].items()]
     if result["ratio"]:
-        notes.append("  Speed: {ratio:.2f} times the fastest peer, {fastest_peer}".format(**result))
+        ends.append("  Speed: {ratio:.2f} times the fastest peer, {fastest_peer}".format(**result))
     if result["memory_ratio"]:
-        notes.append("  Memory: {memory_ratio:.2f} times that of {memory_peer}".format(**result))
-    return "\n".join([*head, *table([["", *columns], *body]), *notes])
+        ends.append("  Memory: {memory_ratio:.2f} times that of {memory_peer}".format(**result))
+    return "\n".join([*head, *table([["", *columns], *body]), *ends])
 
 
 def finetuned(result: Result) -> str:
@@ -129,54 +125,53 @@ def _caveats(result: Result) -> list[str]:
 def report(result: Result) -> str:
     """Formats what `evaluate` gives for one data set."""
     lines = _zero_shot if "official_n" in result else _search if "passages" in result else _labelled
-    return "\n".join([*lines(result), *_made_by(result)])
+    head = [f"model: {result['model']}"] if "model" in result else []
+    wrote = [f"  wrote {path}" for path in result.get("wrote", ())]
+    # Each model but the first follows another's report.
+    gap = [""] * ("difference" in result)
+    return "\n".join([*gap, *head, *lines(result), *_difference(result), *_made_by(result), *wrote])
 
 
 def _search(result: Result) -> list[str]:
     """Formats the metrics of retrieval, beside those from before any reranking."""
     queries = plural(result.get("queries", result["n"]), "query", "queries")
     head = f"{result['data']}: {queries} over {plural(result['passages'], 'passage')}"
-    if not (before := result.get("before_reranking")):
-        return [head, *_metrics(result, _apart(result)), *_seen_notes(result)]
-    body = [[name, _cell(before[name]), _cell(value)] for name, value in _floats(result).items()]
-    reach = "  the {n:,} candidates for reranking have a recall of {recall:.4f}"
-    notes = [reach.format(**result["candidates"]), *_seen_notes(result)]
-    return [head, *table([["", "search", "reranked"], *body]), *notes]
+    lines = [head, *_metrics(result)]
+    if "candidates" in result:
+        reach = "  the {n:,} candidates for reranking have a recall of {recall:.4f}"
+        lines.append(reach.format(**result["candidates"]))
+    return lines + _indented(notes.on_seen(result) + notes.on_intervals(result))
 
 
-def _apart(result: Result) -> Result:
-    return {key: result[key] for key in _SEEN if result.get(key, {}).get("left_out")}
+def _difference(result: Result) -> list[str]:
+    """Formats a model's scores less those of the first model."""
+    if not (found := result.get("difference")):
+        return []
+    head = f"  {result['model']} minus {found['from']}, on the same {found['n']:,}"
+    body = [
+        [name, f"{gain:+.4f}", notes.interval(found["intervals"].get(name), "+.4f")]
+        for name, gain in found["scores"].items()
+    ]
+    rows = table([["", "difference", "95% interval"], *body])
+    return ["", head, *rows, f"  {notes.on_difference(found)}"]
 
 
-def _seen_notes(result: Result) -> list[str]:
-    lines, apart = [], _apart(result)
-    for key in (key for key in _SEEN if key in result):
-        fate = "are left out of the main scores" if key in apart else "flatter these scores"
-        did = _SEEN[key][1]
-        if result[key]["n"] == 1:
-            did = did.replace("were", "was")
-            fate = fate.replace("are", "is").replace("flatter", "flatters")
-        lines.append(f"  {plural(result[key]['n'], 'example')} {did}, and {fate}")
-    return lines
+def _indented(lines: list[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
 
 
 def _labelled(result: Result) -> list[str]:
     """Formats one data set's metrics, baseline, scores by label and confusion matrix."""
-    apart = _apart(result)
+    apart = notes.left_out(result)
     noun = "unseen example" if apart and "chose" not in result.keys() - apart else "example"
-    lines = [f"{result['data']}: {plural(result['n'], noun)}", *_metrics(result, apart)]
-    lines += _seen_notes(result)
+    lines = [f"{result['data']}: {plural(result['n'], noun)}", *_metrics(result)]
+    lines += _indented(notes.on_seen(result))
     if "split_half" in result:
         lines += _SPLIT_HALF_NOTES
     elif "step" in result and _floats(result):
         lines.append("  these examples chose the checkpoint, which flatters their scores")
-    if "similarity" in result:
-        lines.append(
-            f"  a pair's prediction is the {result['similarity']} similarity of its vectors"
-        )
-    elif _floats(result):  # An unlabelled test set has no scores.
-        lines += [f"  {note}" for note in _notes(result)]
-    if majority := result.get("majority"):
+    lines += _indented(notes.on_task(result) + notes.on_intervals(result))
+    if "baselines" not in result and (majority := result.get("majority")):
         always = json.dumps(majority["label"], ensure_ascii=False)
         lines.append(f"  always predicting {always} has an accuracy of {majority['accuracy']:.4f}")
     parts = {name: value for name, value in result.items() if _is_subset(value)}
@@ -196,17 +191,27 @@ def _labelled(result: Result) -> list[str]:
     return lines
 
 
-def _metrics(result: Result, apart: Result) -> list[str]:
-    """Formats the metrics, beside any by halves, before training, or of examples that were seen."""
-    columns = {"split-half": result["split_half"]} if "split_half" in result else {}
-    before = result.get("before_training", {})
-    columns["whole set" if columns else "best step" if before else "main"] = result
-    columns["before training"] = before
-    columns |= {_SEEN[key][0]: scores for key, scores in apart.items()}
-    columns = {title: _floats(scores) for title, scores in columns.items() if _floats(scores)}
-    names = dict.fromkeys(name for scores in columns.values() for name in scores)
-    body = [[name, *(_cell(each.get(name, "")) for each in columns.values())] for name in names]
-    return table(body if columns.keys() <= {"main"} else [["", *columns], *body])
+def _metrics(result: Result) -> list[str]:
+    """Formats the metrics with their intervals and baselines, beside any by halves, before training
+    or reranking, or of examples that were seen."""
+
+    def cells(scores: Result) -> dict[str, str]:
+        return {name: _cell(value) for name, value in _floats(scores).items()}
+
+    columns = {"split-half": cells(result["split_half"])} if "split_half" in result else {}
+    before, apart = result.get("before_training", {}), notes.left_out(result)
+    main = "whole set" if columns else "best step" if before else "main" if apart else "score"
+    if "before_reranking" in result:
+        columns["search"], main = cells(result["before_reranking"]), "reranked"
+    columns[main] = cells(result)
+    columns["95% interval"] = {k: notes.interval(x) for k, x in result.get("intervals", {}).items()}
+    columns["baseline"] = cells(result.get("baselines", {}))
+    columns["before training"] = cells(before)
+    columns |= {notes.SEEN[key][0]: cells(scores) for key, scores in apart.items()}
+    columns = {title: each for title, each in columns.items() if each}
+    names = dict.fromkeys(name for each in columns.values() for name in each)
+    body = [[name, *(each.get(name, "") for each in columns.values())] for name in names]
+    return table(body if columns.keys() <= {"score"} else [["", *columns], *body])
 
 
 def _made_by(result: Result) -> list[str]:
@@ -221,13 +226,6 @@ def _made_by(result: Result) -> list[str]:
     return ["", f"  {line}"]
 
 
-def _notes(result: Result) -> list[str]:
-    from bertjax.labelled.subjects import find_subject
-    from bertjax.tasks.kinds import KINDS, SCHEMAS  # --help must not wait for JAX.
-
-    return KINDS[find_subject(result["task"], SCHEMAS).kind].notes(result)
-
-
 def _is_subset(value: Any) -> bool:
     """Whether a report's value is the scores of some of the examples, as has_answer is."""
     return isinstance(value, dict) and isinstance(value.get("support"), int)
@@ -237,7 +235,7 @@ def _zero_shot(result: Result) -> list[str]:
     head = "{task} {split}, {data}: {n:,} {unit}".format(**result)
     if not result["complete"]:
         head += ", not the whole official set of {official_n:,}".format(**result)
-    lines = [head, *table([[name, f"{value:.4f}"] for name, value in _floats(result).items()])]
+    lines = [head, *_metrics(result), *_indented(notes.on_intervals(result))]
     for key, note in _ZERO_SHOT_NOTES.items():
         if result.get(key):
             lines.append("  " + note.format(**result))
@@ -269,4 +267,4 @@ def _floats(result: Result) -> Result:
 
 
 def _cell(value: Any) -> str:
-    return f"{value:.4f}" if isinstance(value, float) else str(value)
+    return f"{value:.4f}" if isinstance(value, float) else "" if value is None else str(value)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from bertjax.config.fields import within
+from bertjax.config.fields import as_tuples, within
 from bertjax.config.finetuning import Overlap, Windowing, threshold_values
 from bertjax.config.inference import Retrieval, UseConfig
 from bertjax.config.reading import InputReading, Reading
@@ -67,12 +67,22 @@ class EvaluateConfig(Retrieval, ZeroShot, Predicting, Reading, UseConfig):
     """How answers are compared. mixed suits Chinese. None is the data set's official rule."""
     submission: str | None = None
     """For GLUE and SQuAD: a folder for the files that their servers take."""
+    other_models: tuple[str, ...] = ()
+    """Further models to score on the same examples, each with its difference from the first.
+    --model A B is short for this."""
+    report: str | None = None
+    """An .html file for a page of the scores, their curves and the worst mistakes."""
+    errors: str | None = None
+    """A .csv, .tsv, .jsonl or .parquet file for all the mistakes, worst first."""
+    overwrite: bool = False
+    """Replace the files of --report and --errors if they exist."""
     hosts: ClusterConfig = ClusterConfig()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         within(self, "", "limit max_new_tokens", 1)
         within(self, "", "seed", 0, 2**32)
+        as_tuples(self, "other_models")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from bertjax.checkpoints.records import provenance
 from bertjax.config import EvaluateConfig, Features, Reading, TaskSpec
 from bertjax.config.fields import checked, flatten
 from bertjax.errors import UserError, plural
-from bertjax.evaluate import retrieval, zero_shot
+from bertjax.evaluate import outputs, paired, retrieval, zero_shot
 from bertjax.evaluate.submissions import submission_path, submitted_values, write_submission
 from bertjax.inference.model import Model, load
 from bertjax.inference.predicting import (
@@ -43,6 +43,7 @@ from bertjax.sharding import hosts
 from bertjax.sharding.hosts import join
 from bertjax.tasks.kinds import SCHEMAS, check_setting_applies, kind_named, make_task
 from bertjax.tasks.labelled import Setting, TaskClass
+from bertjax.tasks.outcomes import OUTCOME, has_outcome, outcome_of
 from bertjax.terminal import counted, quiet, show_log
 
 log = logging.getLogger("bertjax.evaluate")
@@ -53,21 +54,41 @@ __all__ = ["Report", "run"]
 def run(
     config: EvaluateConfig, task: TaskClass | None = None, *, data: Examples | None = None
 ) -> list[Report]:
-    """Scores a model, and returns a report for each part of the split, such as MNLI's two.
+    """Scores a model, and returns a report for each part of the split, such as MNLI's two. The
+    reports of any config.other_models follow.
 
     `task` is the class that the model was fine-tuned with, if it is your own. `data` is a table in
     place of a file: a DataFrame, an Arrow table, a Hugging Face data set, or dicts or tuples.
     """
     show_log()
     config = checked(config)
+    with outputs.opened(config) as write:
+        scored = paired.each_model(config, functools.partial(_score_model, task=task, data=data))
+        return cast(list[Report], write(scored))
+
+
+def score_sets(
+    config: EvaluateConfig, sets: list[Dataset], task: TaskClass | None = None
+) -> list[Report]:
+    """Scores a fine-tuned model on data sets that are read already, as `run` does on files."""
+    model = load(config.model, **config.placement, task=task)
+    subject = subjects.find_subject(config.task or model._task_spec().kind, SCHEMAS)
+    reports = _task_reports(config, model, task, subject, _spec_for(model, subject, config), sets)
+    return [cast(Report, paired.finished(each).report) for each in reports]
+
+
+def _score_model(
+    config: EvaluateConfig, task: TaskClass | None, data: Examples | None
+) -> list[dict[str, Any]]:
+    """Returns the reports of config.model. Each may carry its OUTCOME."""
     if (config.task or "").lower() == retrieval.TASK:
-        return [cast(Report, each | _made_by(config)) for each in _search_reports(config, data)]
+        return [each | _made_by(config) for each in _search_reports(config, data)]
     retrieval.refuse_settings(config)
     if data is not None:
         _check_table_settings(config)
     if protocol := zero_shot.find_protocol(config.task):
         join(config.hosts)
-        return [cast(Report, zero_shot.run(protocol, config) | _made_by(config))]
+        return [zero_shot.run(protocol, config) | _made_by(config)]
     try:
         subject = subjects.find_subject(config.task, SCHEMAS) if config.task else None
     except UserError as error:
@@ -80,7 +101,7 @@ def run(
     if _compares_vectors(model, subject) and model._embedder(Features()):
         retrieval.refuse_others(config, (*vars(Reading()), "overlap"), "an embedder's scores")
         scored = _pair_reports(config, model, subject or Subject(EMBED), data)
-        return [cast(Report, each | _made_by(config)) for each in scored]
+        return [each | _made_by(config) for each in scored]
     spec = _spec_for(model, subject, config)
     if data is None:
         subject = subject or subjects.find_subject(spec.benchmark or spec.kind, SCHEMAS)
@@ -88,13 +109,24 @@ def run(
     else:
         subject = subjects.find_subject(spec.kind, SCHEMAS)
         sets = [read_rows(data, "the data table", SCHEMAS[spec.kind], config, spec.read_as)]
+    return _task_reports(config, model, task, subject, spec, sets)
+
+
+def _task_reports(
+    config: EvaluateConfig,
+    model: Model,
+    task: TaskClass | None,
+    subject: Subject,
+    spec: TaskSpec,
+    sets: list[Dataset],
+) -> list[dict[str, Any]]:
     hosts.check_alike(flatten(config) | {"the data's hash": list(map(fingerprint, sets))})
     for dataset in sets:
         _check(config, subject, spec, dataset)
     if subject.benchmark and not config.threshold:
         spec = with_benchmark_threshold(spec, sets[0])
     made_by, reports = _made_by(config), _reports(config, model, task, subject, spec, sets)
-    return [cast(Report, each | made_by) for each in reports]
+    return [each | made_by for each in reports]
 
 
 def _search_reports(config: EvaluateConfig, data: Examples | None) -> list[dict[str, Any]]:
@@ -239,6 +271,8 @@ def _check(config: EvaluateConfig, subject: Subject, spec: TaskSpec, dataset: Da
     """Raises if the data set cannot be scored or submitted, before the model is run."""
     if config.submission is None:
         subjects.require_labels(dataset, "Use predict, or for a test server give --submission DIR.")
+    elif flag := outputs.flag_for_outcome(config):
+        raise UserError(f"A submission is of one model, and needs no labels. Leave out {flag}.")
     elif subject.benchmark is None:
         raise UserError("--submission is for GLUE and SQuAD. For your own file, use predict --out.")
     elif config.limit or config.overlap == "drop":
@@ -268,6 +302,11 @@ def _reports(
     setting = scored_as(Setting(spec, model.config, model.tokenizer), subject.benchmark, sets[0])
     setting = dataclasses.replace(setting, answer_rule=config.answer_rule or setting.answer_rule)
     task = make_task(setting, own)
+    if (flag := outputs.flag_for_outcome(config)) and not has_outcome(task):
+        raise UserError(
+            f"{flag} needs the predictions and scores of a built-in kind of task, and this task "
+            "has its own. Leave it out, and read the output of predict."
+        )
     predictor = Predictor(model._network, task, config.batch_size, config.pack)
     seen, predictions = _seen(config, subject), list[Any]()
 
@@ -276,7 +315,7 @@ def _reports(
         report, predicted = evaluate(task, dataset, scored)
         report_long_texts(report, f"examples of {dataset.name}", spec.length)
         predictions.extend(predicted)
-        return report
+        return report | {OUTCOME: outcome_of(task, dataset.items, predicted, report)}
 
     for whole in sets:
         dataset = sample(whole, config.limit or len(whole.items))
@@ -300,13 +339,15 @@ def _drops_seen(config: EvaluateConfig, subject: Subject) -> bool:
 
 
 def _seen(config: EvaluateConfig, subject: Subject) -> Seen:
-    """Returns the examples that the model, or any reranker, is known to have seen."""
+    """Returns the examples that any of the models, or a reranker, is known to have seen. So all
+    the models are scored on the same examples."""
     each = []
-    for name in filter(None, (config.model, config.reranker)):
+    for name in filter(None, (config.model, *config.other_models, config.reranker)):
         each.append(seen_by(location := locate(name, weights=False)))
         if _drops_seen(config, subject) and not location.is_run:
             log.info(f"{name} is not a run folder, so its training examples are not known.")
-    return Seen(**{key: np.union1d(x, getattr(each[-1], key)) for key, x in vars(each[0]).items()})
+    parts = {key: [getattr(one, key) for one in each] for key in vars(each[0])}
+    return Seen(**{key: functools.reduce(np.union1d, hashes) for key, hashes in parts.items()})
 
 
 def _with_seen_apart(

@@ -17,7 +17,13 @@ from bertjax.errors import UserError, some_of
 from bertjax.kernels.cross_entropy import cross_entropy
 from bertjax.labelled import schemas
 from bertjax.labelled.items import Dataset, Item
-from bertjax.metrics import class_scores, mean_reciprocal_rank, multilabel_scores, number_scores
+from bertjax.metrics import (
+    class_scores,
+    mean_reciprocal_rank,
+    multilabel_scores,
+    number_scores,
+    probabilities_of,
+)
 from bertjax.tasks import calibration, decisions
 from bertjax.tasks.kind import TaskKind, Values
 from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Scored, Setting
@@ -72,7 +78,8 @@ class Classify:
     def scores(self, items: Sequence[Item], predictions: Sequence[Values]) -> dict[str, Any]:
         gold, predicted = [item.label for item in items], [p["label"] for p in predictions]
         positive = self.setting.positive
-        scores = class_scores(gold, predicted, self.setting.spec.labels, positive)
+        labels = self.setting.spec.labels
+        scores = class_scores(gold, predicted, labels, positive, probabilities_of(predictions))
         scores |= decisions.described(self.setting.spec, positive)
         if not self.setting.ranked:
             return scores
@@ -124,7 +131,8 @@ class Multilabel:
     def scores(self, items: Sequence[Item], predictions: Sequence[Values]) -> dict[str, Any]:
         gold, predicted = [item.label for item in items], [tuple(p["labels"]) for p in predictions]
         spec = self.setting.spec
-        return multilabel_scores(gold, predicted, spec.labels) | decisions.described(spec)
+        scores = multilabel_scores(gold, predicted, spec.labels, probabilities_of(predictions))
+        return scores | decisions.described(spec)
 
 
 @dataclass(frozen=True)

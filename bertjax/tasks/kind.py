@@ -71,8 +71,8 @@ class TaskKind:
     keeps_unused_labels: bool = False
     """Whether an earlier head is trained further even if the data lacks some of its labels."""
     unscored_key: str | None = None
-    """A prediction's key with a value for every label, which only a ranking's scores read. An
-    evaluation drops it, so that memory does not grow as examples x labels."""
+    """A prediction's key with a value for every label. An evaluation keeps those as an array, and
+    drops them if examples x labels is very large."""
     notes: Callable[[Values], list[str]] = lambda report: []
     """Lines to print under a report's metrics."""
     learned_nothing: Callable[[Values, Sequence[Item], Sequence[Values]], str | None] = (
