@@ -151,6 +151,13 @@ def _texts(outcome: Outcome) -> _Found:
             yield loss, item, {"loss": loss, "tokens": one["tokens"]}
 
 
+def _completions(outcome: Outcome) -> _Found:
+    for item, one in _pairs(outcome):
+        if not one["scores"].get("exact_match"):
+            *_, score = one["scores"].values()
+            yield -score, item, {"generated": one["text"], "score": score}
+
+
 def _types(texts: str, floats: str = "", whole: Sequence[str] = ()) -> dict[str, str | None]:
     numbers = dict.fromkeys(floats.split(), "float64") | dict.fromkeys(whole, "int64")
     return {**dict.fromkeys(texts.split()), **numbers}
@@ -195,6 +202,12 @@ _FORMS = {
         "queries whose first passage is not relevant, by the rank of the first that is",
         _types("relevant found_first", whole=["rank"]),
         ("query",),
+    ),
+    "completion": _Form(
+        _completions,
+        "completions without an exact match, the lowest ROUGE first",
+        _types("generated", "score"),
+        ("prompt", "completion"),
     ),
     "lm": _Form(
         _texts,

@@ -22,7 +22,7 @@ _SHOWN_PAIRS, _SHOWN_CLASSES = 15, 200
 _LARGEST_TABLE = 16
 """A confusion matrix with more classes is drawn without its numbers."""
 _OPEN_TEXT, _LONGEST_TEXT = 300, 5000
-_PROSE = ("relevant", "found_first")
+_PROSE = ("relevant", "found_first", "generated")
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

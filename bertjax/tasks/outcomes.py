@@ -23,7 +23,7 @@ OUTCOME = "outcome"
 @dataclass(frozen=True)
 class Outcome:
     form: str
-    """What a prediction holds: the name of a kind of task, or similarity or search."""
+    """What a prediction holds: the name of a kind of task, or similarity, search or completion."""
     items: Items
     predictions: Predictions
     measure: Callable[[Items, Predictions], Measure]
@@ -47,10 +47,12 @@ def with_intervals(report: Mapping[str, Any], outcome: Outcome | None) -> dict[s
     measure = outcome.measure(outcome.items, outcome.predictions)
     found = bootstrap.intervals(measure.scorer, outcome.groups)
     names = [name for name, value in report.items() if isinstance(value, float)]
+    intervals = {name: found[name] for name in names if name in found}
+    baselines = {name: measure.baselines[name] for name in names if name in measure.baselines}
     return dict(report) | {
-        "intervals": {name: found[name] for name in names if name in found},
+        "intervals": intervals | report.get("intervals", {}),
         "resampled": bootstrap.described(outcome.groups, outcome.noun),
-        "baselines": {name: measure.baselines[name] for name in names if name in measure.baselines},
+        "baselines": baselines | report.get("baselines", {}),
         "baseline": measure.baseline,
     }
 
@@ -107,6 +109,28 @@ def of_search(
         return measures.search([each["scores"] for each in some], [each["chance"] for each in some])
 
     return Outcome("search", queries, list(map(prediction, range(len(queries)))), measure)
+
+
+def with_completions(
+    outcome: Outcome,
+    texts: Sequence[str],
+    scores: Mapping[str, Sequence[float]],
+    baselines: dict[str, float],
+    baseline: str,
+) -> Outcome:
+    """Adds each prompt's generated text to a language model's outcome, with its `scores` from 0 to
+    1. The last of those orders the mistakes."""
+
+    def measure(items: Items, some: Predictions) -> Measure:
+        values = {name: [each["scores"][name] for each in some] for name in scores}
+        own = Measure(bootstrap.means(values), baselines, baseline)
+        return measures.joined(outcome.measure(items, some), own)
+
+    predictions = [
+        {**each, "text": text, "scores": {name: float(x[at]) for name, x in scores.items()}}
+        for at, (each, text) in enumerate(zip(outcome.predictions, texts, strict=True))
+    ]
+    return Outcome("completion", outcome.items, predictions, measure)
 
 
 def _of_labels(
