@@ -29,6 +29,7 @@ from bertjax.errors import UserError, plural
 from bertjax.finetune import recipes
 from bertjax.finetune.batches import training_batches, training_examples
 from bertjax.finetune.data import Splits, read_splits
+from bertjax.finetune.decisions import warn_of_decisions, with_changed_decisions
 from bertjax.finetune.dev_scores import DevScorer
 from bertjax.finetune.embedder import plan_embedder
 from bertjax.finetune.model import (
@@ -102,6 +103,12 @@ class FinetuneResult(Report, total=False):
     """Present only if a callback stopped the run."""
     learned_nothing: str
     """Present only if the model is no better than a constant answer, and says in what way."""
+    finds_none: list[str]
+    """Present only if the model gives some rare labels to none of their dev examples."""
+    unreached: dict[str, dict[str, float]]
+    """Present only if no threshold gives some labels the `wanted` `precision`."""
+    untuned: list[str]
+    """Present only if the dev set could not tune some labels' thresholds."""
     before_training: dict[str, float]
     """The starting model's metrics on the dev set, if it is an embedder or its head was kept."""
     no_gain: bool
@@ -162,6 +169,8 @@ def run(
         )
     one = functools.partial(_run, splits, task, task_settings(task), own_optimizer, called)
     result = run_sweep(config, task, splits.record, one) if config.sweep.is_on else one(config)
+    if result["finished"]:
+        warn_of_decisions(result, config)
     if result["finished"] and "learned_nothing" in result:
         _warn_of_no_learning(result)
     if result["finished"] and "no_gain" in result and not splits.too_few:
@@ -379,6 +388,7 @@ def _resume(
     renamed = hosts.on_leader(lambda: renamed_models(record.config, record.models, config))
     stored, models = with_model_names(record.config, record.models, renamed)
     filled = recipes.with_recipe(config, splits, record.model, record.task.markers)
+    stored = with_changed_decisions(stored, filled, folder)
     records.check_same_settings(stored, filled, record.task.own_task, class_name(own))
     check_same_task(record.task_settings, own, config.out)
     records.check_same_data(record.data, splits.record, config.out)
