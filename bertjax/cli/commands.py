@@ -51,10 +51,11 @@ COMMANDS = {
     "evaluate": Command(
         training.evaluate,
         config.EvaluateConfig,
-        "bertjax evaluate --model runs/tuned --data test.csv\n"
+        "bertjax evaluate --model runs/tuned --data test.csv --report page.html --errors bad.csv\n"
+        "bertjax evaluate --model runs/tuned runs/larger --data test.csv\n"
         "bertjax evaluate --model openai-community/gpt2 --task lambada --data lambada/\n"
         "bertjax evaluate --model runs/embedder --task retrieval --data scifact/ --at 10 100",
-        "model data task split limit text_column label_column length submission",
+        "model data task split limit text_column label_column length report errors submission",
     ),
     "compare": Command(
         compare.compare,
@@ -205,6 +206,8 @@ def parse_command(arguments: Sequence[str]) -> Any:
     name, command, (words, _) = arguments[0], find_command(arguments[0]), split_words(arguments[1:])
     if command.positional and "" in words and command.positional not in words:
         words[command.positional] = words.pop("")
+    if name == "evaluate" and words.get("model", [])[1:] and "other_models" not in words:
+        words["model"], words["other_models"] = words["model"][:1], words["model"][1:]
     defaults = _defaults(command, words)
     if _has_presets(command) and not words.pop("config", None) and "branch" not in words:
         other = " To go on from a run with its settings, give --branch RUN." * (name == "pretrain")

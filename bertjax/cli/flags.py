@@ -27,7 +27,7 @@ _OTHER_NAMES = {"lr": "learning_rate", "text_column": "text_field"}
 _PATHS = re.compile(
     r"config|model|init|branch|out|input|(eval_)?data|train|dev|table|folder|dump|glue|states|runs"
     r"|submission|words_file|peer_python|tokenizer\.source|head\.partner|corpus\.\w+_lexicon"
-    r"|passages|queries|hits|vectors|judgements|reranker"
+    r"|passages|queries|hits|vectors|judgements|reranker|other_models|report|errors"
 )
 
 

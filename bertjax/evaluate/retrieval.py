@@ -1,7 +1,7 @@
 """Scores a search against judgements or a table of pairs, and an embedder on scored pairs."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,11 +20,12 @@ from bertjax.inference.stages import Stages, load_stages
 from bertjax.io import files
 from bertjax.io.catalogues import find_address
 from bertjax.labelled import search_files
-from bertjax.labelled.items import Dataset, text_key
+from bertjax.labelled.items import Dataset, Item, text_key
 from bertjax.labelled.search_files import Entry, Grades
 from bertjax.labelled.user_files import SPLIT_NAMES
 from bertjax.metrics import number_scores, retrieval_scores
 from bertjax.sharding import hosts
+from bertjax.tasks.outcomes import OUTCOME, of_search, of_similarities
 from bertjax.tasks.vectors import pair_prompts
 
 log = logging.getLogger(__name__)
@@ -47,11 +48,21 @@ class _Collection(NamedTuple):
     grades: Grades
     of_pairs: bool = False
     """Whether it is from a table of pairs, where a text's id is its `text_key`."""
+    rows: Mapping[str, Item] = {}
+    """For a table of pairs: the first row of each query."""
 
 
 def refuse_others(config: EvaluateConfig, allowed: Collection[str], what: str) -> None:
     """Raises if any setting is given but the `allowed` and those that choose the data or model."""
-    usual = ("task", "data", "split", "limit", "hosts", *fields_of(UseConfig, config))
+    usual: tuple[str, ...] = (
+        "task",
+        "data",
+        "split",
+        "limit",
+        "hosts",
+        *fields_of(UseConfig, config),
+    )
+    usual += ("other_models", "report", "errors", "overwrite")
     for name, default in vars(EvaluateConfig()).items():
         if name not in (*usual, *allowed) and getattr(config, name) != default:
             raise UserError(f"--{name.replace('_', '-')} does not apply to {what}. Leave it out.")
@@ -96,7 +107,8 @@ def judged_report(config: EvaluateConfig) -> dict[str, Any]:
 
 def pairs_report(config: EvaluateConfig, stages: Stages, dataset: Dataset) -> dict[str, Any]:
     """Searches for each distinct first text among all the others. A label is a pair's grade."""
-    found = _Collection(dataset.name, {}, {}, {}, of_pairs=True)
+    rows = {text_key(item.texts[0]): item for item in reversed(dataset.items)}
+    found = _Collection(dataset.name, {}, {}, {}, of_pairs=True, rows=rows)
     for item in dataset.items:
         query, *passages = item.texts + item.choices
         found.queries.setdefault(text_key(query), query)
@@ -136,11 +148,18 @@ def _searched(
     final = ordered(stages._replace(top_k=0).reranked(queries, hits), at[-1])
     report = {"queries": len(asked), "passages": len(passages)}
     scores: dict[str, Any] = report | retrieval_scores(ids(final), grades, at)
+    items = [_query(found, id) for id in asked]
+    scores[OUTCOME] = of_search(items, ids(final), grades, found.passages, at, found.of_pairs)
     if stages.second:
         reach = retrieval_scores(ids(hits), grades, [stages.first_k])[f"recall_at_{stages.first_k}"]
         scores["before_reranking"] = retrieval_scores(ids(hits), grades, at)
         scores["candidates"] = {"n": stages.first_k, "recall": reach}
     return scores
+
+
+def _query(found: _Collection, id: str) -> Item:
+    row = found.rows.get(id) or Item((), place=f"query {id}")
+    return Item((found.queries[id],), id=id, place=row.place, group=row.group)
 
 
 def _as_in_training(found: _Collection, query: str, hits: list[Hit]) -> list[Hit]:
@@ -248,4 +267,5 @@ def similarity_report(model: Model, embedder: Embedder, dataset: Dataset) -> dic
     alike = [hit.score for [hit] in ranker.rerank(jobs, None)]
     scores = number_scores([item.label for item in dataset.items], alike)
     report = {"data": dataset.name, "n": len(alike), "similarity": embedder.similarity}
+    report[OUTCOME] = of_similarities(dataset.items, alike)
     return report | {name: scores[name] for name in ("spearman", "pearson")}
