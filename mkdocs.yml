@@ -35,6 +35,7 @@ nav:
       - own-bert.md
       - own-gpt2.md
       - own-search.md
+      - own-completions.md
       - own-task.md
       - Notebook: colab.ipynb
   - How to:

@@ -30,7 +30,7 @@ _UNTYPED = "entity"
 _LARGEST_MATRIX = 200
 """With more classes than this, only the cells of a confusion matrix that are not 0 are kept."""
 
-_ROUGE = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeLsum"}
+ROUGE = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeLsum"}
 
 
 def class_scores(
@@ -236,8 +236,8 @@ def question_scores(
     scores = []
     for texts, text in zip(gold, predicted, strict=True):
         answers, given = (
-            [_answer_words(answer, rule) for answer in texts],
-            _answer_words(text, rule),
+            [answer_words(answer, rule) for answer in texts],
+            answer_words(text, rule),
         )
         if version_2:
             answers = [words for words in answers if words] or [[]]
@@ -252,7 +252,8 @@ def question_scores(
     return scores
 
 
-def _answer_words(text: str, rule: str) -> list[str]:
+def answer_words(text: str, rule: str) -> list[str]:
+    """Returns the words by which answers are compared: no case, punctuation or articles."""
     text = text.lower().translate(_ASCII_PUNCTUATION)
     if rule == "mixed":
         text = _PUNCTUATION.sub("", text)
@@ -343,9 +344,9 @@ def rouge_scores(gold: Sequence[str], predicted: Sequence[str]) -> dict[str, flo
     from rouge_score import rouge_scorer, tokenizers
 
     stemming = tokenizers.DefaultTokenizer(use_stemmer=True)
-    scorer = rouge_scorer.RougeScorer(list(_ROUGE.values()), tokenizer=stemming)
+    scorer = rouge_scorer.RougeScorer(list(ROUGE.values()), tokenizer=stemming)
     each = [scorer.score(*pair) for pair in zip(gold, predicted, strict=True)]
-    means = {ours: fmean(one[theirs].fmeasure for one in each) for ours, theirs in _ROUGE.items()}
+    means = {ours: fmean(one[theirs].fmeasure for one in each) for ours, theirs in ROUGE.items()}
     return means | {"rouge_average": fmean(means.values())}
 
 

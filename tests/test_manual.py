@@ -88,6 +88,7 @@ def test_every_page_with_python_is_run():
     # Each of these has a test of its own.
     elsewhere = {"branching.md", "checking.md", "comparing.md", "extending.md"}
     elsewhere |= {"from-python.md", "optimizers.md", "own-search.md", "search.md", "serving.md"}
+    elsewhere |= {"own-completions.md"}
     pages = {page.name for page in PAGES if "```python" in page.read_text()}
     assert pages <= {*TUTORIALS, *SHORT_EXAMPLES, *elsewhere}
 

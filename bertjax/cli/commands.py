@@ -76,8 +76,10 @@ COMMANDS = {
         inference.generate,
         config.GenerateConfig,
         'bertjax generate --model openai-community/gpt2 --prompt "The old bridge" --top-p 0.9\n'
+        "bertjax generate --model runs/writer --input new.csv --temperature 0 --out written.csv\n"
         "bertjax generate --model openai-community/gpt2  # asks for prompts",
-        "model prompt input text_column max_new_tokens temperature top_k top_p samples stop seed",
+        "model prompt input out overwrite template text_column max_new_tokens temperature top_k "
+        "top_p samples stop seed",
     ),
     "fill-mask": Command(
         inference.fill_mask,

@@ -152,8 +152,14 @@ def value_of(flag: Flag, words: list[str]) -> Any:
         )
     if flag.field in _FREE_TEXT:
         return words[0]
+    words = list(map(_unescaped, words)) if flag.field == "stop" else words
     values = [_typed(word, _value_type(flag.hint)) for word in words]
     return convert(flag.hint, values[0] if len(values) == 1 else values, flag.name)
+
+
+def _unescaped(stop: str) -> str:
+    """A shell passes on a backslash and an n, where the user means a newline."""
+    return re.sub(r"\\([nt\\])", lambda found: {"n": "\n", "t": "\t"}.get(found[1], "\\"), stop)
 
 
 def _typed(word: str, kind: Any) -> Any:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -64,7 +63,6 @@ def generate(config: GenerateConfig, as_json: bool) -> Results:
 
     from bertjax.sharding.hosts import join
 
-    config = dataclasses.replace(config, stop=tuple(map(_unescaped, config.stop)))
     if config.input is None:
         check_no_reading(config)
     join(config.hosts)
@@ -83,11 +81,6 @@ def generate(config: GenerateConfig, as_json: bool) -> Results:
             yield from ((summary, line.format(**summary)) for summary in results)
         else:
             yield from _generations(results)
-
-
-def _unescaped(stop: str) -> str:
-    """A shell passes on a backslash and an n, where the user means a newline."""
-    return re.sub(r"\\([nt\\])", lambda found: {"n": "\n", "t": "\t"}.get(found[1], "\\"), stop)
 
 
 def _generations(generations: Iterable[Any]) -> Results:

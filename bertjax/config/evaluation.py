@@ -8,6 +8,7 @@ from bertjax.config.finetuning import Overlap, Windowing, threshold_values
 from bertjax.config.inference import Retrieval, UseConfig
 from bertjax.config.reading import InputReading, Reading
 from bertjax.config.training import ClusterConfig
+from bertjax.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +25,13 @@ class Predicting(Windowing):
     """Rows in a batch. None suits the device. It changes no result."""
     pack: bool = True
     """Let short sequences share a row. It changes no result."""
+    top_k: int | None = None
+    """For predict with span: also list this many of the best distinct answers."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "threshold", threshold_values(self.threshold))
-        within(self, "", "batch_size", 1)
+        within(self, "", "batch_size top_k", 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +46,23 @@ class ZeroShot:
     max_new_tokens: int | None = None
     """For a task that generates: the most tokens in each text."""
     seed: int = 0
-    """The seed for sampling summaries and stories."""
+    """The seed for sampling summaries, stories and completions."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateConfig(Retrieval, ZeroShot, Predicting, Reading, UseConfig):
+class Completing:
+    """For lm on prompts and their completions: how the model writes its own."""
+
+    completions: bool | None = None
+    """Generate completions, for exact match and ROUGE. None does so wherever there are prompts."""
+    temperature: float = 0.0
+    """The softmax temperature of the completions. 0 is greedy decoding."""
+    stop: tuple[str, ...] = ()
+    """End a completion before the first of these strings. In a flag, \\n is a newline."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(Retrieval, Completing, ZeroShot, Predicting, Reading, UseConfig):
     """Score a model on labelled data, or on a zero-shot task such as lambada or wikitext2."""
 
     task: str | None = None
@@ -80,9 +95,14 @@ class EvaluateConfig(Retrieval, ZeroShot, Predicting, Reading, UseConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.top_k is not None:
+            raise UserError(
+                "--top-k lists answers for predict, and changes no score. Leave it out."
+            )
         within(self, "", "limit max_new_tokens", 1)
         within(self, "", "seed", 0, 2**32)
-        as_tuples(self, "other_models")
+        within(self, "", "temperature", 0)
+        as_tuples(self, "other_models stop")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from bertjax.checkpoints.records import provenance
 from bertjax.config import EvaluateConfig, Features, Reading, TaskSpec
 from bertjax.config.fields import checked, flatten
 from bertjax.errors import UserError, plural
-from bertjax.evaluate import outputs, paired, retrieval, zero_shot
+from bertjax.evaluate import completions, outputs, paired, retrieval, zero_shot
 from bertjax.evaluate.submissions import submission_path, submitted_values, write_submission
 from bertjax.inference.model import Model, load
 from bertjax.inference.predicting import (
@@ -93,7 +93,7 @@ def _score_model(
         subject = subjects.find_subject(config.task, SCHEMAS) if config.task else None
     except UserError as error:
         raise zero_shot.with_protocols(error, config.task or "") from None
-    zero_shot.refuse_settings(config)
+    zero_shot.refuse_settings(config, may_generate=subject is None or subject.kind == "lm")
     if not config.data and data is None:
         raise UserError("There is nothing to score. Give --data PATH.")
     join(config.hosts)
@@ -309,13 +309,15 @@ def _reports(
         )
     predictor = Predictor(model._network, task, config.batch_size, config.pack)
     seen, predictions = _seen(config, subject), list[Any]()
+    generates = all(completions.are_scored(config, model, each) for each in sets)
 
     def score(dataset: Dataset) -> dict[str, Any]:
         scored = counted(predictor.read(task, dataset.items), f"of {len(dataset.items):,}")
         report, predicted = evaluate(task, dataset, scored)
         report_long_texts(report, f"examples of {dataset.name}", spec.length)
         predictions.extend(predicted)
-        return report | {OUTCOME: outcome_of(task, dataset.items, predicted, report)}
+        report[OUTCOME] = outcome_of(task, dataset.items, predicted, report)
+        return completions.added(config, model, dataset, report) if generates else report
 
     for whole in sets:
         dataset = sample(whole, config.limit or len(whole.items))

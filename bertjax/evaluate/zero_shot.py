@@ -235,10 +235,12 @@ def _check(protocol: Protocol, config: EvaluateConfig) -> None:
         )
 
 
-def refuse_settings(config: EvaluateConfig) -> None:
-    """Raises if a zero-shot flag is given, for use with other tasks."""
+def refuse_settings(config: EvaluateConfig, may_generate: bool) -> None:
+    """Raises if a zero-shot flag is given, for use with other tasks. One that `may_generate`
+    checks the flags of generation itself."""
     for name, value in fields_of(ZeroShot, config).items():
-        if value != getattr(ZeroShot(), name):
+        is_shared = may_generate and name in ("max_new_tokens", "seed")
+        if value != getattr(ZeroShot(), name) and not is_shared:
             raise UserError(f"{_flag(name)} is for zero-shot tasks. Leave it out.")
 
 

@@ -125,6 +125,8 @@ def usage_notes(model: ModelConfig, hf_class: HfClass, spec: TaskSpec | None) ->
         f"span by more than {spec.threshold or 0:.6g}.": spec.threshold is not None,
         "The model was trained with the document around each sentence. In transformers, give the "
         "words around it too.": spec.document_context,
+        f"The model was trained on prompts of the form {_code(spec.read_as.template or '')}. In "
+        "transformers, fill that in and drop a last space.": spec.read_as.template,
     }
     own = decisions.notes(spec, f"config.json's {OUR_KEY}")
     return [note for note, applies in notes.items() if applies] + own

@@ -63,6 +63,7 @@ from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.kinds import KINDS, kind_named, make_task
 from bertjax.tasks.labelled import LabelledTask, Prediction, Setting, TaskClass
 from bertjax.tasks.lm import token_in_cells
+from bertjax.tasks.span import with_top_answers
 from bertjax.tasks.task import Params
 from bertjax.tokenizer.loading import find_tokenizer
 from bertjax.tokenizer.tokenizer import Tokenizer
@@ -511,14 +512,14 @@ class Model:
         self, inputs: TaskInput, *, length: int | None = None, stride: int | None = None,
         document_context: bool | None = None, answer_length: int | None = None,
         labels: Sequence[str] = (), threshold: Threshold = None, batch_size: int | None = None,
-        pack: bool = True,
+        pack: bool = True, top_k: int | None = None,
     ) -> Prediction: ...  # fmt: skip
     @overload
     def predict(
         self, inputs: Iterator[TaskInput], *, length: int | None = None, stride: int | None = None,
         document_context: bool | None = None, answer_length: int | None = None,
         labels: Sequence[str] = (), threshold: Threshold = None, batch_size: int | None = None,
-        pack: bool = True,
+        pack: bool = True, top_k: int | None = None,
     ) -> Iterator[Prediction]: ...  # fmt: skip
     @overload
     def predict(
@@ -526,7 +527,7 @@ class Model:
         stride: int | None = None, document_context: bool | None = None,
         answer_length: int | None = None, labels: Sequence[str] = (),
         threshold: Threshold = None, batch_size: int | None = None, pack: bool = True,
-        text_column: Columns = (),
+        top_k: int | None = None, text_column: Columns = (),
     ) -> list[Prediction]: ...  # fmt: skip
     @_suggesting_keywords
     def predict(
@@ -541,6 +542,7 @@ class Model:
         threshold: Threshold = None,
         batch_size: int | None = None,
         pack: bool = True,
+        top_k: int | None = None,
         text_column: Columns = (),
     ) -> Prediction | list[Prediction] | Iterator[Prediction]:
         """Returns a fine-tuned model's prediction for each input, as a dict.
@@ -598,6 +600,8 @@ class Model:
         if not kind_named(spec.kind).has_head:
             raise UserError(f"{self._network.name} is a language model. Use generate or score.")
         task = make_task(Setting(spec, self.config, self.tokenizer), self._own_task)
+        if settings.top_k:
+            task = with_top_answers(task, settings.top_k)
         if (key := (settings.batch_size, settings.pack)) not in self._predictors:
             self._predictors[key] = Predictor(self._network, task, *key)
         return task, self._predictors[key]

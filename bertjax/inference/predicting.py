@@ -280,6 +280,12 @@ class Report(TypedDict, total=False):
     roc_auc: float
     average_precision: float
     exact_match: float
+    rouge_1: float
+    rouge_2: float
+    rouge_l: float
+    generated: dict[str, Any]
+    """For lm's completions: their `temperature` and `max_new_tokens`, and how many were
+    `unfinished` at that limit, or `failed` since the prompt did not fit."""
     pearson: float
     spearman: float
     mse: float

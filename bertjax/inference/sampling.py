@@ -11,7 +11,7 @@ from bertjax.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_USUAL_NEW_TOKENS = 64
+USUAL_NEW_TOKENS = 64
 _TRANSFORMERS_TOP_K = 50
 _WAY_ON = "To generate without the model's settings, give --generation-config False."
 
@@ -58,7 +58,7 @@ def new_tokens(
     if sampling.max_new_tokens is not None:
         return sampling.max_new_tokens
     stated = own.sampling if sampling.generation_config else {}
-    most = int(stated.get("max_new_tokens", _USUAL_NEW_TOKENS))
+    most = int(stated.get("max_new_tokens", USUAL_NEW_TOKENS))
     if "max_length" in stated and "max_new_tokens" not in stated:
         most = int(stated["max_length"]) - length
         if most < 1:

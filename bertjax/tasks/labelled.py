@@ -27,6 +27,15 @@ class Entity(TypedDict):
     probability: float
 
 
+class FoundAnswer(TypedDict):
+    """One of a reader's best answers. `start` and `end` count characters of the context."""
+
+    answer: str
+    start: int
+    end: int
+    probability: float
+
+
 class Prediction(TypedDict, total=False):
     """A fine-tuned model's result for one input: a dict with the keys of its kind of task."""
 
@@ -48,6 +57,8 @@ class Prediction(TypedDict, total=False):
     """For span: the character after the answer's last."""
     margin: float
     """For span: the score of giving no answer, less that of the best span."""
+    top_answers: list[FoundAnswer]
+    """For span, with top_k: the best distinct answers, best first."""
     entities: list[Entity]
     """For tag: the entities or, with tags such as parts of speech, every word."""
     words: list[str]

@@ -201,6 +201,20 @@ _NOTES = {
     "unknown_tokens": "no bits per byte, since {unknown_tokens:,} of the tokens are unknown",
 }
 
+
+def _notes(report: Values) -> list[str]:
+    notes = [note.format_map(report) for key, note in _NOTES.items() if key in report]
+    if not (made := report.get("generated")):
+        return notes
+    how = f"sampled at temperature {made['temperature']:g}" if made["temperature"] else "greedy"
+    counts = {
+        f"were cut, at {made['max_new_tokens']:,} new tokens or the context": made["unfinished"],
+        "could not be made, and score 0": made["failed"],
+    }
+    fates = "".join(f"; {count:,} {fate}" for fate, count in counts.items() if count)
+    return [*notes, f"exact_match and ROUGE are of the model's own completions, {how}{fates}"]
+
+
 LM = TaskKind(
     schema=schemas.LM,
     summary="causal language modelling",
@@ -213,6 +227,6 @@ LM = TaskKind(
     settings=("stride",),
     has_head=False,
     has_head_dropout=False,
-    notes=lambda report: [note.format_map(report) for key, note in _NOTES.items() if key in report],
+    notes=_notes,
     learned_nothing=_at_unigrams,
 )

@@ -1,7 +1,7 @@
 """Extractive question answering: the answer is a span of the context, read in windows."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,9 +17,18 @@ from bertjax.errors import UserError
 from bertjax.labelled import schemas
 from bertjax.labelled.benchmark import Recipe
 from bertjax.labelled.items import Dataset, Item
-from bertjax.metrics import answer_scores, best_threshold
+from bertjax.metrics import answer_scores, answer_words, best_threshold
 from bertjax.tasks.kind import InputForm, TaskKind, Values
-from bertjax.tasks.labelled import Encoded, Example, Head, Prediction, Scored, Setting
+from bertjax.tasks.labelled import (
+    Encoded,
+    Example,
+    FoundAnswer,
+    Head,
+    LabelledTask,
+    Prediction,
+    Scored,
+    Setting,
+)
 from bertjax.tasks.long_texts import partners, text_windows
 from bertjax.tasks.packed import over_sequences
 from bertjax.tasks.task import Forward
@@ -39,18 +48,27 @@ class _Context(NamedTuple):
     """The part of the context in each sequence."""
 
 
+class _Found(NamedTuple):
+    score: float
+    """The sum of the start's logit and the end's."""
+    answer: FoundAnswer
+
+
 @dataclass(frozen=True)
 class Span:
     """A sequence's first mark stands for no answer, and the others for the context's tokens."""
 
     setting: Setting
+    top_k: int | None = None
+    """How many distinct answers a prediction lists, if any."""
 
     head: ClassVar[Head] = Head("span", 2, pooled=False, dropout=False)
     metric: ClassVar[str] = "f1"
 
     @property
     def fields(self) -> dict[str, Any]:
-        return {"answer": str, "start": int, "end": int, "probability": float, "margin": float}
+        best = {"answer": str, "start": int, "end": int, "probability": float, "margin": float}
+        return best | ({"top_answers": list} if self.top_k else {})
 
     def encode(self, items: Sequence[Item]) -> list[Encoded]:
         setting, frame = self.setting, self.setting.frame
@@ -105,25 +123,31 @@ class Span:
         null = min(logits, key=lambda each: each[0].sum())
         none = Prediction(answer="", start=0, end=0, probability=_probability(null, 0, 0))
         if not len(offsets):
-            return none | {"margin": 0.0}
+            return none | {"margin": 0.0} | self._listed([])
         context = item.texts[1]
         cuts = self.setting.cuts
         longest = spec.answer_length or (_usual_limit(context) if cuts else spec.length)
         spans = spans if cuts else [_widened(span, longest) for span in spans]
-        bests = [_best_span(*pair, longest) for pair in zip(logits, spans, strict=True)]
-        number = int(np.argmax([score for score, _, _ in bests]))
-        (score, first, last), base = bests[number], spans[number].start
-        margin = float(null[0].sum() - score)
-        if spec.threshold is not None and margin > spec.threshold:
-            return none | {"margin": margin}
-        start, end = trimmed(context, int(offsets[base + first, 0]), int(offsets[base + last, 1]))
-        return {
-            "answer": context[start:end],
-            "start": start,
-            "end": end,
-            "probability": _probability(logits[number], first + 1, last + 1),
-            "margin": margin,
-        }
+
+        def answers(scores: np.ndarray, window: Window) -> Iterator[_Found]:
+            own, total = offsets[window.start :], logsumexp(scores, 0).sum()
+            for score, first, last in _best_spans(scores, window, longest):
+                start, end = trimmed(context, int(own[first, 0]), int(own[last, 1]))
+                text, probability = context[start:end], float(np.exp(score - total))
+                answer = FoundAnswer(answer=text, start=start, end=end, probability=probability)
+                yield _Found(score, answer)
+
+        # An answer that is among the best few of all is among the best few of its window.
+        count, pairs = self.top_k or 1, zip(logits, spans, strict=True)
+        each = [found for pair in pairs for found in _distinct(answers(*pair), count)]
+        best = _distinct(sorted(each, key=lambda found: -found.score), count)
+        margin = float(null[0].sum() - best[0].score)
+        abstains = spec.threshold is not None and margin > spec.threshold
+        given = none if abstains else Prediction(**best[0].answer)
+        return given | {"margin": margin} | self._listed(best)
+
+    def _listed(self, best: list[_Found]) -> Prediction:
+        return {"top_answers": [each.answer for each in best]} if self.top_k else {}
 
     def scores(self, items: Sequence[Item], predictions: Sequence[Values]) -> dict[str, Any]:
         predicted = [prediction["answer"] for prediction in predictions]
@@ -139,6 +163,14 @@ class Span:
         answers, margins = [each["answer"] for each in best], [each["margin"] for each in best]
         gold = gold_answers([each.item for each in dev])
         return {"threshold": best_threshold(gold, answers, margins, self.setting.answer_rule)}
+
+
+def with_top_answers(task: LabelledTask, count: int) -> Span:
+    """Returns the task whose predictions also list the best `count` distinct answers."""
+    if not isinstance(task, Span):
+        name = task.setting.spec.own_task or task.setting.spec.kind
+        raise UserError(f"--top-k is for span, and this task is {name}. Leave it out.")
+    return replace(task, top_k=count)
 
 
 def gold_answers(items: Sequence[Item]) -> list[list[str]]:
@@ -158,18 +190,36 @@ def _widened(window: Window, longest: int) -> Window:
     return window._replace(first=max(window.start, first))
 
 
-def _best_span(logits: np.ndarray, window: Window, longest: int) -> tuple[float, int, int]:
-    """Returns the score and the ends of the best span. Its start must be among the tokens that
-    have more context in this window than in any other."""
+def _best_spans(
+    logits: np.ndarray, window: Window, longest: int
+) -> Iterator[tuple[float, int, int]]:
+    """Yields the score and the ends of each span, best first. Its start must be among the tokens
+    that have more context in this window than in any other."""
     starts, ends = logits[1:].T
     own = slice(window.first - window.start, window.last - window.start)
     longest = min(longest, len(ends))
     padded = np.pad(ends, (0, longest - 1), constant_values=-np.inf)
     totals = (starts[:, None] + np.lib.stride_tricks.sliding_window_view(padded, longest))[own]
-    if not totals.size:
-        return -np.inf, 0, 0
-    first, extra = divmod(int(totals.argmax()), longest)
-    return float(totals.max()), own.start + first, own.start + first + extra
+
+    def order() -> Iterator[Any]:
+        yield totals.argmax()  # Most callers want only this one, which needs no sorting.
+        yield from np.argsort(-totals, axis=None, kind="stable")[1:]
+
+    for at in order() if totals.size else ():
+        first, extra = divmod(int(at), longest)
+        if (score := float(totals[first, extra])) == -np.inf:
+            return
+        yield score, own.start + first, own.start + first + extra
+
+
+def _distinct(ranked: Iterable[_Found], count: int) -> list[_Found]:
+    """Returns the first `count` answers that differ by more than case, punctuation and articles."""
+    kept: dict[tuple[str, ...], _Found] = {}
+    for found in ranked:
+        kept.setdefault(tuple(answer_words(found.answer["answer"], "mixed")), found)
+        if len(kept) == count:
+            break
+    return list(kept.values())
 
 
 def _probability(logits: np.ndarray, start: int, end: int) -> float:
@@ -246,12 +296,18 @@ def _never_right(
     return None
 
 
+def _shown(prediction: Values) -> str:
+    others = prediction.get("top_answers", [])[bool(prediction["answer"]) :]
+    each = (prediction, *others)
+    return "  |  ".join(f"{x['answer'] or '(no answer)'}  {x['probability']:.1%}" for x in each)
+
+
 SPAN = TaskKind(
     schema=schemas.SPAN,
     summary="the answer to a question, as a span of its context",
     task=Span,
     hf_task="QuestionAnswering",
-    show=lambda one: f"{one['answer'] or '(no answer)'}  {one['probability']:.1%}",
+    show=_shown,
     recipe=Recipe(epochs=2, batch_size=12, learning_rate=3e-5, length=384, stride=128),
     plan=_with_abstaining,
     fit=_fitted,
