@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 from bertjax import bootstrap, measures, metrics
@@ -23,7 +24,8 @@ OUTCOME = "outcome"
 @dataclass(frozen=True)
 class Outcome:
     form: str
-    """What a prediction holds: the name of a kind of task, or similarity, search or completion."""
+    """What a prediction holds: the name of a kind of task, or similarity, search, completion or
+    just scores."""
     items: Items
     predictions: Predictions
     measure: Callable[[Items, Predictions], Measure]
@@ -109,6 +111,23 @@ def of_search(
         return measures.search([each["scores"] for each in some], [each["chance"] for each in some])
 
     return Outcome("search", queries, list(map(prediction, range(len(queries)))), measure)
+
+
+def of_scores(
+    items: Items,
+    scores: Mapping[str, Sequence[float]],
+    baselines: Mapping[str, float],
+    baseline: str,
+) -> dict[str, Any]:
+    """Returns the means of scores from 0 to 1 that each example has, with their OUTCOME."""
+
+    def measure(_: Items, some: Predictions) -> Measure:
+        values = {name: [each[name] for each in some] for name in scores}
+        return Measure(bootstrap.means(values), dict(baselines), baseline)
+
+    each = [dict(zip(scores, row, strict=True)) for row in zip(*scores.values(), strict=True)]
+    means = {name: fmean(values) for name, values in scores.items()}
+    return means | {OUTCOME: Outcome("scores", items, each, measure)}
 
 
 def with_completions(
