@@ -20,6 +20,8 @@ from bertjax.tasks.decisions import (
     positive_by_name,
     positive_of,
     read_goals,
+    shortfalls,
+    warn_of_shortfalls,
 )
 from bertjax.tasks.kinds import check_setting_applies, kind_named
 
@@ -122,25 +124,14 @@ def findings(spec: TaskSpec, report: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     rows, goals = report["per_class"], read_goals(spec.goals, spec)
     sizes = {label: rows[label]["support"] for label in spec.labels}
-    tuned = {label: goal for label, goal in goals.items() if goal.score}
-    untuned = [label for label in tuned if sizes[label] in (0, report["n"])]
     most = report["n"] if spec.kind == "multilabel" else max(sizes.values())
-    found = {
-        "untuned": untuned,
-        "unreached": {
-            label: {"wanted": goal.value, "precision": rows[label]["precision"]}
-            for label, goal in tuned.items()
-            if goal.score == "precision"
-            and label not in untuned
-            and rows[label]["precision"] < goal.value
-        },
-        "finds_none": [
-            label
-            for label, size in sizes.items()
-            if 0 < size < _RARE * most and not rows[label]["recall"] and label not in tuned
-        ],
-    }
-    return {key: value for key, value in found.items() if value}
+    missed = [
+        label
+        for label, size in sizes.items()
+        if 0 < size < _RARE * most and not rows[label]["recall"]
+        if not (label in goals and goals[label].score)
+    ]
+    return shortfalls(spec, report) | ({"finds_none": missed} if missed else {})
 
 
 def lacks_only_a_threshold(spec: TaskSpec, result: Mapping[str, Any]) -> bool:
@@ -153,18 +144,7 @@ def lacks_only_a_threshold(spec: TaskSpec, result: Mapping[str, Any]) -> bool:
 
 def warn_of_decisions(result: Mapping[str, Any], config: FinetuneConfig) -> None:
     """Logs a finished run's `findings`, each with what to do."""
-    data = result.get("data", "the dev set")
-    if untuned := result.get("untuned"):
-        log.warning(
-            f"No threshold was tuned for {some_of(untuned, 5)}: that needs examples with the label "
-            f"and without it, and {data} has only one sort. Give a larger --dev file or --holdout."
-        )
-    if unreached := result.get("unreached"):
-        each = [f"{label} reaches {x['precision']:.3f}" for label, x in unreached.items()]
-        log.warning(
-            f"No threshold gives the wanted precision on {data}, so the one with the highest is "
-            f"used: {some_of(each, 5)}. Ask for less, or train on more examples."
-        )
+    warn_of_shortfalls(result)
     if not (missed := result.get("finds_none")) or "learned_nothing" in result:
         return
     if "confusion" in result and len(result["per_class"]) > 2:
@@ -174,6 +154,7 @@ def warn_of_decisions(result: Mapping[str, Any], config: FinetuneConfig) -> None
         flags = f"--positive {shlex.quote(missed[0])} " * is_other + "--threshold f1"
         remedy = f"Run the same command with {flags}, which trains nothing."
         if config.sweep.is_on or config.folds:
-            remedy = f"Run the command with {flags}, and another --out."
+            remedy = "evaluate --threshold f1 finds one on a labelled file, with no training."
         remedy = f"A rare label needs a lower threshold. {remedy}"
-    log.warning(f"The model finds no example of {some_of(missed, 5)} in {data}. {remedy}")
+    labels = some_of(missed, 5)
+    log.warning(f"The model finds no example of {labels} in {result['data']}. {remedy}")

@@ -18,8 +18,10 @@ from bertjax.finetune import decisions, split_half
 from bertjax.finetune.data import Splits
 from bertjax.inference.network import Network
 from bertjax.inference.predicting import (
+    Evaluation,
     Predictor,
     evaluate,
+    final_report,
     metrics_of,
     report_long_texts,
     scored_as,
@@ -107,7 +109,7 @@ class DevScorer:
         whole = self._score(self._sets[0], params)
         report = whole.report
         if self._best is None or self._merit(report) >= self._merit(self._best.report):
-            self._best = whole._replace(predictions=[], scored=[])
+            self._best = whole._replace(scored=[])
         scores = {f"eval_{name}": value for name, value in metrics_of(report).items()}
         return scores | whole.calibrated | self._score_halves(whole, params)
 
@@ -119,8 +121,11 @@ class DevScorer:
             params = steps.restore(run, step, "params", like)
         best = best or self._score(self._sets[0], params)
         task = self._task_with(best.calibrated)
-        reports = [best.report]
-        reports += [self._score(each, params, best.calibrated).report for each in self._sets[1:]]
+        scores = [best, *(self._score(each, params, best.calibrated) for each in self._sets[1:])]
+        reports = [
+            final_report(task, dataset, Evaluation(each.report, each.predictions))
+            for dataset, each in zip(self._sets, scores, strict=True)
+        ]
         for report in reports:
             report_long_texts(
                 report, f"examples of {report['data']}", self._task.setting.spec.length
@@ -138,7 +143,7 @@ class DevScorer:
             if halves and not (halves := split_half.with_new_decisions(halves, step, entry)):
                 log.info("There is no split-half score, since a half chose a step that is gone.")
         hosts.on_leader(lambda: write_decisions(run, step, spec if self._is_changed else None))
-        result = chosen | ({"split_half": halves} if halves else {}) | best.report
+        result = chosen | ({"split_half": halves} if halves else {}) | reports[0]
         result |= decisions.findings(spec, best.report)
         if "learned_nothing" in result and decisions.lacks_only_a_threshold(spec, result):
             del result["learned_nothing"]

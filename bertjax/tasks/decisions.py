@@ -4,6 +4,7 @@ tasks/calibration.py fits those figures to a dev set.
 """
 
 import dataclasses
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,8 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertjax.config import TaskSpec
-from bertjax.errors import UserError, suggestion
+from bertjax.errors import UserError, some_of, suggestion
 from bertjax.labelled.items import label_key
+
+log = logging.getLogger(__name__)
 
 _YES = ("1", "+1", "true", "yes", "y", "positive", "pos", "label1")
 _NO = ("0", "false", "no", "none", "other", "label0")
@@ -121,22 +124,29 @@ def with_thresholds(spec: TaskSpec, given: Mapping[str, float | None]) -> TaskSp
     return dataclasses.replace(spec, thresholds=tuple(thresholds))
 
 
-def with_given_threshold(spec: TaskSpec, words: Sequence[float | str]) -> TaskSpec:
-    """Returns a trained model's spec with the --threshold of predict or evaluate."""
+def needs_tuning(words: Sequence[float | str], spec: TaskSpec) -> bool:
+    """Whether --threshold names a score, for which only labelled examples give a threshold."""
+    return bool(spec.labels) and any(goal.score for goal in read_goals(words, spec).values())
+
+
+def with_given_threshold(
+    spec: TaskSpec, words: Sequence[float | str], tunes: bool = False
+) -> TaskSpec:
+    """Returns a trained model's spec with the numbers of --threshold. A score is refused, unless
+    the caller `tunes` for it."""
     if not words:
         return spec
     if not spec.labels:
         return dataclasses.replace(spec, threshold=_margin(words))
     if spec.own_task:
         raise UserError("A task of your own makes its own predictions. Leave out --threshold.")
-    goals = read_goals(words, spec)
-    if any(goal.score for goal in goals.values()):
+    if needs_tuning(words, spec) and not tunes:
         raise UserError(
-            "Here --threshold takes only probabilities. To tune it on the dev set, run the model's "
-            f"finetune command again with --threshold {' '.join(map(str, words))}. That trains "
-            "nothing, and stores the result."
+            "Without true labels, --threshold takes only probabilities. To tune it, give that flag "
+            "to evaluate, or to the run's finetune command, which then stores it without training."
         )
-    return with_thresholds(spec, {label: goal.value for label, goal in goals.items()})
+    goals = read_goals(words, spec)
+    return with_thresholds(spec, {label: x.value for label, x in goals.items() if not x.score})
 
 
 def _margin(words: Sequence[float | str]) -> float:
@@ -178,3 +188,31 @@ def described(spec: TaskSpec, positive: str | None = None) -> dict[str, Any]:
     if spec.temperatures or spec.shifts:
         keys["calibration"] = {"temperatures": [*spec.temperatures], "shifts": [*spec.shifts]}
     return keys
+
+
+def shortfalls(spec: TaskSpec, report: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the labels that a data set left `untuned`, and those with an `unreached` precision,
+    from the report on that set."""
+    found: dict[str, Any] = {}
+    for label, goal in read_goals(spec.goals, spec).items():
+        row = report["per_class"][label]
+        if goal.score and row["support"] in (0, report["n"]):
+            found.setdefault("untuned", []).append(label)
+        elif goal.score == "precision" and row["precision"] < goal.value:
+            reached = {"wanted": goal.value, "precision": row["precision"]}
+            found.setdefault("unreached", {})[label] = reached
+    return found
+
+
+def warn_of_shortfalls(report: Mapping[str, Any]) -> None:
+    if untuned := report.get("untuned"):
+        log.warning(
+            f"No threshold was tuned for {some_of(untuned, 5)}: that needs examples with the label "
+            f"and without it, and {report['data']} has only one sort. Tune on more examples."
+        )
+    if unreached := report.get("unreached"):
+        each = [f"{label} reaches {x['precision']:.3f}" for label, x in unreached.items()]
+        log.warning(
+            f"No threshold gives the wanted precision on {report['data']}, so the one with the "
+            f"highest is used: {some_of(each, 5)}. Ask for less, or train on more examples."
+        )
