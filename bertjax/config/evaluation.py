@@ -19,8 +19,9 @@ class Predicting(Windowing):
     """Names for the model's outputs, in order, in place of its own."""
     threshold: tuple[float | str, ...] = ()
     """In place of the model's own: the probability from which the positive class, or a label of
-    multilabel, is given. LABEL=0.3 sets one label's. For span: abstain if no answer outscores the
-    best span by more than this."""
+    multilabel, is given. LABEL=0.3 sets one label's. evaluate also takes f1, precision:0.9 or
+    recall:0.9, and tunes for that. For span: abstain if no answer outscores the best span by more
+    than this."""
     batch_size: int | None = None
     """Rows in a batch. None suits the device. It changes no result."""
     pack: bool = True

@@ -16,6 +16,7 @@ from bertjax.config.fields import checked, flatten
 from bertjax.errors import UserError, plural
 from bertjax.evaluate import completions, outputs, paired, retrieval, zero_shot
 from bertjax.evaluate.submissions import submission_path, submitted_values, write_submission
+from bertjax.evaluate.thresholds import tuned
 from bertjax.inference.model import Model, load
 from bertjax.inference.predicting import (
     Predictor,
@@ -41,6 +42,7 @@ from bertjax.labelled.subjects import Subject, check_unknown_tokens
 from bertjax.labelled.user_files import SPLIT_NAMES, read_rows
 from bertjax.sharding import hosts
 from bertjax.sharding.hosts import join
+from bertjax.tasks.decisions import needs_tuning
 from bertjax.tasks.kinds import SCHEMAS, check_setting_applies, kind_named, make_task
 from bertjax.tasks.labelled import Setting, TaskClass
 from bertjax.tasks.outcomes import OUTCOME, has_outcome, outcome_of
@@ -311,8 +313,15 @@ def _reports(
     seen, predictions = _seen(config, subject), list[Any]()
     generates = all(completions.are_scored(config, model, each) for each in sets)
 
+    untuned = needs_tuning(config.threshold, spec)
+    for dataset in sets if untuned else ():
+        subjects.require_labels(dataset, "Give --threshold a probability.")
+
     def score(dataset: Dataset) -> dict[str, Any]:
-        scored = counted(predictor.read(task, dataset.items), f"of {len(dataset.items):,}")
+        nonlocal task, untuned
+        scored: Any = counted(predictor.read(task, dataset.items), f"of {len(dataset.items):,}")
+        if untuned:  # The main examples come first, and the others are scored with their threshold.
+            task, untuned = tuned(task, config.threshold, dataset, scored := list(scored)), False
         report, predicted = evaluate(task, dataset, scored)
         report_long_texts(report, f"examples of {dataset.name}", spec.length)
         predictions.extend(predicted)

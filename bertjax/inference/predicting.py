@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypedDict, cast
 import numpy as np
 from jax import Array
 
-from bertjax.config import ModelConfig, Predicting, TaskSpec, Windowing
+from bertjax.config import EvaluateConfig, ModelConfig, Predicting, TaskSpec, Windowing
 from bertjax.errors import DivergedError, UserError, plural
 from bertjax.inference.forward import Reader
 from bertjax.inference.network import Network
@@ -230,7 +230,8 @@ def with_settings(spec: TaskSpec, settings: Predicting, model: ModelConfig) -> T
         positive=spec.positive and renamed.get(spec.positive, spec.positive),
         cut="never" if spec.cut == "benchmark" else spec.cut,
     )
-    return with_windowing(with_given_threshold(spec, settings.threshold), settings, model)
+    spec = with_given_threshold(spec, settings.threshold, isinstance(settings, EvaluateConfig))
+    return with_windowing(spec, settings, model)
 
 
 def _may_abstain(spec: TaskSpec) -> bool:
