@@ -2,6 +2,7 @@
 
 import csv
 import gc
+import re
 import shutil
 
 import jax
@@ -122,7 +123,7 @@ def test_the_commands_print_results_and_write_a_submission(classifier, tmp_path,
     (tmp_path / "dev.tsv").write_text("sentence\tlabel\n" + "".join(f"{x}\t1\n" for x in texts))
     flags += ["--task", "SST-2", "--data", str(tmp_path)]
     assert main(["evaluate", *flags]) == 0
-    assert f"accuracy  {theirs.count('positive') / 8:.4f}" in capsys.readouterr().out
+    assert re.search(f"accuracy +{theirs.count('positive') / 8:.4f}", capsys.readouterr().out)
     assert main(["evaluate", *flags, "--split", "test"]) == 2
     assert "--submission" in capsys.readouterr().err
     results(capsys, "evaluate", *flags, "--split", "test", "--submission", tmp_path / "server")
