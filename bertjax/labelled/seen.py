@@ -89,9 +89,19 @@ def seen_by(model: Location) -> Seen:
 
 
 def hashes_of(dataset: Dataset, schema: Schema) -> Hashes:
-    """Returns the hashes by which `split_seen` knows these examples again, whatever the labels."""
+    """Returns the hashes by which `split_seen` knows these examples again, whatever the labels,
+    and any other example of their groups."""
     each = (key for item in dataset.items for _, _, key in _keys(item, schema))
-    return np.unique(np.fromiter(itertools.chain(each, _own_bodies(dataset, schema)), np.uint64))
+    groups = map(_group_key, _groups_of(dataset))
+    keys = itertools.chain(each, _own_bodies(dataset, schema), groups)
+    return np.unique(np.fromiter(keys, np.uint64))
+
+
+def seen_groups(dataset: Dataset, known: Hashes) -> list[str]:
+    """Returns the data set's groups that are among the known hashes, in file order."""
+    groups = _groups_of(dataset)
+    found = np.isin(np.fromiter(map(_group_key, groups), np.uint64), known)
+    return list(itertools.compress(groups, found))
 
 
 def split_seen(dataset: Dataset, schema: Schema, known: Hashes) -> tuple[Dataset, Dataset]:
@@ -105,9 +115,10 @@ def split_seen(dataset: Dataset, schema: Schema, known: Hashes) -> tuple[Dataset
 
     unseen: list[Item] = []
     seen: list[Item] = []
+    groups = set(seen_groups(dataset, known))
     for item in dataset.items:
         spans = sorted((start, end) for start, end, key in _keys(item, schema) if is_known(key))
-        if len(item.texts) == 2 and is_known(_body_key(item)):
+        if item.group in groups or (len(item.texts) == 2 and is_known(_body_key(item))):
             seen.append(item)
             continue
         if not spans or not _is_document(item, schema):
@@ -167,6 +178,14 @@ def _own_bodies(dataset: Dataset, schema: Schema) -> Iterator[int]:
         if len(item.texts[-1].strip()) >= _BODY:
             titles[_body_key(item)].add(_core(item.texts[0]))
     yield from (body for body, its in titles.items() if len(its) <= 2)
+
+
+def _groups_of(dataset: Dataset) -> list[str]:
+    return list(dict.fromkeys(item.group for item in dataset.items if item.group))
+
+
+def _group_key(group: str) -> int:
+    return _hash(f"group\n{group}")
 
 
 def _body_key(item: Item) -> int:

@@ -1,14 +1,17 @@
-"""Held-out parts, halves, samples and fingerprints of a data set. None depends on a seed."""
+"""Held-out parts, folds, halves, samples and fingerprints of a data set. None depends on a seed."""
 
 import bisect
 import hashlib
 import json
 import logging
+import math
 import re
 import statistics
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from bertjax.errors import UserError
 from bertjax.io.column_names import QUERIES, is_title_name, name_words
@@ -18,6 +21,8 @@ from bertjax.labelled.schemas import SCHEMAS, Schema
 log = logging.getLogger(__name__)
 
 _ENOUGH_PASSAGES = 100
+_MOST_SKEW = 0.4
+"""By how much `_skew` may rise for the sake of keeping shared texts in one fold."""
 
 _Keys = Callable[[Item], Iterable[Hashable]]
 """Items that have a key in common are all held out, or none is."""
@@ -26,7 +31,7 @@ _Keys = Callable[[Item], Iterable[Hashable]]
 def hold_out(
     dataset: Dataset, share: float, schema: Schema | None = None, balanced: bool = False
 ) -> tuple[Dataset, Dataset]:
-    """The part to train on, and a stratified part that shares no text with it.
+    """The part to train on, and a stratified part that shares no text or group with it.
 
     `schema` may be left out for a built-in kind of task. Unless `balanced`, a text that many
     pairs share links them even if that skews the part.
@@ -35,7 +40,7 @@ def hold_out(
     if not 0 < share < 1:
         raise UserError(f"A share of {share} cannot be held out. Give one between 0 and 1.")
     items = dataset.items
-    train, held = _cut_texts(items, share) if schema.read_labels is None else ([], [])
+    train, held = _cut_texts(items, share) if _may_cut(items, schema) else ([], [])
     if not held:
         wanted = max(1, round(share * len(items)))
         choose = _choose_matches if items[0].label is MATCH else _choose_pairs
@@ -47,11 +52,40 @@ def hold_out(
     return replace(dataset, items=train), replace(dataset, items=held, name=name)
 
 
+def assign_folds(dataset: Dataset, count: int, schema: Schema, balanced: bool = True) -> list[int]:
+    """Each item's fold, from 0. The folds have about one size and mix of labels.
+
+    A group always stays in one fold. So do examples that share a text, as in `hold_out`, unless
+    that would skew the folds.
+    """
+    items = dataset.items
+    size = max(1, len(items) // count)
+    strata = _strata(items, schema, size)
+    tried = []
+    for keys, caveat in _fold_groupings(dataset, schema, size, balanced):
+        if len(groups := _groups(items, keys)) >= count:
+            folds = _deal(groups, strata, count)
+            tried.append((_skew(folds, strata, count), folds, caveat))
+            if tried[-1][0] <= _MOST_SKEW:
+                break
+    if not tried:
+        what = "groups" if _has_groups(items) else "different examples"
+        raise UserError(
+            f"{count} folds need at least {count} {what}, and {dataset.name} has {len(groups)}. "
+            "Give fewer --folds, or more examples."
+        )
+    least = min(skew for skew, _, _ in tried)
+    _, folds, caveat = next(each for each in tried if each[0] <= least + _MOST_SKEW)
+    if caveat:
+        log.warning("%s: %s.", dataset.name, caveat)
+    return folds
+
+
 def halves(dataset: Dataset, schema: Schema) -> list[Dataset]:
     """Two parts of about one size and mix of labels, which follow from the content alone.
 
-    Examples that share a text stay together. The list is empty if no two examples differ, and for
-    matching pairs, since a search among half of the passages would score too well.
+    Examples that share a text or a group stay together. The list is empty if all of them do, and
+    for matching pairs, since a search among half of the passages would score too well.
     """
     items = dataset.items
     if items[0].label is MATCH:
@@ -70,7 +104,7 @@ def halves(dataset: Dataset, schema: Schema) -> list[Dataset]:
             half = min((0, 1), key=lambda at: (alike[at], len(parts[at])))
             counts[half].update(strata)
             parts[half] += (items[n] for n in group)
-    elif schema.read_labels is None:
+    elif _may_cut(items, schema):
         parts = list(_cut_texts(items[:1], 0.5))
     return [replace(dataset, items=part) for part in parts] if all(parts) else []
 
@@ -109,6 +143,15 @@ def _content(item: Item) -> tuple[str, ...]:
     return tuple(map(text_key, (*item.texts, *item.choices)))
 
 
+def _has_groups(items: Sequence[Item]) -> bool:
+    return any(item.group for item in items)
+
+
+def _may_cut(items: Sequence[Item], schema: Schema) -> bool:
+    """Whether a text may be cut in two, to have a part on each side."""
+    return schema.read_labels is None and not _has_groups(items)
+
+
 def _choose(dataset: Dataset, schema: Schema, wanted: int) -> set[int]:
     """The indices to hold out, by the strictest grouping that yields enough of them."""
     items = dataset.items
@@ -120,13 +163,50 @@ def _choose(dataset: Dataset, schema: Schema, wanted: int) -> set[int]:
         if len(chosen) >= wanted / 2:
             break
     if not best[0]:
+        what = "groups" if _has_groups(items) else "different examples"
         raise UserError(
-            f"{dataset.name} has too few different examples to hold some out and still train on "
-            "every label. Add examples, or give a file to evaluate on with --dev."
+            f"{dataset.name} has too few {what} to hold some out and still train on every label. "
+            "Add examples, or give a file to evaluate on with --dev."
         )
     if best[1]:
         log.warning("%s: %s. Give --dev for a stricter test.", dataset.name, best[1])
     return best[0]
+
+
+def _are_pairs(items: Sequence[Item], schema: Schema) -> bool:
+    """Whether each item has two texts, either of which may link it to others."""
+    return schema.grouped_by_text is None and {len(item.texts) for item in items} == {2}
+
+
+def _query_sides(dataset: Dataset) -> list[int]:
+    """The sides of a pair that hold a query or a premise, by their columns' names."""
+    columns = dataset.read_as.text_column
+    names = [name_words(name) for name in columns[:1] + columns[-1:]]
+    return [side for side, words in enumerate(names) if {*QUERIES, "premise"} & {*words}]
+
+
+class _SharedSide:
+    """The side of some pairs that has fewer different texts. `wanted` is a held-out part's size."""
+
+    def __init__(self, dataset: Dataset, wanted: int) -> None:
+        both = [Counter(text_key(item.texts[side]) for item in dataset.items) for side in (0, 1)]
+        self.side = min((0, 1), key=lambda side: len(both[side]))
+        self.counts, self.few = both[self.side], max(4, wanted // 10)
+        columns = dataset.read_as.text_column
+        name = columns[-self.side] if columns else ""
+        is_short = statistics.fmean(len(text.split()) for text in self.counts) <= 3
+        self.is_stock = is_title_name(name) or "aspect" in name_words(name)
+        self.is_stock |= is_short and max(self.counts.values()) > wanted
+
+    def linking(self, most: int) -> _Keys:
+        """Links pairs by their other text, and by this one if at most `most` pairs have it."""
+
+        def keys(item: Item) -> list[str]:
+            shared, own = (text_key(item.texts[side]) for side in (self.side, 1 - self.side))
+            is_link = shared and self.counts[shared] <= most
+            return [own or shared, *[shared] * bool(is_link)]
+
+        return keys
 
 
 def _choose_pairs(dataset: Dataset, schema: Schema, wanted: int) -> set[int] | None:
@@ -135,19 +215,16 @@ def _choose_pairs(dataset: Dataset, schema: Schema, wanted: int) -> set[int] | N
     A query always stays on one side. A stock subject or an aspect is more like a class: new
     examples have it too, and holding out all its rows would skew the part.
     """
-    items, columns = dataset.items, dataset.read_as.text_column
-    if schema.grouped_by_text is not None or {len(item.texts) for item in items} != {2}:
+    items = dataset.items
+    if not _are_pairs(items, schema):
         return None
 
     def by(keys: _Keys) -> set[int]:
         return _stratified(items, schema, _groups(items, keys), wanted)
 
-    counts = [Counter(text_key(item.texts[side]) for item in items) for side in (0, 1)]
-    stock = min((0, 1), key=lambda side: len(counts[side]))
-    few = max(4, wanted // 10)
-    names = [name_words(name) for name in columns[:1] + columns[-1:]]
-    asked = [side for side, words in enumerate(names) if {*QUERIES, "premise"} & {*words}]
-    if not asked and max(counts[stock].values()) <= few:
+    asked, shared = _query_sides(dataset), _SharedSide(dataset, wanted)
+    stock, is_stock = shared.side, shared.is_stock
+    if not asked and max(shared.counts.values()) <= shared.few:
         return None
     if len(linked := by(_content)) >= wanted / 2 and asked:
         return linked
@@ -161,21 +238,11 @@ def _choose_pairs(dataset: Dataset, schema: Schema, wanted: int) -> set[int] | N
         )
         return chosen
     strata = _strata(items, schema, wanted)
-    is_short = statistics.fmean(len(text.split()) for text in counts[stock]) <= 3
-    name = columns[-stock] if columns else ""
-    is_stock = is_title_name(name) or "aspect" in name_words(name)
-    is_stock |= is_short and max(counts[stock].values()) > wanted
     # A longer text may be a query under another name, which only a skew of the labels overrules.
     if not is_stock and (len(linked) < wanted / 2 or _has_same_mix(strata, linked)):
         return None
-    for most in (few, 0):
-
-        def keys(item: Item, most: int = most) -> list[str]:
-            shared, own = (text_key(item.texts[side]) for side in (stock, 1 - stock))
-            is_link = shared and counts[stock][shared] <= most
-            return [own or shared, *[shared] * bool(is_link)]
-
-        chosen = by(keys)
+    for most in (shared.few, 0):
+        chosen = by(shared.linking(most))
         if wanted / 2 <= len(chosen) <= 1.5 * wanted and _has_same_mix(strata, chosen):
             log.log(
                 logging.INFO if is_stock else logging.WARNING,
@@ -231,10 +298,63 @@ def _groupings(items: Sequence[Item], side: int | None) -> Iterator[tuple[_Keys,
         which = ("first", "second")[varied]
         yield lambda item: [text_key(item.texts[varied])], f"{linked} in their {which} text"
     yield lambda item: [_content(item)], f"{linked} as a whole"
+    if _has_groups(items):
+        yield lambda item: (), "copies of a text link too many groups, so only groups stay together"
+
+
+def _fold_groupings(
+    dataset: Dataset, schema: Schema, size: int, balanced: bool
+) -> Iterator[tuple[_Keys, str]]:
+    """`_groupings`, after any that suit a query or a stock text better, as in `_choose_pairs`."""
+    items = dataset.items
+    if balanced and _are_pairs(items, schema):
+        asked = [0] if items[0].label is MATCH else _query_sides(dataset)
+        new_only = "many examples share a text, so held-out ones are new only in their {} text"
+        if asked:
+            yield lambda item: map(text_key, item.texts), ""
+            caveat = new_only.format(("first", "second")[asked[0]])
+            yield lambda item: [text_key(item.texts[asked[0]])], caveat
+        elif (shared := _SharedSide(dataset, size)).is_stock:
+            is_common = max(shared.counts.values()) > shared.few
+            caveat = new_only.format(("second", "first")[shared.side])
+            yield shared.linking(shared.few), caveat * is_common
+    yield from _groupings(items, schema.grouped_by_text)
+
+
+def _deal(groups: list[list[int]], strata: Sequence[str], count: int) -> list[int]:
+    """Gives each group, the largest first, to the fold that has the least of its strata so far.
+
+    scikit-learn's StratifiedGroupKFold is alike, but takes time and memory for groups x classes.
+    Nor may a run's folds change with a library's version, since it must resume.
+    """
+    totals, folds = Counter(strata), [0] * len(strata)
+    shares = {name: np.zeros(count) for name in totals}
+    sizes = np.zeros(count)
+    for group in sorted(groups, key=len, reverse=True):
+        own = {s: n / totals[s] for s, n in sorted(Counter(strata[n] for n in group).items())}
+        size = len(group) / len(strata)
+        # The rise in the sum of the squared shares, which is least when all the folds are alike.
+        fold = int(sum((shares[s] * share for s, share in own.items()), sizes * size).argmin())
+        sizes[fold] += size
+        for name, share in own.items():
+            shares[name][fold] += share
+        for n in group:
+            folds[n] = fold
+    return folds
+
+
+def _skew(folds: Sequence[int], strata: Sequence[str], count: int) -> float:
+    """The most by which a fold's size and its strata's miss their due, as a share of a fold."""
+    due = {name: total / count for name, total in Counter(strata).items()}
+    size, sizes, excess = len(strata) / count, Counter(folds), [0.0] * count
+    for (fold, name), held in Counter(zip(folds, strata, strict=True)).items():
+        excess[fold] += max(0, held - math.ceil(due[name]))
+    return max(abs(sizes[fold] - size) + excess[fold] for fold in range(count)) / size
 
 
 def _groups(items: Sequence[Item], keys: _Keys) -> list[list[int]]:
-    """The groups of indices that shared keys connect, in the order of their content's hash."""
+    """The groups of indices that shared keys or --group-column connect, in the order of their
+    content's hash."""
     parent = list(range(len(items)))
 
     def root(n: int) -> int:
@@ -245,7 +365,8 @@ def _groups(items: Sequence[Item], keys: _Keys) -> list[list[int]]:
 
     first: dict[bytes, int] = {}
     for n, item in enumerate(items):
-        for key in map(_hash, keys(item)):
+        own = [{"group": item.group}] if item.group else []
+        for key in map(_hash, [*keys(item), *own]):
             parent[root(n)] = root(first.setdefault(key, n))
     groups: dict[int, list[int]] = {}
     for n in range(len(items)):
