@@ -48,8 +48,8 @@ MAY_CHANGE = (
 # Evaluation picks its result, so that is fixed.
 FINETUNE_MAY_CHANGE = (
     *(name for name in MAY_CHANGE if name != "evaluation"),
-    *("data", "train", "dev", "bad_rows", "keep_labels", "decimal", "allow_changed_model"),
-    *("encoding", "quoting", "delimiter", "header"),
+    *("data", "train", "dev", "test", "bad_rows", "keep_labels", "decimal"),
+    *("encoding", "quoting", "delimiter", "header", "allow_changed_model"),
 )
 _FIXED_IN_BRANCH = (
     *("model", "init", "tokenizer", "special_tokens", "objective.kind", "objective.nsp"),
@@ -324,9 +324,17 @@ def write_results(folder: Path, results: dict[str, Any]) -> None:
     files.write_record(folder / RESULTS, "results", 1, results)
 
 
+def read_results(folder: Path) -> dict[str, Any]:
+    """Returns what `write_results` was given, or nothing if it has not been called."""
+    if not (folder / RESULTS).exists():
+        return {}
+    record = files.read_record(folder / RESULTS, "results", 1)
+    del record["format"], record["version"]
+    return record
+
+
 def is_finished(folder: Path) -> bool:
-    path = folder / RESULTS
-    return path.exists() and files.read_record(path, "results", 1)["finished"]
+    return bool(results := read_results(folder)) and results["finished"]
 
 
 def check_same_settings(

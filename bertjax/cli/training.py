@@ -5,7 +5,7 @@ import os
 import shlex
 
 from bertjax.checkpoints.records import read_run_record
-from bertjax.cli import reports
+from bertjax.cli import reports, splits
 from bertjax.cli.flags import Results
 from bertjax.config import (
     EvaluateConfig,
@@ -17,6 +17,7 @@ from bertjax.config import (
 )
 from bertjax.config.fields import given_settings
 from bertjax.io import files
+from bertjax.io.models import HELD_OUT
 from bertjax.terminal import console
 
 _GO_ON = "Next: run the same command without --stop-at, to go on."
@@ -70,7 +71,16 @@ def finetune(config: FinetuneConfig, as_json: bool) -> Results:
     from bertjax.tasks.kinds import KINDS
 
     result = entry_point.run(config)
-    yield result, reports.finetuned(result)
+    if config.folds:
+        yield result, splits.cross_validated(result)
+        console.print(
+            "Next: for one model of all the rows, run it without --folds, to a new --out."
+        )
+        return
+    tested = [splits.tested(result["test"])] if "test" in result else []
+    yield result, "\n\n".join([reports.finetuned(result), *tested])
+    if result["finished"] and (held := files.any_path(result["out"]) / HELD_OUT).exists():
+        console.print(f"The held-out rows are in {held}, which evaluate reads as --data.")
     if not result["finished"]:
         console.print(_GO_ON)
     elif "learned_nothing" in result or ("no_gain" in result and "too_few" not in result):

@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
-from bertjax.checkpoints.records import FinetuneRecord, RunRecord, stored_path
+from bertjax.checkpoints.records import FinetuneRecord, RunRecord, read_results, stored_path
+from bertjax.compare.finding import folds_around
 from bertjax.compare.reading import Run
 from bertjax.errors import UserError, some_of
 from bertjax.io import files
@@ -20,6 +21,7 @@ _MEANINGS = {
     "objective": "The objectives differ, so these measure different things.",
     "vocabulary": "The vocabularies differ, so figures for each token do not compare.",
     "held-out text": "The held-out data differ. To compare, evaluate the models on one file.",
+    "test set": "The test data differ, as those of two folds do.",
     "length": "The lengths differ, and more context alone lowers a loss.",
     "sample": "These are of different samples of the held-out text, so a small gap may be chance. "
     "A higher --evaluation.examples takes all of it.",
@@ -33,7 +35,8 @@ class Caveat(TypedDict):
     """A reason why some figures do not mean the same for all the runs."""
 
     about: str
-    """objective, vocabulary, held-out text, length, sample, training text or lost text."""
+    """objective, vocabulary, held-out text, test set, length, sample, training text or lost
+    text."""
     figures: list[str]
     groups: list[list[str]]
     """The names of the runs that have those figures. Within a group, this reason does not apply."""
@@ -80,6 +83,7 @@ def _depends(run: Run, figure: str, about: str) -> bool:
     if figure not in run.curves and figure not in run.figures:
         return False
     is_held_out = figure.startswith(("eval_", "half_", "split_half_", "unigram_"))
+    is_tested = figure.startswith("test_")
     is_per_byte = figure.endswith("bits_per_byte")
     is_loss = figure.endswith(("loss", "perplexity", "lm_accuracy"))
     if isinstance(run.record, RunRecord):
@@ -92,9 +96,10 @@ def _depends(run: Run, figure: str, about: str) -> bool:
         "objective": is_loss,
         "vocabulary": is_of_tokens,
         "held-out text": is_held_out,
+        "test set": is_tested,
         "length": is_of_tokens or is_per_byte,
         "sample": is_held_out,
-        "training text": is_loss and not is_held_out,
+        "training text": is_loss and not (is_held_out or is_tested),
         "lost text": is_per_byte,
     }[about]
 
@@ -108,7 +113,7 @@ def vocabulary_of(run: Run) -> str:
 def _facts(run: Run, texts: dict[str, Any]) -> dict[str, Any]:
     facts = {"vocabulary": vocabulary_of(run)}
     if isinstance(run.record, FinetuneRecord):
-        return facts | _finetuning_facts(run.record)
+        return facts | _finetuning_facts(run.record) | {"test set": run.test_set}
     return facts | _pretraining_facts(run, run.record, texts)
 
 
@@ -196,6 +201,12 @@ def general_notes(runs: Sequence[Run], axis: str) -> list[str]:
                     f"The held-out loss of {run.name} was lowest at step "
                     f"{steps[values.argmin()]:,}: {values.min():.4f}."
                 )
+    for folder in dict.fromkeys(filter(None, (folds_around(run.folder) for run in runs))):
+        if (result := read_results(folder)) and (metric := result["metric"]) in result["spread"]:
+            notes.append(
+                f"Over the {len(result['folds'])} folds of {folder}, test_{metric} has a mean of "
+                f"{result[metric]:.4f} and a standard deviation of {result['spread'][metric]:.4f}."
+            )
     if old := [run.name for run in runs if run.is_estimated]:
         notes.append(
             f"The tokens and time of {some_of(old)} are estimated from the logged steps, since an "

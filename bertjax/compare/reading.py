@@ -14,7 +14,6 @@ from bertjax.checkpoints.records import FinetuneRecord, RunRecord
 from bertjax.compare.finding import Found
 from bertjax.config.fields import flatten, is_among
 from bertjax.errors import UserError
-from bertjax.io import files
 from bertjax.training.entries import Entry, parse_lines, totals
 
 _NOT_SETTINGS = ("out", "hosts")
@@ -60,6 +59,8 @@ class Run:
     figures: dict[str, float]
     is_estimated: bool
     """Whether some tokens and seconds come from a log that has no totals."""
+    test_set: str | None
+    """The fingerprint of the examples that a figure test_METRIC is of."""
 
     @property
     def end(self) -> tuple[int, int, float]:
@@ -81,8 +82,7 @@ def read_run(name: str, found: Found) -> Run:
             "parent's settings. Give the parent, or a later step."
         )
     # Before the log, so that a run which ends meanwhile has every step that its results name.
-    has_results = is_tuned and (folder / records.RESULTS).exists()
-    results = files.read_record(folder / records.RESULTS, "results", 1) if has_results else {}
+    results = records.read_results(folder) if is_tuned else {}
     entries = _entries(folder, found.last_step)
     last = entries[-1]["step"] if entries else 0
     steps: int | None
@@ -102,11 +102,13 @@ def read_run(name: str, found: Found) -> Run:
     figures = _figures(curves, branch_step, scored)
     if finished and (unbiased := results.get("split_half", {}).get(metric)) is not None:
         figures[f"split_half_{metric}"] = unbiased
+    test = results.get("test", {}) if finished else {}
+    figures |= {f"test_{metric}": test[metric]} if test.get(metric) is not None else {}
     settings = settings_in_effect(folder, _settings(body["command"], record))
     is_estimated = bool(entries) and "total_tokens" not in entries[0]
     return Run(
         *(name, folder, record, settings, curves, branch_step),
-        *(steps, finished, scored, metric, figures, is_estimated),
+        *(steps, finished, scored, metric, figures, is_estimated, test.get("fingerprint")),
     )
 
 

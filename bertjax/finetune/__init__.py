@@ -26,12 +26,13 @@ from bertjax.checkpoints.steps import check_path, saved_steps
 from bertjax.config import EmbedderConfig, FinetuneConfig, SweepConfig, TokenizerConfig
 from bertjax.config.fields import checked, flatten, given_settings
 from bertjax.errors import UserError, plural
-from bertjax.finetune import recipes
+from bertjax.finetune import folds, recipes
 from bertjax.finetune.batches import training_batches, training_examples
-from bertjax.finetune.data import Splits, read_splits
+from bertjax.finetune.data import Sets, Splits, divide, read_sets
 from bertjax.finetune.decisions import warn_of_decisions, with_changed_decisions
 from bertjax.finetune.dev_scores import DevScorer
 from bertjax.finetune.embedder import plan_embedder
+from bertjax.finetune.final_scores import score_test
 from bertjax.finetune.model import (
     open_partner,
     plan_task,
@@ -56,12 +57,21 @@ from bertjax.finetune.sweep import run_sweep
 from bertjax.inference.predicting import Report
 from bertjax.io import files
 from bertjax.io.embedders import transformer_folder
-from bertjax.io.models import RUN_KIND, RUN_OUTPUTS, RUN_RECORD, locate, model_files, source_of
+from bertjax.io.models import (
+    HELD_OUT,
+    RUN_KIND,
+    RUN_OUTPUTS,
+    RUN_RECORD,
+    locate,
+    model_files,
+    source_of,
+)
 from bertjax.kernels.backend import Backend
 from bertjax.kernels.hardware import keep_freed_memory
 from bertjax.labelled.in_memory import Examples
 from bertjax.labelled.seen import write_seen
 from bertjax.labelled.subjects import check_unknown_tokens
+from bertjax.labelled.writing import write_examples
 from bertjax.sharding import hosts
 from bertjax.sharding.hosts import join
 from bertjax.sharding.mesh import make_mesh
@@ -84,7 +94,10 @@ log = logging.getLogger("bertjax.finetune")
 
 
 class FinetuneResult(Report, total=False):
-    """The best checkpoint's report on the dev set, and how the run went. It is in results.json."""
+    """The best checkpoint's report on the dev set, and how the run went. It is in results.json.
+
+    With folds, the metrics are the means over the folds, and the keys of a single run are absent.
+    """
 
     out: str
     """The run folder. For a sweep, that of its best run."""
@@ -122,6 +135,14 @@ class FinetuneResult(Report, total=False):
     """The reports of any further dev sets, such as MNLI's mismatched one."""
     sweep: list[dict[str, Any]]
     """Each setting of a sweep, with its `runs` and the `mean` and `spread` of their metrics."""
+    test: dict[str, Any]
+    """The test set's report, as `evaluate` gives it, with any further parts as its `others`."""
+    folds: list[dict[str, Any]]
+    """The report of each fold's examples, with the `out` and the best `step` of its run."""
+    spread: dict[str, float]
+    """With folds: each metric's sample standard deviation over them."""
+    predictions: str
+    """With folds: the CSV file with each example's prediction, by the model that left it out."""
 
 
 def run(
@@ -130,6 +151,7 @@ def run(
     *,
     train: Examples | None = None,
     dev: Examples | None = None,
+    test: Examples | None = None,
     optimizer: Optimizer | None = None,
     schedule: optax.Schedule | None = None,
     callbacks: Callback | Iterable[Callback] = (),
@@ -137,9 +159,9 @@ def run(
     """Fine-tunes a model, or resumes the run in config.out, and returns its best dev scores.
 
     `task` is a class of your own. It replaces the kind that config.task names, and reads its files.
-    `train` and `dev` stand in for files: DataFrames, Arrow tables, Hugging Face data sets, or
-    sequences of dicts or tuples. Each of `callbacks` is given a `bertjax.extend.Progress` at every
-    log and evaluation.
+    `train`, `dev` and `test` stand in for files: DataFrames, Arrow tables, Hugging Face data sets,
+    or sequences of dicts or tuples. Each of `callbacks` is given a `bertjax.extend.Progress` at
+    every log and evaluation.
 
     `optimizer` is an Optax transformation, or a function from the schedule to one, and `schedule`
     is an Optax schedule. Each replaces the config's.
@@ -158,35 +180,59 @@ def run(
     else:
         refuse_unused_settings(config, own_optimizer)
     config = resumed or config
-    splits = read_splits(config, train, dev, earlier_examples(config))
+    sets, earlier = read_sets(config, train, dev, test), earlier_examples(config)
+    if config.folds:
+        folds.refuse_settings(config, sets)
     if not resumed:
-        _refuse_ignored_settings(config, splits, has_train=bool(config.train) or train is not None)
-    hosts.check_alike(flatten(config) | splits.record | {"bertjax": __version__})
+        _refuse_ignored_settings(config, sets, has_train=bool(config.train) or train is not None)
+    hosts.check_alike(flatten(config) | {"bertjax": __version__})
+    train_one = functools.partial(_train, task, own_optimizer, called)
+    if config.folds:
+        return cast(FinetuneResult, folds.run_folds(config, task, sets, earlier, train_one))
+    result = train_one(config, divide(config, sets, earlier))
+    # A sweep is over even if a callback stopped its best run.
+    if sets.test and (result["finished"] or config.sweep.is_on):
+        result = result | {"test": score_test(config, task, result["out"], sets.test)}
+    elif sets.test:
+        log.info(f"{sets.test[0].name} will be scored once the run has finished.")
+    return cast(FinetuneResult, result)
+
+
+def _train(
+    own: TaskClass | None,
+    own_optimizer: OwnOptimizer,
+    callbacks: Callbacks,
+    config: FinetuneConfig,
+    splits: Splits,
+) -> dict[str, Any]:
+    """Trains a run or a sweep, which may be one fold's, and warns if the result is no success."""
+    hosts.check_alike(splits.record)
     if splits.too_few:
+        larger = "--holdout" if splits.held_out else "--dev file"
         log.warning(
             f"{splits.dev[0].name} has only {splits.too_few}, so its scores cannot show how good "
-            "the model is, or which step is the best. Add examples, or give a larger --dev file."
+            f"the model is, or which step is the best. Add examples, or give a larger {larger}."
         )
-    one = functools.partial(_run, splits, task, task_settings(task), own_optimizer, called)
-    result = run_sweep(config, task, splits.record, one) if config.sweep.is_on else one(config)
+    one = functools.partial(_run, splits, own, task_settings(own), own_optimizer, callbacks)
+    result = run_sweep(config, own, splits.record, one) if config.sweep.is_on else one(config)
     if result["finished"]:
         warn_of_decisions(result, config)
     if result["finished"] and "learned_nothing" in result:
         _warn_of_no_learning(result)
     if result["finished"] and "no_gain" in result and not splits.too_few:
         _warn_of_no_gain(result, config.model)
-    return cast(FinetuneResult, result)
+    return result
 
 
-def _refuse_ignored_settings(config: FinetuneConfig, splits: Splits, has_train: bool) -> None:
+def _refuse_ignored_settings(config: FinetuneConfig, sets: Sets, has_train: bool) -> None:
     """Raises if a setting would have no effect beside the others."""
     usual, optimizer = FinetuneConfig(), config.optimizer
     ignored = {
-        f"--holdout, since {splits.dev[0].name} is the dev set": (
-            config.holdout != usual.holdout and not splits.is_held_out
+        f"--holdout, since {sets.dev and sets.dev[0].name} is the dev set": (
+            config.holdout != usual.holdout and sets.dev
         ),
         "--data, since it has no dev set and the training set is given": (
-            config.data and has_train and splits.is_held_out
+            config.data and has_train and not sets.dev
         ),
         "--dropout, since a frozen encoder has none": (
             config.freeze_encoder and config.dropout not in (0, usual.dropout)
@@ -200,9 +246,8 @@ def _refuse_ignored_settings(config: FinetuneConfig, splits: Splits, has_train: 
         "--optimizer.warmup-share, since --optimizer.warmup-steps takes its place": (
             optimizer.warmup_share is not None and optimizer.warmup_steps is not None
         ),
-        f"--embedder, since a {splits.subject.kind} task makes no vectors": (
-            config.embedder != EmbedderConfig()
-            and not kind_named(splits.subject.kind).makes_vectors
+        f"--embedder, since a {sets.subject.kind} task makes no vectors": (
+            config.embedder != EmbedderConfig() and not kind_named(sets.subject.kind).makes_vectors
         ),
         "--sweep.keep, since nothing is swept": (
             config.sweep.keep != SweepConfig.keep and not config.sweep.is_on
@@ -256,6 +301,8 @@ def _run(
         hosts.check_alike({"the step of --model": initial and initial.step})
         hosts.on_leader(lambda: records.write_finetune_record(folder, record))
         hosts.on_leader(lambda: write_seen(folder, splits.seen))
+        if (held := splits.held_out) and not resumes:
+            hosts.on_leader(lambda: write_examples(folder / HELD_OUT, held, splits.subject.schema))
         config, model, spec = record.config, record.model, record.task
 
         task = make_task(Setting(spec, model, load_tokenizer(folder / "tokenizer")), own)
@@ -373,7 +420,7 @@ def _begin(
 def _check_inputs_survive(config: FinetuneConfig, folder: Path) -> None:
     """Refuses a run that would write over its own data or model."""
     # A folder of data may hold the run, so only files are listed.
-    named = [path for path in (config.data, config.train, config.dev) if path]
+    named = [path for path in (config.data, config.train, config.dev, config.test) if path]
     data = [path for path in named if not os.path.isdir(os.path.expanduser(path))]
     models = (model_files(name) for name in (config.model, config.head.partner) if name)
     written = [folder / name for name in (*RUN_OUTPUTS, "tokenizer")]

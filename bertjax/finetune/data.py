@@ -1,19 +1,20 @@
-"""A fine-tuning run's training and dev sets, and the order of its examples."""
+"""A fine-tuning run's training, dev and test sets, and the order of its examples."""
 
 import functools
 import logging
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertjax.batching.order import Order
 from bertjax.config import FinetuneConfig
-from bertjax.errors import UserError, plural
+from bertjax.errors import UserError, plural, some_of
 from bertjax.io.catalogues import find_address
 from bertjax.io.in_memory import find_split, one_split
+from bertjax.labelled.benchmark import Split
 from bertjax.labelled.in_memory import Examples
-from bertjax.labelled.items import MATCH, Dataset, text_key
+from bertjax.labelled.items import MATCH, Dataset, match_labels, text_key
 from bertjax.labelled.schemas import Schema
-from bertjax.labelled.seen import Hashes, Seen, hashes_of, split_seen
+from bertjax.labelled.seen import Hashes, Seen, hashes_of, seen_groups, split_seen
 from bertjax.labelled.splitting import fingerprint, hold_out, sample
 from bertjax.labelled.subjects import (
     Subject,
@@ -25,11 +26,21 @@ from bertjax.labelled.subjects import (
 )
 from bertjax.labelled.user_files import read_rows
 from bertjax.tasks.kinds import SCHEMAS, kind_named
+from bertjax.terminal import quiet
 
 log = logging.getLogger(__name__)
 
 _LEAST_DEV = 20
 """With fewer examples, one of them moves a score by over 0.05."""
+
+
+class Sets(NamedTuple):
+    """The data sets that a command gave, as they were read."""
+
+    subject: Subject
+    train: Dataset
+    dev: list[Dataset]
+    test: list[Dataset]
 
 
 @dataclass(frozen=True)
@@ -40,11 +51,17 @@ class Splits:
     train: Dataset
     dev: list[Dataset]
     """The first picks the checkpoint. Any others are scored at the end."""
-    is_held_out: bool = False
-    """Whether the dev set was cut from the training file."""
+    held_out: Dataset | None = None
+    """If the dev set was cut from the training file: all the examples that were."""
     seen: Seen = field(default_factory=Seen)
     trained: dict[str, Any] | None = None
     """If dev examples are also trained on: their number `n`, and whether they are `left_out`."""
+    test: list[Dataset] = field(default_factory=list)
+    """These are scored once the run is over, and decide nothing."""
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.held_out is not None
 
     @functools.cached_property
     def record(self) -> dict[str, dict[str, Any]]:
@@ -76,16 +93,24 @@ def read_splits(
     dev_rows: Examples | None = None,
     earlier: Hashes | None = None,
 ) -> Splits:
-    """Reads the training and dev sets, or holds a dev set out. Tables may stand in for files.
+    """Reads the data sets and divides them, as a single run does."""
+    return divide(config, read_sets(config, train_rows, dev_rows), earlier)
 
-    `earlier` has the examples that the starting model was already fine-tuned on.
-    """
+
+def read_sets(
+    config: FinetuneConfig,
+    train_rows: Examples | None = None,
+    dev_rows: Examples | None = None,
+    test_rows: Examples | None = None,
+) -> Sets:
+    """Reads the training set and any dev and test sets. Tables may stand in for files."""
     subject = find_subject(config.task, SCHEMAS)
     if dev_rows is None and not (config.dev or config.data):
         dev_rows = find_split(train_rows, "validation")
     train_rows = one_split(train_rows, "train", "the train table")
-    _check_sources(config, subject, train_rows is not None, dev_rows is not None)
-    schema = subject.schema
+    test_rows = one_split(test_rows, None, "the test table")
+    tables = {"train": train_rows, "dev": dev_rows, "test": test_rows}
+    _check_sources(config, subject, {split for split, rows in tables.items() if rows is not None})
     multilingual = subject.benchmark and subject.benchmark.multilingual
 
     def language(path: str) -> str | None:
@@ -94,32 +119,51 @@ def read_splits(
 
     source = config.train or config.data or ""
     if train_rows is not None:
-        train = read_rows(train_rows, "the train table", schema, config)
+        train = read_rows(train_rows, "the train table", subject.schema, config)
     elif found := open_split(subject, source, "train", config, language(source)):
         train = found[0]
     else:
         raise no_such_split(subject, source, "train")
     require_labels(train, "Training needs one for every example.")
-    dev = []
+
+    def read(split: Split, given: str | None, folder: str | None = None) -> list[Dataset]:
+        sets = []
+        if (rows := tables[split]) is not None:
+            sets = [read_rows(rows, f"the {split} table", subject.schema, config, train.read_as)]
+        elif path := given or folder:
+            sets = open_split(subject, path, split, config, language(path), train.read_as)
+            if given and not sets:
+                raise no_such_split(subject, path, split)
+        for each in sets:
+            require_labels(each, f"Give a --{split} file with labels, or none.")
+            _check_alike(train, each)
+            if config.group_column and not any(item.group for item in each.items):
+                log.warning(
+                    f"{each.name} has nothing in {config.group_column} (--group-column), so any "
+                    "group that it shares with the training set goes unnoticed."
+                )
+        return sets
+
     folder = config.data if config.data and not is_one_set(subject, config.data) else None
-    if dev_rows is not None:
-        dev = [read_rows(dev_rows, "the dev table", schema, config, train.read_as)]
-    elif path := config.dev or folder:
-        dev = open_split(subject, path, "dev", config, language(path), train.read_as)
-        if config.dev and not dev:
-            raise no_such_split(subject, path, "dev")
-    for each in dev:
-        require_labels(each, "Give a --dev file with labels, or none.")
-        _check_alike(train, each)
-    if is_held_out := not dev:
+    return Sets(subject, train, read("dev", config.dev, folder), read("test", config.test))
+
+
+def divide(config: FinetuneConfig, sets: Sets, earlier: Hashes | None = None) -> Splits:
+    """Holds a dev set out if there is none, takes any samples, and sets overlaps apart.
+
+    `earlier` has the examples that the starting model was already fine-tuned on.
+    """
+    subject, train, dev, test = sets
+    schema, held = subject.schema, None
+    if not dev:
         train, held = hold_out(train, config.holdout, schema, config.holdout_by == "balance")
         count = plural(len(held.items), "example is", "examples are")
         log.info(f"With no dev set, {count} held out (--holdout).")
         dev = [held]
     train = sample(train, config.limit or len(train.items))
     seen = Seen(hashes_of(train, schema), Seen().earlier if earlier is None else earlier)
-    trained = None
-    if config.overlap == "drop" or not subject.benchmark:
+    trained, drops = None, config.overlap == "drop" or not subject.benchmark
+    if drops:
         parts = [_without_trained(config, schema, each, seen) for each in dev]
         dev, trained = [each for each, _ in parts], parts[0][1]
     dev = [sample(each, config.evaluation.examples or len(each.items)) for each in dev]
@@ -128,7 +172,12 @@ def read_splits(
         f"checkpoint on {len(dev[0].items):,} from {dev[0].name}."
     )
     seen = Seen(seen.trained, seen.earlier, hashes_of(dev[0], schema))
-    return Splits(subject, train, dev, is_held_out, seen, trained)
+    for each in test:
+        with quiet("bertjax.labelled.items"):  # Scoring will warn of a few unknown labels.
+            match_labels(each, train.labels)
+        if drops:
+            _check_unseen(config, schema, each, seen)
+    return Splits(subject, train, dev, held, seen, trained, test)
 
 
 def _without_trained(
@@ -138,10 +187,7 @@ def _without_trained(
     unseen, trained = split_seen(dev, schema, seen.ever_trained)
     if not (number := len(trained.items)):
         return dev, None
-    where = "in the training set"
-    if len(seen.earlier) and split_seen(trained, schema, seen.earlier)[1].items:
-        where += f", or in one that {config.model} was fine-tuned on"
-    found = f"{number:,} of the {len(dev.items):,} examples in {dev.name} are also {where}"
+    found = _overlap(config, schema, dev, trained, seen)
     if config.overlap == "keep":
         log.warning(f"{found}. They count in its scores (--overlap keep), and flatter the model.")
         return dev, {"n": number, "left_out": False}
@@ -155,16 +201,52 @@ def _without_trained(
     return unseen, {"n": number, "left_out": True}
 
 
-def _check_sources(
-    config: FinetuneConfig, subject: Subject, has_train_table: bool, has_dev_table: bool
-) -> None:
-    if (has_train_table and config.train) or (has_dev_table and config.dev):
+def _check_unseen(config: FinetuneConfig, schema: Schema, test: Dataset, seen: Seen) -> None:
+    """Says before training which test examples the model will have seen. Raises if it is all."""
+    untrained, trained = split_seen(test, schema, seen.ever_trained)
+    if trained.items:
+        found = _overlap(config, schema, test, trained, seen)
+        if not untrained.items and config.overlap != "keep":
+            raise UserError(
+                f"{found}, so none is left to test on. Give other examples or, to score on these "
+                "all the same, --overlap keep."
+            )
+        log.warning(f"{found}.")
+    if chose := split_seen(untrained, schema, seen.chose)[1].items:
+        log.warning(
+            f"{len(chose):,} of the {len(test.items):,} examples in {test.name} are also in the "
+            f"dev set, which chooses the checkpoint{_shared_groups(untrained, seen.chose)}."
+        )
+
+
+def _overlap(
+    config: FinetuneConfig, schema: Schema, whole: Dataset, trained: Dataset, seen: Seen
+) -> str:
+    """Describes the part of a data set that is also trained on."""
+    where = "in the training set"
+    if len(seen.earlier) and split_seen(trained, schema, seen.earlier)[1].items:
+        where += f", or in one that {config.model} was fine-tuned on"
+    where += _shared_groups(trained, seen.ever_trained)
+    number, total = len(trained.items), len(whole.items)
+    return f"{number:,} of the {total:,} examples in {whole.name} are also {where}"
+
+
+def _shared_groups(dataset: Dataset, known: Hashes) -> str:
+    if not (groups := seen_groups(dataset, known)):
+        return ""
+    shared = plural(len(groups), "shared group")
+    return f", or belong to a group that is ({shared}: {some_of(groups, 5)})"
+
+
+def _check_sources(config: FinetuneConfig, subject: Subject, tables: set[str]) -> None:
+    """`tables` has the splits that were given as tables."""
+    if any(getattr(config, split) for split in tables):
         raise UserError("A set is given both as a table and as a file in the config. Give one.")
-    if (has_train_table or has_dev_table) and subject.benchmark:
+    if tables and subject.benchmark:
         raise UserError(
             f"{subject.name} is read from its own files. For a table, give --task {subject.kind}."
         )
-    has_train, has_dev = has_train_table or config.train, has_dev_table or config.dev
+    has_train, has_dev = "train" in tables or config.train, "dev" in tables or config.dev
     if not (has_train or config.data):
         raise UserError("There is nothing to train on. Give --train FILE or --data FOLDER.")
     if has_train and config.data and (has_dev or is_one_set(subject, config.data)):

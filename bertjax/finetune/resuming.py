@@ -1,12 +1,13 @@
-"""Matches a command to the run or sweep that it resumes: its recorded defaults and its model."""
+"""Matches a command to the run, sweep or folds that it resumes: the recorded defaults and model."""
 
 import contextlib
 import dataclasses
 import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from bertjax import upgrades
 from bertjax.checkpoints.pretrained import fingerprint_model
 from bertjax.checkpoints.records import (
     FINETUNE_MAY_CHANGE,
@@ -29,6 +30,8 @@ from bertjax.config.fields import (
 from bertjax.errors import UserError
 from bertjax.io import files
 from bertjax.io.models import (
+    FOLDS_KIND,
+    FOLDS_RECORD,
     RUN_KIND,
     RUN_RECORD,
     SWEEP_KIND,
@@ -48,6 +51,37 @@ from bertjax.training.own_optimizer import OwnOptimizer
 log = logging.getLogger(__name__)
 
 
+class Series(NamedTuple):
+    """A kind of folder that holds several runs."""
+
+    kind: str
+    record: str
+    """The name of its record's file."""
+    version: int
+    outcome: str
+    """The key that the record gains once every run is done."""
+
+    def is_in(self, folder: Path) -> bool:
+        return files.is_record(folder / self.record, self.kind)
+
+    def saved_record(self, folder: Path) -> dict[str, Any] | None:
+        """Returns the record, if any of the runs has saved something."""
+        if not (folder / self.record).exists():
+            return None
+        record = files.read_record(folder / self.record, self.kind, self.version)
+        begun = record["results"] or holds_checkpoints(folder) or _first_run(folder)
+        return record if begun else None
+
+
+SWEEP = Series(SWEEP_KIND, SWEEP_RECORD, SWEEP_VERSION, "best")
+FOLDS = Series(FOLDS_KIND, FOLDS_RECORD, upgrades.version_of(FOLDS_KIND), "mean")
+
+
+def _series_of(config: FinetuneConfig) -> Series | None:
+    """With both, each fold is a sweep."""
+    return FOLDS if config.folds else SWEEP if config.sweep.is_on else None
+
+
 def resumed_config(config: FinetuneConfig) -> FinetuneConfig | None:
     """Returns `config` with the recorded value of each setting left to a default or the recipe,
     or None if there is nothing to resume.
@@ -55,32 +89,31 @@ def resumed_config(config: FinetuneConfig) -> FinetuneConfig | None:
     Call it before reading the data, which settings such as holdout shape.
     """
     folder = files.output_path(config.out, bucket=True)
-    earlier = hosts.on_leader(lambda: _recorded(folder, config.sweep.is_on))
+    earlier = hosts.on_leader(lambda: _recorded(folder, _series_of(config)))
     if earlier is None:
         return None
     stored = from_dict(FinetuneConfig, earlier["config"])
     return with_recorded(config, given_settings(config), stored, earlier["given"])
 
 
-def _recorded(folder: Path, is_sweep: bool) -> dict[str, Any] | None:
+def _recorded(folder: Path, series: Series | None) -> dict[str, Any] | None:
     """Returns the stored config and the names that its command gave, if anything was saved."""
-    if is_sweep and files.is_record(path := folder / SWEEP_RECORD, SWEEP_KIND):
-        sweep = files.read_record(path, SWEEP_KIND, SWEEP_VERSION)
-        config, given = from_record(FinetuneConfig, sweep["config"], path), sweep["given"]
-        begun = sweep["results"] or holds_checkpoints(folder)
-    elif not is_sweep and _has_begun(folder):
+    if series and series.is_in(folder) and (record := series.saved_record(folder)):
+        config = from_record(FinetuneConfig, record["config"], folder / series.record)
+        given = record["given"]
+    elif not series and _has_begun(folder) and holds_checkpoints(folder):
         run = read_finetune_record(folder)
-        config, given, begun = run.config, run.given, holds_checkpoints(folder)
+        config, given = run.config, run.given
     else:
         return None
-    return {"config": dataclasses.asdict(config), "given": given} if begun else None
+    return {"config": dataclasses.asdict(config), "given": given}
 
 
-def with_earlier_recipe(config: FinetuneConfig, sweep: Path) -> FinetuneConfig:
-    """Gives a sweep the recipe of its earlier runs, so that no mean mixes two recipes."""
+def with_earlier_recipe(config: FinetuneConfig, folder: Path) -> FinetuneConfig:
+    """Gives a sweep or a fold the recipe of the earlier runs, so that no mean mixes two recipes."""
 
     def first_run() -> dict[str, Any] | None:
-        run = _first_run(sweep)
+        run = _first_run(folder)
         return dataclasses.asdict(read_finetune_record(run).config) if run else None
 
     if (earlier := hosts.on_leader(first_run)) is None:
@@ -93,19 +126,19 @@ def with_earlier_recipe(config: FinetuneConfig, sweep: Path) -> FinetuneConfig:
 
 
 def check_own_optimizer(config: FinetuneConfig, own: OwnOptimizer) -> None:
-    """Refuses to resume a run, or to add to a sweep, with another optimizer or schedule."""
+    """Refuses to go on with a run, a sweep or folds under another optimizer or schedule."""
     folder = files.output_path(config.out, bucket=True)
-    if not config.sweep.is_on:
+    if not _series_of(config):
         check_same_optimizer(folder, own)
-    elif name := hosts.on_leader(lambda: (run := _first_run(folder)) and run.name):
-        check_same_optimizer(folder / name, own)
+    elif name := hosts.on_leader(lambda: (run := _first_run(folder)) and str(run)):
+        check_same_optimizer(files.any_path(name), own)
 
 
 def earlier_examples(config: FinetuneConfig) -> seen.Hashes:
     """Returns the examples that the starting model was fine-tuned on. A run that has begun has
     them in its own folder, since its model may be gone."""
     folder = files.output_path(config.out, bucket=True)
-    if files.is_record(folder / SWEEP_RECORD, SWEEP_KIND):
+    if SWEEP.is_in(folder) or FOLDS.is_in(folder):
         folder = _first_run(folder) or folder
     if _has_begun(folder) and (folder / seen.RECORD).exists():
         return seen.read_seen(folder).earlier
@@ -174,8 +207,12 @@ def class_name(own: TaskClass | None) -> str | None:
     return None if own is None else getattr(own, "__name__", type(own).__name__)
 
 
-def _first_run(sweep: Path) -> Path | None:
-    return next((run for run in sorted(sweep.iterdir(), key=str) if _has_begun(run)), None)
+def _first_run(folder: Path) -> Path | None:
+    """Returns the first run that has begun in a sweep, or in folds, which may each be a sweep."""
+    for inner in sorted(folder.iterdir(), key=str):
+        if run := inner if _has_begun(inner) else SWEEP.is_in(inner) and _first_run(inner):
+            return run
+    return None
 
 
 def _has_begun(run: Path) -> bool:

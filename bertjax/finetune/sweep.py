@@ -8,26 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bertjax.checkpoints import pretrained
-from bertjax.checkpoints.records import check_same_data, check_same_settings, with_this_version
-from bertjax.checkpoints.steps import holds_checkpoints
 from bertjax.config import FinetuneConfig, SweepConfig
-from bertjax.config.fields import from_record, given_settings
 from bertjax.errors import DivergedError, UserError
-from bertjax.finetune import split_half
-from bertjax.finetune.resuming import (
-    check_same_models,
-    class_name,
-    renamed_models,
-    with_earlier_recipe,
-    with_model_names,
-)
+from bertjax.finetune import series, split_half
+from bertjax.finetune.resuming import SWEEP, with_earlier_recipe
 from bertjax.inference.predicting import metrics_of
 from bertjax.io import files
-from bertjax.io.models import SWEEP_KIND, SWEEP_RECORD, SWEEP_VERSION
 from bertjax.sharding import hosts
 from bertjax.tasks.labelled import TaskClass
-from bertjax.tasks.own import check_same_task, task_settings
 from bertjax.training.log import Selection
 
 log = logging.getLogger(__name__)
@@ -46,12 +34,9 @@ def run_sweep(
     the best mean. `data` identifies the data sets, and `run` trains one config."""
     folder, grid = files.output_path(config.out, bucket=True), _grid(config)
     seeds = tuple(dict.fromkeys(config.sweep.seeds or [config.seed]))
-    with hosts.claim_shared_folder(folder, SWEEP_KIND, SWEEP_RECORD):
-        record: Result = {"config": dataclasses.asdict(config), "own_task": class_name(own)}
-        record |= {"given": given_settings(config).as_record(), "task_settings": task_settings(own)}
-        record |= {"data": data, "models": {}, "results": {}, "versions": []}
-        record |= hosts.on_leader(lambda: _earlier_record(folder, config, own, data))
-        record["versions"], results = with_this_version(record["versions"]), record["results"]
+    with hosts.claim_shared_folder(folder, SWEEP.kind, SWEEP.record):
+        record = series.open_record(SWEEP, folder, config, own, data)
+        results = record["results"]
         config = with_earlier_recipe(config, folder)
         settings: list[Result] = []
         for number, setting in enumerate(grid):
@@ -61,10 +46,9 @@ def run_sweep(
                     log.info(
                         f"Run {number * len(seeds) + place} of {len(grid) * len(seeds)}: {name}"
                     )
-                    record["models"] = _unchanged_models(config, record["models"])
-                    _write(folder, record)
+                    series.before_run(SWEEP, folder, config, record)
                     results[name] = _attempt(run, _run_config(config, setting, seed, folder / name))
-                    _write(folder, record)
+                    series.write_record(SWEEP, folder, record)
             settings.append(setting | _summary(names, results))
             if config.sweep.keep == "best" and hosts.is_leader():
                 _prune(folder, settings, results)
@@ -74,15 +58,10 @@ def run_sweep(
         scores = split_half.of_sweep(finished, _selection(results[best]))
         halves = {"split_half": scores} if scores else {}
         record |= {"settings": settings, "best": best, **halves}
-        _write(folder, record)
+        series.write_record(SWEEP, folder, record)
     # The best run's own split-half scores would not allow for the choice of that run.
     result = {key: value for key, value in results[best].items() if key != "split_half"}
     return result | halves | {"out": str(folder / best), "sweep": settings}
-
-
-def _write(folder: Path, record: Result) -> None:
-    if hosts.is_leader():
-        files.write_record(folder / SWEEP_RECORD, SWEEP_KIND, SWEEP_VERSION, record)
 
 
 def _grid(config: FinetuneConfig) -> list[Result]:
@@ -123,42 +102,6 @@ def _run_config(config: FinetuneConfig, setting: Result, seed: int, folder: Path
 
 def _folder_name(setting: Result) -> str:
     return "_".join(f"{key.replace('_', '-')}-{value:.12g}" for key, value in setting.items())
-
-
-def _earlier_record(
-    folder: Path, config: FinetuneConfig, own: TaskClass | None, data: Result
-) -> Result:
-    """Returns the parts of a stored sweep's record that carry over, if anything was saved."""
-    if not (folder / SWEEP_RECORD).exists():
-        return {}
-    record = files.read_record(folder / SWEEP_RECORD, SWEEP_KIND, SWEEP_VERSION)
-    if not (record["results"] or holds_checkpoints(folder)):
-        return {}
-    stored = from_record(FinetuneConfig, record["config"], folder / SWEEP_RECORD)
-    renamed = renamed_models(stored, record["models"], config)
-    stored, models = with_model_names(stored, record["models"], renamed)
-    check_same_settings(stored, config, record["own_task"], class_name(own))
-    check_same_task(record.get("task_settings"), own, config.out)
-    check_same_data(record["data"], data, config.out)
-    if "best" in record:  # An unfinished sweep is checked before each of its runs.
-        sources = (result["source"] for result in record["results"].values() if "source" in result)
-        check_same_models(config, models, next(sources, None))
-    kept = ("results", "versions", "task_settings")
-    return {key: record[key] for key in kept if key in record} | {"models": models}
-
-
-def _unchanged_models(config: FinetuneConfig, before: dict[str, str]) -> dict[str, str]:
-    """Returns the models' fingerprints, or raises if one has changed: each run reads its model
-    afresh, and a mean over two models would be a wrong number."""
-    now = hosts.on_leader(lambda: pretrained.fingerprint_models(config.model, config.head.partner))
-    # Compared by position, since m and ./m are one model.
-    pairs = zip(now.items(), before.values(), strict=False)
-    if changed := [name for (name, fingerprint), earlier in pairs if fingerprint != earlier]:
-        raise UserError(
-            f"{changed[0]} has changed since the sweep in {config.out} began. Put it back to "
-            "resume, or give another --out. If it is a run that goes on saving, name one RUN@STEP."
-        )
-    return now
 
 
 def _attempt(run: Callable[[FinetuneConfig], Result], config: FinetuneConfig) -> Result:
