@@ -74,8 +74,11 @@ class Batches:
         layout: Layout,
         shards: Sequence[int] | None = None,
         limit: int | None = None,
+        like: "Batches | None" = None,
     ) -> None:
-        """`shards` are the data-parallel shards that this host fills: all by default."""
+        """`shards` are the data-parallel shards that this host fills: all by default. `like` is a
+        loader whose shape buckets this one uses too, so that the same programs serve both."""
+        self._like = like
         self.sources, self.size, self.layout, self.limit = sources, size, layout, limit
         self._order = order
         self._shards = np.arange(layout.shards) if shards is None else np.asarray(shards)
@@ -96,6 +99,8 @@ class Batches:
     @functools.cached_property
     def _usual_shapes(self) -> dict[Layout, list[Shape]]:
         """Each common layout's buckets. They come from the first steps, so resuming keeps them."""
+        if self._like is not None:
+            return self._like._usual_shapes
         plans, count = collections.defaultdict(list), self._at_most(_SAMPLED_STEPS)
         for step in map(self._plan, range(count)):
             plans[step.layout].append(step.plan)
@@ -130,14 +135,14 @@ class Batches:
         first = packing.bucket(self.shapes, plan.needs, plan.most_rows)
         return packing.next_rung(self.shapes[-1], plan.most_rows).rows / first.rows
 
-    def accumulated(self, accumulation: int) -> "Batches":
+    def accumulated(self, accumulation: int, like: "Batches | None" = None) -> "Batches":
         """Returns a loader of the same examples, split into this many micro-batches."""
         if accumulation == self.layout.accumulation:
             return self
         cost = self.layout.shape_cost * self.layout.accumulation / accumulation
         layout = dataclasses.replace(self.layout, accumulation=accumulation, shape_cost=cost)
         shards = self._shards.tolist()
-        return Batches(self.sources, self._order, self.size, layout, shards, self.limit)
+        return Batches(self.sources, self._order, self.size, layout, shards, self.limit, like)
 
     def load(self, step: int) -> Loaded:
         """Plans the whole step, and reads and packs the rows of this host's shards."""

@@ -45,6 +45,8 @@ class Split(NamedTuple):
 
     train: list[Extent]
     held: list[Extent]
+    widened: Sequence[Extent] = ()
+    """If some stores hold out more than the others: `held`, with that further text."""
 
 
 class _Hashes(NamedTuple):
@@ -63,18 +65,22 @@ def split_by_content(
     share: float,
     pairs: int,
     spelling: Callable[[], Spelling],
+    wider: Sequence[float] = (),
 ) -> Split:
     """Returns the text to train on and, unless `evaluation` is given, `share` of it held out.
 
     Each store holds out at least `pairs` documents of several sentences if it can. `spelling` is
-    called only for a store that has no hashes yet.
+    called only for a store that has no hashes yet. `wider` has a share for each store, no less than
+    `share`, that is kept from training too.
     """
     corpus = Corpus(stores)
     with tempfile.TemporaryDirectory() as scratch:
         hashes = functools.partial(_hashes, Path(scratch), spelling)
-        chosen = Corpus(evaluation) if evaluation else _held_out(corpus, hashes, share, pairs)
+        shares = [share] * len(stores)
+        chosen = Corpus(evaluation) if evaluation else _held_out(corpus, hashes, shares, pairs)
         evaluated = chosen if evaluation else _without_boilerplate(corpus, chosen, hashes)
         cuts = _copies(corpus, _Evaluated(chosen, evaluated, hashes), hashes)
+        further, widened = _widened(corpus, hashes, wider, pairs) if wider else ([], [])
     taken, held = ([], []) if evaluation else (chosen.extents, evaluated.extents)
     kept = _without(corpus, [*cuts, *taken])
     # Both sides have the separator after a held-out end, so the sides do not add up to the corpus.
@@ -96,7 +102,34 @@ def split_by_content(
             f"The text for evaluation has only {_spelled(len(evaluated))}, so its loss says "
             f"little. Give {'more' if evaluation else 'more text, or'} --eval-data."
         )
-    return Split(kept, held)
+    rest = _without(corpus, [*cuts, *taken, *further]) if widened else kept
+    # A store that repeats itself would lose most of its text as copies.
+    if not widened or np.any(_by_store(corpus, rest) < _by_store(corpus, kept) / 2):
+        return Split(kept, held)
+    log.info(
+        f"Small sources hold out {_spelled(left - _tokens(rest))} more, so that each has enough "
+        "for a loss of its own (see --holdout-tokens)."
+    )
+    return Split(rest, held, widened)
+
+
+def _widened(
+    corpus: Corpus, hashes: _HashesOf, shares: Sequence[float], pairs: int
+) -> tuple[list[Extent], list[Extent]]:
+    """Returns what training loses if each store holds out its share, and the evaluated text."""
+    chosen = _held_out(corpus, hashes, shares, pairs)
+    evaluated = _without_boilerplate(corpus, chosen, hashes)
+    cuts = _copies(corpus, _Evaluated(chosen, evaluated, hashes), hashes)
+    return [*cuts, *chosen.extents], evaluated.extents
+
+
+def _by_store(corpus: Corpus, extents: Iterable[Extent]) -> np.ndarray:
+    """Returns how many tokens of the extents lie in each store."""
+    owner = [number for number, store in enumerate(corpus.stores) for _ in store.shards]
+    tokens = np.zeros(len(corpus.stores), np.int64)
+    for shard, start, end in extents:
+        tokens[owner[shard]] += end - start
+    return tokens
 
 
 def without_copies(
@@ -110,6 +143,40 @@ def without_copies(
     if copied := len(corpus) - _tokens(kept):
         log.info(f"Training leaves out {_spelled(copied)} that the text for evaluation has too.")
     return Split(kept, [])
+
+
+def copies_in(
+    text: Corpus, others: Iterable[Corpus], spelling: Callable[[], Spelling]
+) -> list[Extent]:
+    """Returns the parts of `text`, which is whole stores, that the others have too, in order.
+
+    Only the hashes of `text` are held in memory, so the others may be of any size.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        hashes = functools.partial(_hashes, Path(scratch), spelling)
+        own = _Evaluated(text, text, hashes)
+        sets = {name: getattr(own, name) for name in ("documents", "sentences", "passages")}
+        is_shared = {name: np.zeros(len(each.hashes), bool) for name, each in sets.items()}
+        for other in others:
+            for name, block in _hash_blocks(other, hashes):
+                is_shared[name][sets[name].find(block)[1]] = True
+        for name, each in sets.items():
+            setattr(own, name, _Set([each.hashes[is_shared[name]]]))
+        return _united(_copies(text, own, hashes))
+
+
+def _hash_blocks(corpus: Corpus, hashes: _HashesOf) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the hashes of the corpus's whole documents, its sentences and its passages."""
+    hashes_of = functools.lru_cache(1)(functools.partial(hashes, corpus))
+    for shard, start, end in corpus.extents:
+        bounds = corpus.column(shard, "documents")
+        first, last = np.searchsorted(bounds, [start, end + 1])
+        found = hashes_of(shard).documents[first : max(first, last - 1)]
+        yield from (("documents", found[at : at + _BLOCK]) for at in range(0, len(found), _BLOCK))
+    for *_, found in _sentences(corpus, hashes):
+        for at in range(0, len(found), _BLOCK):
+            yield "sentences", found[at : at + _BLOCK]
+            yield "passages", hashing.in_a_row(found[at : at + _BLOCK + _PASSAGE - 1], _PASSAGE)
 
 
 def document_hashes(corpus: Corpus, spelling: Callable[[], Spelling]) -> np.ndarray:
@@ -140,7 +207,7 @@ def _hashes(scratch: Path, spelling: Callable[[], Spelling], corpus: Corpus, sha
     return _Hashes(documents, map_array(folder / hashing.SENTENCES, HASH, entry.sentences), keys)
 
 
-def _held_out(corpus: Corpus, hashes: _HashesOf, share: float, pairs: int) -> Corpus:
+def _held_out(corpus: Corpus, hashes: _HashesOf, shares: Sequence[float], pairs: int) -> Corpus:
     """Chooses from each store, and takes a document that several have from the first of them."""
     edges = np.cumsum([0, *(entry.documents for _, entry in corpus.shards)])
 
@@ -170,17 +237,19 @@ def _held_out(corpus: Corpus, hashes: _HashesOf, share: float, pairs: int) -> Co
     whole: dict[int, Extent] = {}
     ends: dict[int, Extent] = {}
     first, most = 0, max(100, sides.MOST_DOCUMENTS // len(corpus.stores))
-    for store in corpus.stores:
+    share_of = [x for x, store in zip(shares, corpus.stores, strict=True) for _ in store.shards]
+    for store, share in zip(corpus.stores, shares, strict=True):
         shards = range(first, first := first + len(store.shards))
         chosen = sides.choose(blocks(shards), share, pairs, most)
         for taken, rows in zip((whole, ends), chosen, strict=True):
             for key, place in rows[["key", "place"]].tolist():
                 taken.setdefault(key, extent(place))
-    tails = [tail_of(corpus, each, share) for key, each in ends.items() if key not in whole]
-    if tails := [tail for tail in tails if tail]:
+    tails = [tail_of(corpus, x, share_of[x.shard]) for key, x in ends.items() if key not in whole]
+    # Unequal shares widen a choice that has been announced.
+    if (tails := [tail for tail in tails if tail]) and len(set(shares)) == 1:
         log.info(
             f"Of each document that is too long to hold out whole ({len(tails)}), the last "
-            f"{share:.0%} is held out. Give --eval-data to evaluate on unrelated text."
+            f"{shares[0]:.0%} is held out. Give --eval-data to evaluate on unrelated text."
         )
     held = Corpus(corpus.stores, sorted([*whole.values(), *filter(None, tails)]))
     if not 0 < len(held) < len(corpus):
@@ -287,16 +356,21 @@ def _merged(shard: int, starts: np.ndarray, ends: np.ndarray) -> list[Extent]:
     return [Extent(shard, *span) for span in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
-def _without(corpus: Corpus, cuts: list[Extent]) -> list[Extent]:
-    """Returns what the cuts, which lie within the corpus, leave of it. A document that loses only
-    its end keeps its separator."""
+def _united(cuts: list[Extent]) -> list[Extent]:
+    """Returns the extents in order, with those that touch or overlap made one."""
     merged: list[Extent] = []
     for cut in sorted(cuts):
         if merged and merged[-1].shard == cut.shard and cut.start <= merged[-1].end:
             merged[-1] = merged[-1]._replace(end=max(merged[-1].end, cut.end))
         else:
             merged.append(cut)
-    kept, cursor = [], 0
+    return merged
+
+
+def _without(corpus: Corpus, cuts: list[Extent]) -> list[Extent]:
+    """Returns what the cuts, which lie within the corpus, leave of it. A document that loses only
+    its end keeps its separator."""
+    merged, kept, cursor = _united(cuts), [], 0
     for shard, start, end in corpus.extents:
         bounds, separator = corpus.column(shard, "documents"), corpus.shards[shard][0].separator
         if cursor and merged[cursor - 1].shard == shard:  # A cut may span adjacent extents.

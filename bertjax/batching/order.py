@@ -68,9 +68,13 @@ class Order:
         periods, rest = divmod(count, len(self._source))
         return periods * self._turns + np.bincount(self._source[:rest], minlength=len(self._turns))
 
+    def draws_within(self, count: int) -> np.ndarray:
+        """Returns how many of the first `count` examples come from each source."""
+        return self._turns_within(self._position + count) - self._turns_before
+
     def places_after(self, count: int) -> list[Place]:
         """Returns each source's place once `count` examples have been drawn."""
-        turns = (self._turns_within(self._position + count) - self._turns_before).tolist()
+        turns = self.draws_within(count).tolist()
         return [Place(key, drawn + n) for (key, drawn), n in zip(self._places, turns, strict=True)]
 
     def picks(self, start: int, count: int) -> list[tuple[int, np.ndarray, Picks]]:

@@ -209,9 +209,13 @@ class PretrainConfig(TrainingConfig):
     data_exponent: float | None = None
     """Weigh each entry of data by its tokens to this power. Multilingual BERT's is 0.7."""
     eval_data: tuple[str, ...] = ()
-    """Text to evaluate on, in place of held-out documents. It is never trained on."""
+    """Text to evaluate on, in place of held-out documents. It is never trained on. Each of several
+    entries gets a loss of its own too."""
     holdout: float = 0.02
     """The share of the documents that is held out for evaluation, unless eval_data is set."""
+    holdout_tokens: int = 8192
+    """In a mixture, a source holds out more than that share if it would have fewer tokens than this
+    for its own loss, but at most a tenth. It is 0 if only holdout is given."""
     holdout_by: Literal["content", "position"] = "content"
     """content also takes every copy of the evaluated text out of training. position, the split of
     the first release, goes by the documents' places alone, so it trains on such copies."""
@@ -233,6 +237,7 @@ class PretrainConfig(TrainingConfig):
         super().__post_init__()
         as_tuples(self, "data")
         within(self, "", "holdout", 0, 0.5, "[]")
+        within(self, "", "holdout_tokens", 0)
         within(self, "", "data_exponent", 0, 1, "[]")
         if self.data_weights and self.data_exponent is not None:
             raise UserError("Give data_weights or data_exponent, not both.")

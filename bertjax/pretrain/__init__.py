@@ -43,6 +43,7 @@ from bertjax.pretrain.data import (
     reopen_data,
     settle_tokenizer,
 )
+from bertjax.pretrain.gain import gain_of
 from bertjax.pretrain.phases import build_phases
 from bertjax.sharding import hosts
 from bertjax.sharding.mesh import make_mesh
@@ -74,7 +75,11 @@ __all__ = ["PretrainResult", "run"]
 
 
 class PretrainResult(TypedDict, total=False):
-    """The last entry of metrics.jsonl. A task of your own adds its terms under their names."""
+    """The last entry of metrics.jsonl. A task of your own adds its terms under their names.
+
+    A mixture adds epochs/NAME for each source. Each source, or else each of several entries of
+    eval_data, adds eval_loss/NAME and held_out_examples/NAME.
+    """
 
     step: int
     stopped: bool
@@ -121,6 +126,13 @@ class PretrainResult(TypedDict, total=False):
     """A unigram model's loss on the targets of eval_mask_loss."""
     unigram_lm_loss: float
     held_out_examples: int
+    before_training: dict[str, float]
+    """With init: the held-out figures of its weights, at step 0."""
+    gain: dict[str, float]
+    """With init: how far each held-out loss fell from step 0 to gain_step."""
+    gain_step: int
+    """The step that the run stands for or, if the length or the sample has changed by then, the
+    last that was evaluated as step 0 was."""
     versions: dict[str, str]
     """Of bertjax, JAX and the other libraries that trained the last step."""
     source: ModelSource
@@ -227,6 +239,9 @@ def _train(
         ) from None
     if last["step"] == config.steps:
         last = hosts.on_leader(lambda: standing_scores(folder, last))
+    # A branch may mask or cut the held-out text otherwise than step 0 did.
+    if config.init and not record.branch:
+        last = last | hosts.on_leader(lambda: gain_of(config, folder, last))
     source = {"source": record.sources["init"]} if record.sources else {}
     return cast(PretrainResult, last | {"versions": record.versions[-1]} | source)
 

@@ -145,7 +145,8 @@ def gather_stores(
     trained = {name for group in groups for name in group}
     own = {name: _outside(parent, stores[name], run) for name in {*trained, *held_out}}
     others = [own[name] for name in dict.fromkeys(held_out) if name not in trained]
-    return sources, RunData([[own[name] for name in group] for group in groups], others)
+    parts = {k: [_outside(parent, x, run) for x in part] for k, part in inherited.parts.items()}
+    return sources, RunData([[own[name] for name in group] for group in groups], others, parts)
 
 
 def _outside(parent: Path, store: TokenStore, run: Path) -> TokenStore:

@@ -6,14 +6,14 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from bertjax.checkpoints.pretrained import fingerprint_model
 from bertjax.checkpoints.records import RunRecord, stored_path
 from bertjax.config import PretrainConfig, VocabularyConfig
-from bertjax.errors import UserError
+from bertjax.errors import UserError, first_line
 from bertjax.io import buckets, files, spools
 from bertjax.io.models import RUN_OUTPUTS, model_files
 from bertjax.io.sources import Source, content_hash, find_sources
@@ -30,8 +30,9 @@ from bertjax.prepare.building import (
 )
 from bertjax.prepare.store import MANIFEST, TokenStore, check_shard, is_store, open_store
 from bertjax.prepare.unseen import Unseen
+from bertjax.pretrain.naming import short_names
 from bertjax.sharding.hosts import is_leader, on_leader
-from bertjax.terminal import show_progress
+from bertjax.terminal import quiet, show_progress
 from bertjax.tokenizer.loading import check_source_survives, find_tokenizer, load_tokenizer
 from bertjax.tokenizer.tokenizer import Tokenizer
 
@@ -39,6 +40,8 @@ log = logging.getLogger(__name__)
 
 LARGEST_HASHED = 2**32
 """The size in bytes above which a store is not hashed at every start."""
+MOST_ENTRIES = 128
+"""More entries of --eval-data than this are a glob that the shell has expanded."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,9 @@ class RunData:
     train: list[list[TokenStore]]
     """The stores of each weighted source. Without weights, all are one source."""
     evaluation: list[TokenStore]
+    parts: dict[str, list[TokenStore]] = field(default_factory=dict)
+    """By its name in the log, the stores of each part that has a held-out loss of its own: each
+    entry of --eval-data, or else each source of a mixture."""
 
     def as_record(self, run: Path) -> dict[str, Any]:
         def entry(store: TokenStore) -> dict[str, str]:
@@ -56,7 +62,9 @@ class RunData:
             return {"path": path.removeprefix(inside), "fingerprint": store.fingerprint}
 
         train = [[entry(store) for store in source] for source in self.train]
-        return {"train": train, "evaluation": [entry(store) for store in self.evaluation]}
+        record = {"train": train, "evaluation": [entry(store) for store in self.evaluation]}
+        parts = [{"name": k, "stores": [*map(entry, stores)]} for k, stores in self.parts.items()]
+        return record | ({"parts": parts} if parts else {})
 
 
 def check_inputs_survive(config: PretrainConfig, run: Path) -> None:
@@ -64,6 +72,8 @@ def check_inputs_survive(config: PretrainConfig, run: Path) -> None:
     written = [run / name for name in (*RUN_OUTPUTS, "tokenizer", "data/index")]
     groups = {f"train-{i}": entries for i, entries in enumerate(_sources(config))}
     groups["evaluation"] = config.eval_data
+    if len(_stores_and_text(config.eval_data)[1]) > 1:
+        groups |= {f"evaluation-{i}": [entry] for i, entry in enumerate(config.eval_data)}
     written += [run / "data" / name for name, group in groups.items() if _stores_and_text(group)[1]]
     if not any(path.exists() for path in written):
         return
@@ -138,7 +148,40 @@ def prepare_data(config: PretrainConfig, tokenizer: Tokenizer, run: Path) -> Run
     data = RunData(train, stores_for(config.eval_data, "evaluation"))
     for folder in _stores_and_text(config.data)[0]:
         _warn_if_vocabulary_saw(open_store(folder), config, data.evaluation)
+    if len(config.eval_data) > 1:
+        return replace(data, parts=_evaluated_entries(config, tokenizer, data.evaluation, run))
+    if len(train) > 1 and not config.eval_data:
+        return replace(data, parts=dict(zip(short_names(config.data), train, strict=True)))
     return data
+
+
+def _evaluated_entries(
+    config: PretrainConfig, tokenizer: Tokenizer, together: list[TokenStore], run: Path
+) -> dict[str, list[TokenStore]]:
+    """Returns a store for each entry of --eval-data. In `together`, the text files are one store,
+    which does not say where each file begins."""
+    entries, text = config.eval_data, _stores_and_text(config.eval_data)[1]
+    if len(entries) > MOST_ENTRIES:
+        log.warning(
+            f"--eval-data has over {MOST_ENTRIES} entries, so none gets a loss of its own. Give "
+            "their folders, or quote a glob so that it counts as one."
+        )
+        return {}
+    parts = {}
+    for number, (name, entry) in enumerate(zip(short_names(entries), entries, strict=True)):
+        if entry not in text:
+            parts[name] = [open_store(files.any_path(entry))]
+        elif len(text) == 1:
+            parts[name] = together[-1:]
+        else:
+            folder = run / "data" / f"evaluation-{number}"
+            try:
+                with quiet("bertjax.prepare"), quiet("bertjax.io"):  # They have been read once.
+                    store = prepare(_files([entry], config), folder, tokenizer, config.corpus)
+                parts[name] = [store]
+            except UserError as error:
+                log.warning(f"{entry} gets no held-out loss of its own. {first_line(error)}")
+    return parts
 
 
 def _warn_if_vocabulary_saw(
@@ -181,7 +224,8 @@ def open_stores(config: PretrainConfig, record: dict[str, Any], run: Path) -> Ru
         )
 
     train = [[*map(reopen, source)] for source in record["train"]]
-    return RunData(train, [*map(reopen, record["evaluation"])])
+    parts = {part["name"]: [*map(reopen, part["stores"])] for part in record.get("parts", ())}
+    return RunData(train, [*map(reopen, record["evaluation"])], parts)
 
 
 def _candidates(folder: Path, config: PretrainConfig) -> Iterator[Path]:
@@ -285,7 +329,7 @@ def reopen_data(config: PretrainConfig, record: dict[str, Any], run: Path) -> Ru
     for stores, entries in zip(groups, [*_sources(config), config.eval_data], strict=True):
         if stores and stores[-1].folder.parent == run / "data" and is_leader():
             _warn_if_text_changed(stores[-1], _stores_and_text(entries)[1], config)
-    every = [store for stores in groups for store in stores]
+    every = [*{x.folder: x for stores in (*groups, *data.parts.values()) for x in stores}.values()]
     on_leader(lambda: _check_hashes(every))
     cache_shards(every)
     return data

@@ -2,9 +2,11 @@
 
 import collections
 import dataclasses
+import functools
 import logging
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import jax
@@ -15,14 +17,16 @@ from bertjax.batching.batches import Batch, Batches, prefetch
 from bertjax.batching.corpus import Corpus
 from bertjax.batching.examples import Examples
 from bertjax.batching.order import Order
+from bertjax.batching.trained_text import write_trained
 from bertjax.checkpoints.records import Branch
 from bertjax.config import PretrainConfig
 from bertjax.errors import UserError
+from bertjax.pretrain import mixture
 from bertjax.pretrain.data import RunData
 from bertjax.pretrain.held_out_bytes import bytes_per_target
-from bertjax.pretrain.splitting import branch_corpora, split_corpora
+from bertjax.pretrain.splitting import evaluated_parts, sides_of
 from bertjax.pretrain.streams import EPOCHS, order_of, phase_streams, source_names, weights_of
-from bertjax.sharding.hosts import gather, leader_first
+from bertjax.sharding.hosts import gather, leader_first, on_leader
 from bertjax.sharding.mesh import local_row_shards
 from bertjax.tasks.task import Params, Task
 from bertjax.tokenizer.tokenizer import Tokenizer
@@ -46,13 +50,10 @@ def build_phases(
     branch: Branch | None = None,
 ) -> list[Phase]:
     """Returns one phase for each sequence length. Indices of examples are kept in `cache`."""
-    corpora, held = leader_first(
-        lambda: (
-            branch_corpora(config, branch, tokenizer, data, cache)
-            if branch
-            else split_corpora(config, task, tokenizer, data, cache)
-        )
+    corpora, held, unseen, earlier = leader_first(
+        lambda: sides_of(config, task, tokenizer, data, cache, branch)
     )
+    on_leader(lambda: write_trained(cache, [*corpora, *earlier]))
     log.info(
         f"Training on {sum(map(len, corpora)):,} tokens, with {len(held or ()):,} for evaluation."
     )
@@ -64,6 +65,10 @@ def build_phases(
     def examples_of(corpus: Corpus, length: int) -> Examples:
         return leader_first(lambda: task.examples(corpus, tokenizer, length, cache, config.model))
 
+    labels = mixture.logged_names(config, data, branch)
+    parts = evaluated_parts(config, data, unseen) if unseen and config.evaluation.examples else {}
+    mixture.announce(config, parts, labels)
+    read = mixture.inherited_epochs(branch if labels else None, corpora, examples_of)
     phases = []
     for steps, stream in phase_streams(config, branch, names):
         if not steps:
@@ -95,14 +100,31 @@ def build_phases(
                 ) from None
             limit = min(len(examples), config.evaluation.examples)
             # One seed for all runs, so that their held-out losses can be compared.
-            order = Order([len(examples)], [1.0], seed=0)
+            sample = Order([len(examples)], [1.0], seed=0)
             one_shape = dataclasses.replace(layout, shape_cost=math.inf)
-            held_out = Batches([examples], order, size, one_shape, shards, limit)
+            held_out = Batches([examples], sample, size, one_shape, shards, limit)
             baselines = _unigram_baseline(task, held_out, nats) | {"held_out_examples": limit}
-            evaluation = HeldOut(task, held_out, bytes_per_target(task, tokenizer, held, held_out))
+            by_part = mixture.part_examples(parts, functools.partial(examples_of, length=length))
+            loaders = {}
+            for name, (examples, count) in by_part.items():
+                limit = min(count, mixture.part_limit(config, len(by_part)))
+                sample = Order([count], [1.0], seed=0)
+                loaders[name] = Batches(
+                    [examples], sample, size, one_shape, shards, limit, held_out
+                )
+                baselines[f"held_out_examples/{name}"] = limit
+            per_target = bytes_per_target(task, tokenizer, held, held_out)
+            evaluation = HeldOut(task, held_out, per_target, loaders)
         epoch = min(len(x) * sum(weights) / w for x, w in zip(sources, weights, strict=True)) / size
         early = early_evaluations(config, epoch) if evaluation else []
-        phases.append(Phase(steps, batches, evaluation, baselines, early))
+        epochs = mixture.Epochs(labels, read, sizes, order, steps.start, size)
+        from_start = bool(config.init and evaluation) and steps.start == 0
+        phases.append(
+            Phase(
+                steps, batches, evaluation, baselines, early, from_start, epochs if labels else None
+            )
+        )
+        read = epochs.at(steps.stop)
     return phases
 
 
@@ -129,12 +151,21 @@ class HeldOut:
     task: Task
     batches: Batches
     bytes_per_target: float | None = None
+    parts: Mapping[str, Batches] = field(default_factory=dict)
+    """The batches of each source, or each entry of --eval-data, that has a loss of its own."""
 
     def __call__(self, programs: Programs, params: Params) -> dict[str, float]:
-        means = _means(programs, self.task, params, self.batches.accumulated(programs.accumulation))
+        whole = self.batches.accumulated(programs.accumulation)
+        means = _means(programs, self.task, params, whole)
         if self.bytes_per_target:
             bits = means["eval_lm_loss"] / math.log(2)
             means["eval_bits_per_byte"] = bits / self.bytes_per_target
+        terms = list(self.task.loss_weights) if len(self.task.loss_weights) > 1 else []
+        losses = [f"eval_{term}" for term in ("loss", *terms) if term.endswith("loss")]
+        for name, batches in self.parts.items():
+            batches = batches.accumulated(programs.accumulation, whole)
+            own = _means(programs, self.task, params, batches)
+            means |= {f"{loss}/{name}": own[loss] for loss in losses if loss in own}
         return means
 
 

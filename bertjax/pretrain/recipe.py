@@ -21,7 +21,7 @@ _GROUP_RATES = ("embedding_rate", "head_rate", "vector_rate")
 FITTED = (
     *(f"optimizer.{name}" for name in _GROUP_RATES),
     *("optimizer.kind", "optimizer.learning_rate", "optimizer.warmup_steps"),
-    *("holdout", "evaluation.early", "objective.nsp"),
+    *("holdout", "holdout_tokens", "evaluation.early", "objective.nsp"),
     *("objective.final_after", "objective.stage_starts"),
     *("model.max_positions", "model.embedding_std"),
 )
@@ -50,6 +50,8 @@ def with_recipe(config: PretrainConfig, unused: Collection[str] = ()) -> Pretrai
         log.info(f"To suit this run, {', '.join(changes)}. A flag sets any other value.")
     if config.evaluation.early is None:
         fitted["evaluation.early"] = "evaluation.every" not in chosen
+    if "holdout" in chosen and "holdout_tokens" not in chosen:
+        fitted["holdout_tokens"] = 0
     config = with_values(config, fitted)
     config = with_values(config, {"objective": config.objective.with_boundaries(config.steps)})
     if config.optimizer.warmup_steps >= config.steps and "optimizer.warmup_steps" not in unused:

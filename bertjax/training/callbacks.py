@@ -31,6 +31,7 @@ _OUR_PREFIXES = ("eval_", "half_", "unigram_")
 _OUR_NAMES = (
     *("compile_seconds", "held_out_examples", "threshold"),
     *("best_step", "last_eval_loss", "source", "stopped", "versions"),
+    *("before_training", "gain", "gain_step"),
 )
 
 
@@ -69,7 +70,8 @@ class Progress:
 
     @property
     def history(self) -> list[Mapping[str, float]]:
-        """The earlier lines of metrics.jsonl, with those from before a resume."""
+        """The earlier lines of metrics.jsonl, with those from before a resume. With --init, the
+        first is the evaluation of step 0, which has no training loss."""
         return [MappingProxyType(entry) for entry in self._earlier[: self._count]]
 
     @functools.cached_property

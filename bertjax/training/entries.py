@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,25 @@ from bertjax.errors import DamagedError
 
 Entry = dict[str, Any]
 """One line of metrics.jsonl."""
+
+_OF_PART = re.compile(r"(eval_\w*loss|epochs|held_out_examples)/(.+)")
+
+
+def split_name(name: str) -> tuple[str, str | None]:
+    """Returns a logged name's figure, and any source or entry of --eval-data that it is of:
+    eval_loss/books gives eval_loss and books."""
+    found = _OF_PART.fullmatch(name)
+    return (found[1], found[2]) if found else (name, None)
+
+
+def by_part(entry: Entry) -> dict[str, Entry]:
+    """Returns the figures of each source and each entry of --eval-data, under its name."""
+    parts: dict[str, Entry] = {}
+    for name, value in entry.items():
+        figure, part = split_name(name)
+        if part is not None:
+            parts.setdefault(part, {})[figure] = value
+    return parts
 
 
 def parse_lines(lines: Iterable[bytes], path: Path) -> Iterator[tuple[Entry, bytes]]:

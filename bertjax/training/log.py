@@ -7,6 +7,7 @@ import logging
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from bertjax.errors import UserError, first_line
 from bertjax.io import files
 from bertjax.sharding.hosts import is_leader
 from bertjax.training.entries import Entry as Entry
-from bertjax.training.entries import parse_lines
+from bertjax.training.entries import parse_lines, split_name
 from bertjax.training.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 EVENTS = "events.out.tfevents.bertjax"
 PLOTTED_SCORES = ("accuracy", "f1", "pearson", "perplexity", "bits_per_byte")
 DRAWN_ENTRIES = 5000
+NAMED_PARTS = 10
 SECONDS_BETWEEN_PLOTS = 600
 SECONDS_BETWEEN_COPIES = 60
 
@@ -39,7 +41,8 @@ class History:
     def __init__(self, run: Path, step: int, config: TrainingConfig) -> None:
         """Forgets what followed `step`, since those steps are about to run again."""
         self._run, self._plotted, self._writes = run, time.monotonic(), is_leader()
-        logged = _read_log(run, step)
+        # Before its first checkpoint a run may change any setting, so step 0 is scored again too.
+        logged = _read_log(run, step or -1)
         self.entries = [entry for entry, _ in logged]
         if not self._writes:
             return
@@ -193,9 +196,14 @@ def plot(entries: list[dict[str, Any]]) -> bytes:
     scores = [name for name in PLOTTED_SCORES if f"eval_{name}" in names]
     rates = ["learning_rate"] * ("learning_rate" in names)
     panels = [*dict.fromkeys(terms), *scores, *rates, "tokens_per_second"]
-    figure = Figure(figsize=(3.6 * len(panels), 3.2), layout="constrained")
+    parts = [name for name in names if name.startswith("eval_loss/")]
+    columns = len(panels) + bool(parts)
+    figure = Figure(figsize=(3.6 * columns, 3.2), layout="constrained")
+    every = figure.subplots(1, columns)
+    if parts:
+        _plot_parts(every[-1], entries, parts)
     styles = {"": ("training", "C0-"), "eval_": ("held out", "C1o-"), "unigram_": ("unigram", "k:")}
-    for axes, panel in zip(figure.subplots(1, len(panels)), panels, strict=True):
+    for axes, panel in zip(every, panels, strict=False):
         for prefix, (label, style) in styles.items():
             if points := [(e["step"], e[prefix + panel]) for e in entries if prefix + panel in e]:
                 axes.plot(*zip(*points, strict=True), style, label=label, markersize=3, linewidth=1)
@@ -204,8 +212,21 @@ def plot(entries: list[dict[str, Any]]) -> bytes:
         if panel.endswith("loss"):
             axes.legend(frameon=False)
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=110)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # A source's name may be in any script.
+        figure.savefig(image, format="png", dpi=110)
     return image.getvalue()
+
+
+def _plot_parts(axes: Any, entries: list[Entry], names: list[str]) -> None:
+    for name in names:
+        points = [(entry["step"], entry[name]) for entry in entries if name in entry]
+        label = split_name(name)[1]
+        axes.plot(*zip(*points, strict=True), "o-", label=label, markersize=3, linewidth=1)
+    axes.set(title="held-out loss of each part", xlabel="step")
+    axes.locator_params(axis="x", nbins=5)
+    if len(names) <= NAMED_PARTS:
+        axes.legend(frameon=False, fontsize="small")
 
 
 class _Mirror:

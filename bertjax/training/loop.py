@@ -22,6 +22,7 @@ from bertjax.sharding.hosts import Votes, gather
 from bertjax.tasks.task import Objective, Params
 from bertjax.training.best_step import BestStep, HeldOutSet
 from bertjax.training.callbacks import Callbacks, Verdict
+from bertjax.training.entries import by_part, split_name
 from bertjax.training.log import Entry, Selection
 from bertjax.training.memory import fit_to_memory
 from bertjax.training.monitor import Monitor, check_finite, is_logged
@@ -47,6 +48,11 @@ class Phase:
     """Constant figures to log beside each evaluation."""
     early_evaluations: Collection[int] = ()
     """The steps after which to evaluate, besides the regular ones."""
+    evaluates_start: bool = False
+    """Whether the weights are evaluated before the first step too. That is logged as step 0, which
+    has no checkpoint, and so is never the best."""
+    epochs: Callable[[int], Entry] | None = None
+    """Returns how far each source of a mixture has been read after so many steps."""
 
 
 def train(
@@ -92,6 +98,9 @@ def train(
             programs = Programs(config, task, mesh, phase.batches.layout, state, run)
             monitor.start_phase(programs, _announce(config, task, mesh, phase, programs))
             batches = fit_to_memory(programs, state, phase.batches, mesh, run)
+            if phase.evaluates_start and start == 0:
+                monitor.record_start(_evaluate_start(phase, programs, state))
+                heartbeat()
 
             ends_call = functools.partial(_needs_state, config, phase, bool(callbacks))
             for call in load_calls(batches, first, steps, per_call, ends_call, programs.put):
@@ -120,6 +129,8 @@ def train(
                 if evaluating and phase.evaluate:
                     scores, calibrated = _report(done, phase.evaluate(programs, state.params))
                     entry |= scores | _numbers(calibrated) | phase.baselines
+                if phase.epochs and (evaluating or saving):
+                    entry |= phase.epochs(done)
                 if callbacks and calling:
                     verdict = callbacks.call(
                         config, mesh, run, state.params, entry, history.entries, calibrated
@@ -131,6 +142,10 @@ def train(
                     if pauses and phase.evaluate:
                         entry |= _report(done, phase.evaluate(programs, state.params))[0]
                         entry |= phase.baselines
+                    if phase.epochs and verdict.stops:
+                        entry |= phase.epochs(done)
+                if evaluating:
+                    _report_parts(entry)
                 monitor.record(entry)
                 best = selection.best(history.entries) if selection else None
                 exhausted = selection and selection.exhausted(history.entries)
@@ -230,7 +245,7 @@ def _report(step: int, figures: Entry) -> tuple[Entry, Entry]:
     """Logs an evaluation, and returns its scores and its calibrated figures apart."""
     check_finite(step, _numbers(figures))
     scores = {name: x for name, x in figures.items() if name.startswith(("eval_", "half_"))}
-    whole = {name: x for name, x in scores.items() if name.startswith("eval_")}
+    whole = {k: x for k, x in scores.items() if k.startswith("eval_") and not split_name(k)[1]}
     shown = (f"{name.removeprefix('eval_')} {x:.3f}" for name, x in whole.items())
     log.info(f"Held out at step {step}: {'  '.join(shown)}")
     return scores, {name: x for name, x in figures.items() if name not in scores}
@@ -238,6 +253,21 @@ def _report(step: int, figures: Entry) -> tuple[Entry, Entry]:
 
 def _numbers(figures: Entry) -> Entry:
     return {name: x for name, x in figures.items() if not isinstance(x, tuple)}
+
+
+def _report_parts(entry: Entry) -> None:
+    """Logs a line for each source, and for each entry of --eval-data."""
+    for part, figures in by_part(entry).items():
+        figures.pop("held_out_examples", None)
+        shown = (f"{name.removeprefix('eval_')} {x:.3f}" for name, x in figures.items())
+        log.info(f"  {part}: {'  '.join(shown)}")
+
+
+def _evaluate_start(phase: Phase, programs: Programs, state: State) -> Entry:
+    assert phase.evaluate
+    entry = _report(0, phase.evaluate(programs, state.params))[0] | phase.baselines
+    _report_parts(entry)
+    return entry | phase.epochs(0) if phase.epochs else entry
 
 
 class _SaveTimer:

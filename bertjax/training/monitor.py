@@ -81,6 +81,12 @@ class Monitor:
         self.restart_clock()
         self.history.add(entry)
 
+    def record_start(self, scores: Entry) -> None:
+        """Logs the scores from before the first step, which have no loss or speed beside them."""
+        entry = {"step": 0, "total_tokens": 0, "total_seconds": 0.0, "time": time.time()}
+        compiling = self._programs.compile_seconds - self._compiled_before
+        self.record(entry | {"compile_seconds": compiling} | scores)
+
     def close(self) -> None:
         self._bar.close()
         self.history.close()

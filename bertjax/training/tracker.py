@@ -12,6 +12,7 @@ from bertjax.config import TrainingConfig
 from bertjax.config.fields import flatten, is_among
 from bertjax.errors import first_line
 from bertjax.io import files
+from bertjax.training.entries import split_name
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Tracker:
 
     def __init__(self, run: Path, scratch: Path, config: TrainingConfig) -> None:
         self._run: Any = None
+        self._numbers: dict[str, dict[str, int]] = {}
         if config.log.wandb:
             self._attempt(lambda: self._start(run, scratch, config))
 
@@ -72,7 +74,15 @@ class Tracker:
 
     def add(self, entry: dict[str, Any]) -> None:
         if self._run:
-            self._attempt(lambda: self._run.log(entry))
+            self._attempt(lambda: self._run.log({self._public(k): x for k, x in entry.items()}))
+
+    def _public(self, name: str) -> str:
+        """A source is named after its path, so it goes by its number: eval_loss/2."""
+        figure, part = split_name(name)
+        if part is None:
+            return name
+        numbers = self._numbers.setdefault("epochs" if figure == "epochs" else "held out", {})
+        return f"{figure}/{numbers.setdefault(part, len(numbers) + 1)}"
 
     def close(self) -> None:
         if self._run:
