@@ -14,6 +14,7 @@ from bertjax.evaluate.likelihood import Ending, ending, ending_scores, is_cut
 from bertjax.evaluate.protocol import Report, Trial, placed_lines, placed_rows, read_bytes
 from bertjax.labelled.benchmark import Split
 from bertjax.labelled.items import Item
+from bertjax.tasks.outcomes import of_scores
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def score_cbt(trial: Trial, items: Sequence[Item]) -> Report:
 
     scores, report = _scores(trial, list(map(endings, items)))
     totals = [[choice.sum() for choice in each] for each in scores]
-    return {"accuracy": _accuracy(items, totals), **report, "detokenizer": detokenizer}
+    return {**_accuracies(items, accuracy=totals), **report, "detokenizer": detokenizer}
 
 
 def read_winograd(path: Path, split: Split, encoding: str | None) -> list[Item]:
@@ -109,11 +110,7 @@ def score_winograd(trial: Trial, items: Sequence[Item]) -> Report:
         ]
         for pair in zip(scores, parts, strict=True)
     ]
-    return {
-        "accuracy": _accuracy(items, partial),
-        "full_accuracy": _accuracy(items, full),
-        **report,
-    }
+    return _accuracies(items, accuracy=partial, full_accuracy=full) | report
 
 
 def read_hellaswag(path: Path, split: Split, encoding: str | None) -> list[Item]:
@@ -151,8 +148,7 @@ def score_hellaswag(trial: Trial, items: Sequence[Item]) -> Report:
         [total / max(1, len(text)) for total, text in zip(each, item.choices, strict=True)]
         for each, item in zip(totals, items, strict=True)
     ]
-    normalized = _accuracy(items, means)
-    return {"accuracy": _accuracy(items, totals), "normalized_accuracy": normalized, **report}
+    return _accuracies(items, accuracy=totals, normalized_accuracy=means) | report
 
 
 def _scores(trial: Trial, endings: list[list[Ending]]) -> tuple[list[list[np.ndarray]], Report]:
@@ -162,6 +158,11 @@ def _scores(trial: Trial, endings: list[list[Ending]]) -> tuple[list[list[np.nda
     return [[next(flat) for _ in each] for each in endings], {"length": trial.length, "cut": cut}
 
 
-def _accuracy(items: Sequence[Item], scores: Sequence[Sequence[float]]) -> float:
-    pairs = zip(items, scores, strict=True)
-    return float(np.mean([np.argmax(each) == item.label for item, each in pairs]))
+def _accuracies(items: Sequence[Item], **scores: Sequence[Sequence[float]]) -> Report:
+    chance = float(np.mean([1 / len(item.choices) for item in items]))
+    right = {name: _right(items, each) for name, each in scores.items()}
+    return of_scores(items, right, dict.fromkeys(scores, chance), "picks at random")
+
+
+def _right(items: Sequence[Item], scores: Sequence[Sequence[float]]) -> list[bool]:
+    return [np.argmax(each) == item.label for item, each in zip(items, scores, strict=True)]

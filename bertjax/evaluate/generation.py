@@ -4,12 +4,14 @@ They are CoQA, Natural Questions, a story like the paper's about unicorns, summa
 Daily Mail after "TL;DR:", and WMT-14 translation after example pairs "source = target".
 """
 
+import dataclasses
 import hashlib
 import html
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +29,7 @@ from bertjax.labelled import benchmark
 from bertjax.labelled.benchmark import Part, Split
 from bertjax.labelled.items import Item
 from bertjax.metrics import answer_scores, bleu_scores, coqa_scores, rouge_scores
+from bertjax.tasks.outcomes import of_scores
 from bertjax.terminal import counted
 from bertjax.tokenizer.sentences import ends_with_stop, sentence_starts
 
@@ -129,12 +132,31 @@ def _said(turn: Any, place: str) -> str:
     return with_fields(turn, f"Each turn of {place}", input_text=str)["input_text"].strip()
 
 
+def _scored(
+    score: Callable[[Sequence[Any], Sequence[str]], dict[str, float]],
+    items: Sequence[Item],
+    texts: Sequence[str],
+    trivial: Sequence[str],
+    baseline: str,
+) -> Report:
+    """Returns the means of each text's scores. `baseline` says what the `trivial` texts are."""
+    each = [score([item.label], [text]) for item, text in zip(items, texts, strict=True)]
+    scores = {name: [one[name] for one in each] for name in each[0]}
+    return of_scores(items, scores, score([item.label for item in items], trivial), baseline)
+
+
+def _commonest_answer(items: Sequence[Item]) -> tuple[list[str], str]:
+    [(answer, _)] = Counter(item.label[0] for item in items).most_common(1)
+    return [answer] * len(items), f"always answers {answer!r}"
+
+
 def score_coqa(trial: Trial, items: Sequence[Item]) -> Report:
     prompts = [Prompt("\n".join(item.texts), group=item.texts[0]) for item in items]
     generated = _generate(trial, prompts, 32, **_GREEDY_LINE)
     texts = [each.text.strip() for each in generated.generations]
+    stories = [dataclasses.replace(item, group=item.texts[0]) for item in items]
     return {
-        **coqa_scores([item.label for item in items], texts),
+        **_scored(coqa_scores, stories, texts, *_commonest_answer(items)),
         **generated.report,
         "texts": texts,
     }
@@ -161,13 +183,13 @@ def score_natural(trial: Trial, items: Sequence[Item]) -> Report:
     ranked = sorted(range(len(items)), key=lambda at: -scores[at].sum())
     confident = ranked[: math.ceil(CONFIDENT_SHARE * len(items))]
 
-    def exact_match(chosen: list[int]) -> float:
-        gold = [items[at].label for at in chosen]
-        return answer_scores(gold, [texts[at] for at in chosen])["exact_match"]
+    def exact_match(gold: Sequence[Sequence[str]], given: Sequence[str]) -> dict[str, float]:
+        return {"exact_match": answer_scores(gold, given)["exact_match"]}
 
+    sure = exact_match([items[at].label for at in confident], [texts[at] for at in confident])
     return {
-        "exact_match": exact_match(ranked),
-        "confident_exact_match": exact_match(confident),
+        **_scored(exact_match, items, texts, *_commonest_answer(items)),
+        "confident_exact_match": sure["exact_match"],
         "confident": len(confident),
         "examples": len(examples),
         **generated.report,
@@ -251,7 +273,9 @@ def score_summaries(trial: Trial, items: Sequence[Item]) -> Report:
         split = [_drawn(each, trial.config.seed, number) for number, each in enumerate(split)]
     texts = ["\n".join(each[:_SUMMARY_SENTENCES]) for each in split]
     seed = {} if trial.variant == "lead-3" else {"seed": trial.config.seed}
-    return {**rouge_scores([item.label for item in items], texts), **report, **seed, "texts": texts}
+    leads = ["\n".join(sentences(item.texts[0])[:_SUMMARY_SENTENCES]) for item in items]
+    scores = _scored(rouge_scores, items, texts, leads, "copies the first three sentences")
+    return {**scores, **report, **seed, "texts": texts}
 
 
 def _drawn(every: list[str], seed: int, number: int) -> list[str]:

@@ -1,5 +1,6 @@
 """LAMBADA: the last word of a passage, scored in three ways from one forward pass."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from bertjax.inference import scoring
 from bertjax.io.file_formats import format_of
 from bertjax.labelled.benchmark import Split
 from bertjax.labelled.items import Item
+from bertjax.tasks.outcomes import of_scores
 from bertjax.tokenizer.tokenizer import Tokenizer
 
 
@@ -38,8 +40,12 @@ def score(trial: Trial, items: Sequence[Item]) -> Report:
     endings, config = list(map(last_word, items)), trial.config
     barred_V = stop_tokens(trial.model.tokenizer)
     reader = scoring.greedy_reader(trial.model._network, barred_V, config.batch_size, config.pack)
+    words = list(ending_scores(trial, endings, reader))
+    [(commonest, count)] = Counter(x.texts[0].rpartition(" ")[2] for x in items).most_common(1)
+    baseline = {"accuracy": count / len(items)}, f"always predicts {commonest!r}"
     return {
-        **metrics(ending_scores(trial, endings, reader)),
+        **of_scores(items, _right(words), *baseline),
+        **metrics(words),
         "length": trial.length,
         "detokenizer": detokenizer,
         "cut": sum(is_cut(trial, each) for each in endings),
@@ -54,14 +60,20 @@ def metrics(words: Sequence[np.ndarray]) -> Report:
     """
     nats, tokens = -sum(float(word[:, 0].sum()) for word in words), sum(map(len, words))
     return {
-        "accuracy": float(np.mean([word[:, 1].all() for word in words])),
-        "last_token_accuracy": float(np.mean([word[-1, 1] for word in words])),
-        "filtered_accuracy": float(np.mean([word[0, 2] and word[1:, 1].all() for word in words])),
+        **{name: float(np.mean(each)) for name, each in _right(words).items()},
         "perplexity": perplexity(nats, len(words)),
         "token_perplexity": perplexity(nats, tokens),
         "denominator": "word",
         "tokens": tokens,
         "words": len(words),
+    }
+
+
+def _right(words: Sequence[np.ndarray]) -> dict[str, list[float]]:
+    return {
+        "accuracy": [float(word[:, 1].all()) for word in words],
+        "last_token_accuracy": [float(word[-1, 1]) for word in words],
+        "filtered_accuracy": [float(word[0, 2] and word[1:, 1].all()) for word in words],
     }
 
 

@@ -44,6 +44,8 @@ class Protocol:
     detokenizer: str = "none"
     running_text: bool = False
     """Whether the items form one text, so that --limit takes the first rather than a sample."""
+    scores_each: bool = True
+    """Whether each item has a score, so that there are intervals and models can be paired."""
     own_items: tuple[Item, ...] = ()
     """The items that are used if --data is not given."""
 

@@ -43,6 +43,7 @@ def _lines(splits: dict[Split, Part], detokenizer: str, *more_variants: str) -> 
         variants=("whole", *more_variants),
         detokenizer=detokenizer,
         running_text=True,
+        scores_each=False,
     )
 
 
@@ -56,6 +57,7 @@ def _bytes(name: str, denominator: str) -> Protocol:
         takes=("pack", "stride"),
         variants=("whole",),
         running_text=True,
+        scores_each=False,
     )
 
 
@@ -93,6 +95,7 @@ def _wmt14(source: str, target: str) -> Protocol:
         },
         "sentences",
         _WRITES,
+        scores_each=False,
     )
 
 
@@ -181,6 +184,7 @@ PROTOCOLS = {
         "samples",
         (*_WRITES, "seed"),
         own_items=generation.STORY_ITEMS,
+        scores_each=False,
     ),
 }
 
@@ -224,6 +228,7 @@ def run(name: str, config: EvaluateConfig) -> Report:
 
 def _check(protocol: Protocol, config: EvaluateConfig) -> None:
     allowed, usual = {*_FOR_ALL.split(), *protocol.takes}, EvaluateConfig()
+    allowed |= {"other_models"} if protocol.scores_each else set()
     for name, value in fields_of(EvaluateConfig, config).items():
         if name not in allowed and value != getattr(usual, name):
             raise UserError(f"{_flag(name)} means nothing for {config.task}. Leave it out.")

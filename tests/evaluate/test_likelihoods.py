@@ -119,8 +119,8 @@ def test_an_ending_longer_than_the_context_is_scored_whole(gpt):
 @pytest.fixture
 def judged(monkeypatch):
     """The scores that each accuracy was worked out from."""
-    seen, accuracy = [], choices._accuracy
-    monkeypatch.setattr(choices, "_accuracy", lambda i, s: seen.append(s) or accuracy(i, s))
+    seen, accuracy = [], choices._right
+    monkeypatch.setattr(choices, "_right", lambda i, s: seen.append(s) or accuracy(i, s))
     return seen
 
 
