@@ -35,6 +35,7 @@ ADDED: dict[str, dict[str, Any]] = {
     "PretrainConfig": {
         "allow_unknown": False,
         "holdout_by": "position",
+        "holdout_tokens": 0,
         "special_tokens": None,
         "branch": None,
     },

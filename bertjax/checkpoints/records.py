@@ -53,7 +53,7 @@ FINETUNE_MAY_CHANGE = (
 )
 _FIXED_IN_BRANCH = (
     *("model", "init", "tokenizer", "special_tokens", "objective.kind", "objective.nsp"),
-    *("holdout", "holdout_by", "eval_data", "branch", "task"),
+    *("holdout", "holdout_tokens", "holdout_by", "eval_data", "branch", "task"),
 )
 
 

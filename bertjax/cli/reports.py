@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from bertjax.cli import loss_reports
 from bertjax.config import PretrainConfig
 from bertjax.errors import plural
 from bertjax.inference import notes
@@ -56,7 +57,7 @@ def pretrained(result: Result, config: PretrainConfig) -> str:
         lines.append(f"  held-out NSP accuracy    {accuracy:.1%}, with {share:.1%} of pairs random")
     if "held_out_examples" in result:
         lines.append(f"  held-out examples        {result['held_out_examples']:,}")
-    return "\n".join(lines)
+    return "\n".join([*lines, *loss_reports.parts_and_gain(result)])
 
 
 def benchmarked(result: Result) -> str:
@@ -125,11 +126,16 @@ def _caveats(result: Result) -> list[str]:
 def report(result: Result) -> str:
     """Formats what `evaluate` gives for one data set."""
     lines = _zero_shot if "official_n" in result else _search if "passages" in result else _labelled
+    lines = _masked if "masks" in result else lines
     head = [f"model: {result['model']}"] if "model" in result else []
     wrote = [f"  wrote {path}" for path in result.get("wrote", ())]
     # Each model but the first follows another's report.
     gap = [""] * ("difference" in result)
     return "\n".join([*gap, *head, *lines(result), *_difference(result), *_made_by(result), *wrote])
+
+
+def _masked(result: Result) -> list[str]:
+    return loss_reports.masked(result, _metrics(result))
 
 
 def _search(result: Result) -> list[str]:

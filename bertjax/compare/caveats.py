@@ -14,6 +14,7 @@ from bertjax.prepare.store import open_store
 from bertjax.tokenizer.loading import load_tokenizer
 from bertjax.tokenizer.spelled import lost_by
 from bertjax.tokenizer.tokenizer import RECORD as TOKENIZER_RECORD
+from bertjax.training.entries import split_name
 
 BITS_PER_BYTE = "eval_bits_per_byte"
 # For each thing that a figure depends on: what it means if that differs.
@@ -82,6 +83,7 @@ def _depends(run: Run, figure: str, about: str) -> bool:
     """Whether the run has this figure, and its meaning depends on that thing."""
     if figure not in run.curves and figure not in run.figures:
         return False
+    figure = split_name(figure)[0]
     is_held_out = figure.startswith(("eval_", "half_", "split_half_", "unigram_"))
     is_tested = figure.startswith("test_")
     is_per_byte = figure.endswith("bits_per_byte")
@@ -201,6 +203,15 @@ def general_notes(runs: Sequence[Run], axis: str) -> list[str]:
                     f"The held-out loss of {run.name} was lowest at step "
                     f"{steps[values.argmin()]:,}: {values.min():.4f}."
                 )
+            counts = run.curves.get("held_out_examples")
+            if (start := curve.at(0)) is not None and counts and not run.branch_step:
+                end = objective.final_after or curve.steps[-1]
+                alike = curve.steps[(curve.steps <= end) & (counts.values == counts.values[0])]
+                if step := int(alike[-1]):
+                    notes.append(
+                        f"The held-out loss of {run.name} was {start:.4f} before training, and "
+                        f"{curve.at(step):.4f} at step {step:,}."
+                    )
     for folder in dict.fromkeys(filter(None, (folds_around(run.folder) for run in runs))):
         if (result := read_results(folder)) and (metric := result["metric"]) in result["spread"]:
             notes.append(

@@ -22,7 +22,8 @@ MOST_POINTS = 500
 """A longer curve is drawn as the means of this many stretches."""
 _COLUMNS = 3
 _START = 0.1
-"""A loss's axis leaves out this first share of each run, whose values would dwarf the rest."""
+"""A loss's axis leaves out this first share of each run, whose values would dwarf the rest.
+Step 0, which only trained weights have, stays in."""
 
 
 def signature_of(config: CompareConfig, runs: Sequence[Found]) -> str:
@@ -123,7 +124,9 @@ def _scale(axes: Any, metric: str, lines: list[Any], config: CompareConfig, unit
     if config.against != "time":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     if metric.endswith(("loss", "perplexity", "bits_per_byte")):
-        later = np.concatenate([[], *(y[x >= _START * x[-1]] for x, y in curves if len(x))])
+        later = np.concatenate(
+            [[], *(y[(x >= _START * x[-1]) | (x == 0)] for x, y in curves if len(x))]
+        )
         every = np.concatenate([[], *(y for _, y in curves)])
         later, every = later[np.isfinite(later)], every[np.isfinite(every)]
         if len(later) > 1 and (room := later.max() - every.min()) > 0:
@@ -135,6 +138,8 @@ def _points(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns a curve from its last point at or before the step `start`, in few enough points."""
     first = max(int(curve.steps.searchsorted(start, "right")) - 1, 0)
+    if config.log_scale and curve.steps[first] == 0:  # A logarithmic axis has no place for it.
+        first += 1
     axes = {"tokens": curve.tokens, "time": curve.seconds / unit, "steps": curve.steps}
     x, y = axes[config.against][first:], curve.values[first:]
     if len(x) <= MOST_POINTS:

@@ -14,7 +14,7 @@ from bertjax.checkpoints.records import FinetuneRecord, RunRecord
 from bertjax.compare.finding import Found
 from bertjax.config.fields import flatten, is_among
 from bertjax.errors import UserError
-from bertjax.training.entries import Entry, parse_lines, totals
+from bertjax.training.entries import Entry, parse_lines, split_name, totals
 
 _NOT_SETTINGS = ("out", "hosts")
 # These can be drawn, but say nothing of how good a model is.
@@ -142,7 +142,7 @@ def _figures(curves: dict[str, Curve], branch_step: int, scored: int | None) -> 
     """Returns the held-out figures of one step, and the latest value of each other figure."""
     figures = {}
     for name, curve in curves.items():
-        if name in _NOT_FIGURES or name.startswith(("half_", "unigram_")):
+        if split_name(name)[0] in _NOT_FIGURES or name.startswith(("half_", "unigram_")):
             continue
         step = scored or 0 if name.startswith("eval_") else curve.steps[-1]
         if step > branch_step and (value := curve.at(step)) is not None:

@@ -6,6 +6,7 @@ from typing import Literal
 from bertjax.config.fields import as_tuples, within
 from bertjax.config.finetuning import Overlap, Windowing, threshold_values
 from bertjax.config.inference import Retrieval, UseConfig
+from bertjax.config.pretraining import CorpusConfig
 from bertjax.config.reading import InputReading, Reading
 from bertjax.config.training import ClusterConfig
 from bertjax.errors import UserError
@@ -47,7 +48,7 @@ class ZeroShot:
     max_new_tokens: int | None = None
     """For a task that generates: the most tokens in each text."""
     seed: int = 0
-    """The seed for sampling summaries, stories and completions."""
+    """The seed for sampling summaries, stories and completions, and for the masks of mlm."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +68,8 @@ class EvaluateConfig(Retrieval, Completing, ZeroShot, Predicting, Reading, UseCo
     """Score a model on labelled data, or on a zero-shot task such as lambada or wikitext2."""
 
     task: str | None = None
-    """A benchmark, the kind of your own file, or retrieval. None is the model's own task."""
+    """A benchmark, the kind of your own file, retrieval, or mlm for a BERT's masked loss on a
+    corpus. None is the model's own task."""
     data: str = ""
     """The labelled file, or a folder that holds the split."""
     split: Literal["train", "dev", "test"] | None = None
@@ -92,6 +94,7 @@ class EvaluateConfig(Retrieval, Completing, ZeroShot, Predicting, Reading, UseCo
     """A .csv, .tsv, .jsonl or .parquet file for all the mistakes, worst first."""
     overwrite: bool = False
     """Replace the files of --report and --errors if they exist."""
+    corpus: CorpusConfig = CorpusConfig()
     hosts: ClusterConfig = ClusterConfig()
 
     def __post_init__(self) -> None:

@@ -14,7 +14,7 @@ from bertjax.checkpoints.records import provenance
 from bertjax.config import EvaluateConfig, Features, Reading, TaskSpec
 from bertjax.config.fields import checked, flatten
 from bertjax.errors import UserError, plural
-from bertjax.evaluate import completions, outputs, paired, retrieval, zero_shot
+from bertjax.evaluate import completions, masked, outputs, paired, retrieval, zero_shot
 from bertjax.evaluate.submissions import submission_path, submitted_values, write_submission
 from bertjax.evaluate.thresholds import tuned
 from bertjax.inference.model import Model, load
@@ -83,6 +83,9 @@ def _score_model(
     config: EvaluateConfig, task: TaskClass | None, data: Examples | None
 ) -> list[dict[str, Any]]:
     """Returns the reports of config.model. Each may carry its OUTCOME."""
+    if (config.task or "").lower() == masked.TASK:
+        return [masked.run(config, data) | _made_by(config)]
+    masked.refuse_settings(config)
     if (config.task or "").lower() == retrieval.TASK:
         return [each | _made_by(config) for each in _search_reports(config, data)]
     retrieval.refuse_settings(config)
@@ -223,6 +226,7 @@ def _spec_for(model: Model, subject: Subject | None, config: EvaluateConfig) -> 
             reads = "bidirectional" if model.config.direction == "both" else "right-to-left"
             raise UserError(
                 f"Perplexity needs a left-to-right model, but {config.model} is {reads}."
+                + " For its masked loss, give --task mlm." * (reads == "bidirectional")
             )
         spec = TaskSpec(kind=subject.kind, length=model.config.max_positions)
     spec = spec or model._task_spec()

@@ -256,6 +256,7 @@ def with_protocols(error: UserError, name: str) -> UserError:
     if nearest and nearest[0] not in BENCHMARKS:
         first = f"There is no task {name}. Did you mean {nearest[0]}?"
     others = f"The zero-shot tasks are {', '.join(PROTOCOLS)}. For a search, give retrieval."
+    others += " For a BERT's masked loss on a corpus, give mlm."
     return UserError(f"{first}\n{choices} {others}")
 
 

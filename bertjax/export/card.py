@@ -22,6 +22,7 @@ from bertjax.prepare.building import describe
 from bertjax.prepare.store import open_store
 from bertjax.tasks.kinds import kind_named
 from bertjax.tokenizer.tokenizer import Tokenizer
+from bertjax.training.entries import split_name
 from bertjax.upgrades import Record, dotted
 
 _EXAMPLE = """\
@@ -312,6 +313,8 @@ def _corpus_size(run: Path, record: Record, config: dict[str, Any]) -> str:
 
 def _scores(step: int, entry: dict[str, Any], data: str) -> str:
     scores = {k.removeprefix("eval_"): v for k, v in entry.items() if k.startswith("eval_")}
+    # A source's own loss is named after its path, which a card does not give away.
+    scores = {name: x for name, x in scores.items() if not split_name(f"eval_{name}")[1]}
     if not scores:
         return f"The run did not evaluate step {step:,}."
     if scores.get("lm_loss", math.inf) < 100:
