@@ -54,6 +54,7 @@ nav:
       - planning.md
       - storage.md
       - finetuning.md
+      - splits.md
       - long-texts.md
       - embedders.md
       - search.md
