@@ -51,13 +51,14 @@ def test_the_group_is_taken_for_neither_text_nor_label(read):
     )
     by_name = read(content, reading=Reading(group_column="document", label_column=("verdict",)))
     assert by_name.read_as.text_column == ("remark",)
-    by_number = read(content, reading=Reading(group_column="2", text_column=("remark",)))
+    fewer = "\n".join(line.partition(",")[2] for line in content.splitlines())
+    by_number = read(fewer, reading=Reading(group_column="1"))
     assert by_number.labels == ("a", "b") and groups(by_number)[1:3] == ["c0", "c1"]
     rows = [{"document": "d9", "said": "some new words"}]
     [row] = table_inputs(rows, CLASSIFY, Reading(), 1, by_name.read_as)
     assert row.item.texts == ("some new words",)
     with pytest.raises(UserError, match="both the group and the label"):
-        read(content, reading=Reading(group_column="verdict", label_column=("verdict",)))
+        read(fewer, reading=Reading(group_column="verdict", label_column=("verdict",)))
 
 
 def test_a_text_is_a_group_only_by_name(read):
