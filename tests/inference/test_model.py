@@ -15,6 +15,7 @@ import torch
 import bertjax
 from bertjax import UserError
 from bertjax.config import Features, Predicting, Sampling
+from bertjax.config.finetuning import threshold_values
 from bertjax.inference.model import Model
 from tests import oracle
 from tests.inference.compare import assert_close
@@ -57,6 +58,8 @@ def test_a_method_and_its_overloads_are_typed_and_agree(name):
 def test_a_methods_keywords_are_its_configs_fields(name, config):
     named = keywords(getattr(Model, name))
     named.pop("text_column", None)
+    if "threshold" in named:  # The keyword takes a number or a dict, and the flag a list.
+        named["threshold"] = threshold_values(named["threshold"])
     assert named == dataclasses.asdict(config())
 
 
