@@ -92,7 +92,8 @@ def _generations(generations: Iterable[Any]) -> Results:
 def _print_stream(prompt: str, model: "Model", settings: dict[str, Any]) -> None:
     # What is printed is what the model reads, with any template.
     [prompt] = model._templated([prompt], settings["template"])
-    for piece in model.stream(prompt, **settings | {"template": NO_TEMPLATE}):
+    settings = settings | {"template": NO_TEMPLATE}
+    for piece in model.stream(prompt, **settings):
         # The prompt waits for the first piece, so that an error leaves nothing on stdout.
         print(printable(prompt + piece), end="", flush=True)
         prompt = ""

@@ -20,9 +20,9 @@ from bertjax.inference.model import Model
 from bertjax.inference.sampling import USUAL_NEW_TOKENS
 from bertjax.io.templates import parse_template
 from bertjax.labelled.inputs import InputRow
-from bertjax.labelled.items import Dataset
+from bertjax.labelled.items import Dataset, Item
 from bertjax.metrics import ROUGE
-from bertjax.tasks.outcomes import OUTCOME, Items, with_completions
+from bertjax.tasks.outcomes import OUTCOME, with_completions
 from bertjax.terminal import counted, quiet
 from bertjax.tokenizer.compact import token_ids
 from bertjax.tokenizer.prompts import split_prompt
@@ -124,7 +124,7 @@ def _rouge() -> Callable[[str, str], Any]:
     return rouge_scorer.RougeScorer(list(ROUGE.values()), tokenizer=tokenizer).score
 
 
-def _room_for_references(model: Model, items: Items) -> int:
+def _room_for_references(model: Model, items: Sequence[Item]) -> int:
     """Returns how many new tokens let the longest true completion end."""
     references = [split_prompt(*item.texts)[1] for item in items]
     return max(USUAL_NEW_TOKENS, *(len(ids) + 1 for ids in token_ids(model.tokenizer, references)))
@@ -147,7 +147,7 @@ def _sampling(config: EvaluateConfig, model: Model) -> Sampling:
     return model._sampling(given)
 
 
-def _baseline(items: Items) -> tuple[dict[str, float], str]:
+def _baseline(items: Sequence[Item]) -> tuple[dict[str, float], str]:
     """Returns the scores of the better of two answers that need no model, and what it is."""
 
     def scores(texts: Sequence[str]) -> dict[str, float]:

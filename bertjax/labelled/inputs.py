@@ -211,7 +211,7 @@ def format_of(path: str, schema: Schema, reading: Reading) -> str:
     if schema.read_labels is None:
         # A language model learns a text file whole, even one that looks like a table.
         flagged = reading.delimiter or reading.text_column or reading.header
-        flagged = flagged or reading.group_column or parse_template(reading.template)
+        flagged = bool(flagged or reading.group_column or parse_template(reading.template))
         by_look = not flagged and text.source_of(path).suffix not in _TABLE_SUFFIXES
         return "text" if form == "delimited" and by_look else form
     if form in ("text", "delimited") and not reading.delimiter:
