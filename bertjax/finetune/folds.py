@@ -98,7 +98,7 @@ def run_folds(
             log.info(f"Fold {fold + 1} of {len(runs)}.")
             splits = divide(config, _sets_of(fold, folds, sets), earlier)
             series.before_run(FOLDS, folder, config, record)
-            alike = _like_first_fold(config, sets, folder, results.get(runs[0].name, {}))
+            alike = _like_first_fold(config, sets, folder, results[runs[0].name] if fold else {})
             result = train(with_values(alike, {"out": str(run), "folds": None}), splits)
             results[run.name] = _score_fold(config, own, splits, result, run)
             series.write_record(FOLDS, folder, record)
