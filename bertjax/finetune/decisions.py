@@ -12,6 +12,8 @@ from bertjax.checkpoints.records import is_finished
 from bertjax.config import FinetuneConfig, TaskSpec
 from bertjax.errors import UserError, some_of
 from bertjax.finetune.data import Splits
+from bertjax.finetune.resuming import FOLDS
+from bertjax.io import files
 from bertjax.labelled.items import model_name
 from bertjax.tasks.classify import ranks_above_chance
 from bertjax.tasks.decisions import (
@@ -153,7 +155,9 @@ def warn_of_decisions(result: Mapping[str, Any], config: FinetuneConfig) -> None
         is_other = "confusion" in result and result.get("positive") != missed[0]
         flags = f"--positive {shlex.quote(missed[0])} " * is_other + "--threshold f1"
         remedy = f"Run the same command with {flags}, which trains nothing."
-        if config.sweep.is_on or config.folds:
+        if files.is_record(files.any_path(config.out).parent / FOLDS.record, FOLDS.kind):
+            remedy = f"Run the command with {flags}, and another --out."
+        elif config.sweep.is_on:
             remedy = "evaluate --threshold f1 finds one on a labelled file, with no training."
         remedy = f"A rare label needs a lower threshold. {remedy}"
     labels = some_of(missed, 5)

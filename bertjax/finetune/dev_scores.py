@@ -141,7 +141,7 @@ class DevScorer:
             self._logged = hosts.on_leader(lambda: {metric: _logged(run, step, metric)})
             entry = self._score_halves(best, params)
             if halves and not (halves := split_half.with_new_decisions(halves, step, entry)):
-                log.info("There is no split-half score, since a half chose a step that is gone.")
+                log.info("There is no split-half score, since a half chose another step.")
         hosts.on_leader(lambda: write_decisions(run, step, spec if self._is_changed else None))
         result = chosen | ({"split_half": halves} if halves else {}) | reports[0]
         result |= decisions.findings(spec, best.report)
