@@ -21,6 +21,8 @@ PLAIN = " without the prior"
 
 _SEED = 0
 _TAIL = 0.025
+_OWN_BIAS = {"average_precision": 1.75}
+"""A score's bias for each unit of its resamples' bias, where simulation shows that it is not 1."""
 _WEIGHTS_TOGETHER, _RESAMPLES_TOGETHER = 2**20, 250
 
 Prior = Callable[[float, int], np.ndarray]
@@ -137,9 +139,9 @@ def _draws(scorer: Scorer, units: _Units, prior_seed: int) -> tuple[dict[str, fl
     scores = weighted(scorer, np.ones(size))
     draws = {name: np.concatenate(blocks[name]) for name in scores}
     for name in (name for name in scores if name + PLAIN in blocks):
-        # The score is off the truth by this much, and the resamples are off the score again.
+        # The resamples are off the score by this much, and the score is off the truth as well.
         bias = np.concatenate(blocks[name + PLAIN]).mean() - scores[name]
-        draws[name] = np.clip(draws[name] - 2 * bias, 0, 1)
+        draws[name] = np.clip(draws[name] - bias - _OWN_BIAS.get(name, 1) * bias, 0, 1)
     return scores, draws
 
 

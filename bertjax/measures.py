@@ -17,7 +17,7 @@ from bertjax.bootstrap import PLAIN, Prior, Scorer, Values, means, share, togeth
 
 Span = tuple[str, int, int]
 _OF_POSITIVE = ("f1", "precision", "recall", "average_precision")
-_RANKING_PRIOR = 0.25
+_RANKING_PRIOR = 0.125
 _MOST_RANKED = 2**24
 """With more examples than this in the labels' rankings, their mean precision has no interval."""
 
@@ -366,11 +366,12 @@ def _mean_precision(columns: Iterable[tuple[np.ndarray, np.ndarray]], count: int
         weights_NB = np.ascontiguousarray(weights_BN.T)
         true_BL, false_BL = ((each @ weights_NB).T.copy() for each in (true_LN, false_LN))
         plain_B = mean(true_BL, false_BL)
-        first_BK, above_BK, last_BK = (prior(_RANKING_PRIOR / count, len(true)) for _ in range(3))
+        first_BK, above_BK, last_BK = (prior(1 / 3, len(true)) for _ in range(3))
         true_BL[:, starts_K] += first_BK
         false_BL[:, starts_K + 1] += above_BK
-        name = "average_precision"
-        return {name: mean(true_BL, false_BL, last_BK), name + PLAIN: plain_B}
+        # The prior gives rare labels their due spread, but its pull would add up over many.
+        change_B, name = mean(true_BL, false_BL, last_BK) - plain_B, "average_precision"
+        return {name: plain_B + change_B - change_B.mean(), name + PLAIN: plain_B}
 
     return score
 
