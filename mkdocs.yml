@@ -34,6 +34,7 @@ nav:
   - Tutorials:
       - own-bert.md
       - own-gpt2.md
+      - own-classifier.md
       - own-search.md
       - own-completions.md
       - own-task.md
@@ -54,6 +55,7 @@ nav:
       - planning.md
       - storage.md
       - finetuning.md
+      - decisions.md
       - splits.md
       - long-texts.md
       - embedders.md
