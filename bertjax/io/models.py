@@ -33,6 +33,7 @@ RUN_OUTPUTS = (
     "metrics.jsonl",
     "optimizer.json",
     "results.json",
+    "decisions.json",
     "seen.json",
     HELD_OUT,
     "curves.png",
