@@ -42,7 +42,7 @@ def templated_columns(table: Table, reading: Reading, like: Reading) -> Columns 
 
     --text-column names the completion, perhaps after a column for each of the template's names.
     """
-    if not (template := _applicable(table, reading, like)):
+    if not (template := template_for(reading, like)):
         return None
     sample, group = sample_cells(table), find_group(table, reading, like)
     given = given_columns(table, reading.text_column, "--text-column")
@@ -94,7 +94,7 @@ def table_prompts(
     table: Table, reading: Reading, like: Reading, keeps_empty: bool = False
 ) -> Inputs:
     """`open_prompts` for a table that is open."""
-    template = _applicable(table, reading, like)
+    template = template_for(reading, like)
     names = _prompt_columns(table, reading, like, template)
     if template:
         report_template(template, len(names))
@@ -131,22 +131,6 @@ def report_template(template: Template, texts: int) -> None:
         )
     else:
         log.info(f"Prompts follow the template {template.given!r} (see --template).")
-
-
-def _applicable(table: Table, reading: Reading, like: Reading) -> Template | None:
-    """A table of whole prompts and completions, in place of the columns of a model's template, is
-    read as it is."""
-    template = template_for(reading, like)
-    if not template or template.given != like.template or reading.text_column:
-        return template
-    keys = {*map(key, table.columns)}
-    if keys >= {"prompt", "completion"} and keys.isdisjoint(map(key, template.names)):
-        log.warning(
-            f"{table.path} lacks the columns of the template {template.given!r}, so its prompts "
-            "are read as they are. To put them in a template, give --template."
-        )
-        return None
-    return template
 
 
 def _columns_of(table: Table, template: Template, like: Reading) -> Names:

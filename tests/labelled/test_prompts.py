@@ -95,10 +95,10 @@ def test_a_file_without_the_template_s_columns(write, caplog):
     assert "nothing for input" in caplog.text
     assert prompts(write("one\n", "own.txt"), like, template="none") == ["one"]
     whole = write([{"prompt": "a\nb\n", "completion": "c"}])
-    assert prompts(whole, like) == ["a\nb\n"] and "read as they are" in caplog.text
-    assert pairs(read_own(whole, LM, Reading(), like)) == [("a\nb\n", "c")]
+    assert prompts(whole, like, template="none") == ["a\nb\n"]
+    assert pairs(read_own(whole, LM, Reading(template="none"), like)) == [("a\nb\n", "c")]
     with pytest.raises(UserError, match=r"(?s)no column 'instruction'.*--template none"):
-        prompts(write([{"id": 1, "question": "Why?"}]), like)
+        prompts(whole, like)
 
 
 def test_the_flag_is_refused_where_it_would_do_nothing(write):
