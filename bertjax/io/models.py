@@ -29,7 +29,6 @@ FLAX_FILES = ["flax_model.msgpack", "flax_model-*.msgpack"]
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 RUN_OUTPUTS = (
     "config.json",
-    "decisions.json",
     "metrics.jsonl",
     "optimizer.json",
     "results.json",
