@@ -168,6 +168,7 @@ CASES: dict[str, tuple[Callable[[Random], Population], int]] = {
     "seldom-found": (partial(two_classes, 0.05, 1.2, 2.7), 500),
     "three": (partial(many_classes, np.array([60, 37, 3])), 400),
     "hundred": (partial(many_classes, np.linspace(3, 1, 100)), 2000),
+    "hundred-small": (partial(many_classes, np.linspace(3, 1, 100)), 500),
     "labels": (labels, 500),
     "entities": (entities, 300),
     "numbers": (numbers, 200),

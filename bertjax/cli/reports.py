@@ -153,7 +153,8 @@ def _difference(result: Result) -> list[str]:
     """Formats a model's scores less those of the first model."""
     if not (found := result.get("difference")):
         return []
-    head = f"  {result['model']} minus {found['from']}, on the same {found['n']:,}"
+    count = plural(found["n"], "example")
+    head = f"  {result['model']} minus {found['from']}, on the same {count}"
     body = [
         [name, f"{gain:+.4f}", notes.interval(found["intervals"].get(name), "+.4f")]
         for name, gain in found["scores"].items()

@@ -50,6 +50,7 @@ def curve(
     # Of the points with one recall, the last has the threshold that reaches it.
     firsts = np.flatnonzero(np.diff(recall_P) < 0)[::-1]
     kept = firsts[np.unique(np.linspace(0, len(firsts) - 1, _MOST_STEPS).round().astype(int))]
+    kept = np.append(kept, 0)  # The lowest threshold takes every example.
     return Curve(name, recall_P[kept], precision_P[kept], in_use)
 
 

@@ -199,7 +199,8 @@ _FORMS = {
     ),
     "search": _Form(
         _searches,
-        "queries whose first passage is not relevant, by the rank of the first that is",
+        "queries whose first passage is not relevant, by the rank of the first that is (empty if "
+        "none of those found is)",
         _types("relevant found_first", whole=["rank"]),
         ("query",),
     ),

@@ -1,5 +1,6 @@
 """The page of --report: one HTML file, with no script, that loads nothing."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from bertjax.inference.predicting import metrics_of
 from bertjax.tasks.outcomes import Outcome
 
 SHOWN_MISTAKES = 50
-_SHOWN_PAIRS, _SHOWN_CLASSES = 15, 200
+_SHOWN_PAIRS, _SHOWN_CLASSES, _SHOWN_NAMES = 15, 200, 6
 _LARGEST_TABLE = 16
 """A confusion matrix with more classes is drawn without its numbers."""
 _OPEN_TEXT, _LONGEST_TEXT = 300, 5000
@@ -41,6 +42,7 @@ ul { padding-left: 20px; }
 .quiet, figcaption, footer { color: #59636e; font-size: 13px; }
 footer { margin-top: 40px; }
 .scroll { overflow-x: auto; }
+.scroll + .scroll, ul + .scroll { margin-top: 16px; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: 4px 12px; text-align: left; vertical-align: top;
   border-bottom: 1px solid #e1e5ea; }
@@ -99,10 +101,10 @@ def _comparison(reports: Sequence[Result]) -> Markup:
         )
         ends = found["intervals"]
         rows = [
-            [x, first[x], report[x], _Figure(f"{gain:+.4f}"), _interval(ends.get(x), "+.4f")]
+            [x, first[x], report[x], _Figure(f"{gain:+,.4f}"), _interval(ends.get(x), "+,.4f")]
             for x, gain in found["scores"].items()
         ]
-        same = f"the same {found['n']:,} of {report['data']}"
+        same = f"the same {plural(found['n'], 'example')} of {report['data']}"
         parts += [
             tag("h2", tag("bdi", report["model"]), " minus ", tag("bdi", found["from"])),
             _table(["", found["from"], report["model"], "difference", "95% interval"], rows),
@@ -116,8 +118,9 @@ def _section(
 ) -> Markup:
     are_queries = "passages" in report and "queries" not in report
     count = plural(report["n"], *(("query", "queries") if are_queries else ("example",)))
-    revision = (report.get("source") or {}).get("revision")
-    about = [report["task"], count, *([f"model at {revision}"] if revision else [])]
+    about, source = [report["task"], count], report.get("source") or {}
+    if revision := source.get("revision"):
+        about.append(f"{'step' if source['kind'] == 'run' else 'revision'} {revision}")
     parts = [
         tag("h1", tag("bdi", model), " on ", tag("bdi", report["data"])),
         tag("p", " · ".join(about), class_="quiet"),
@@ -128,9 +131,10 @@ def _section(
         curves = _curves(report, outcome)
         figures = [*_ranking(report, outcome, curves), *_calibration(report, outcome)]
         if figures := figures + _scatter(outcome):
-            parts += [tag("h2", "Curves" if outcome.labels else "Predictions")]
-            parts += [tag("div", figures, class_="row")]
-        parts += [*_confusion(report), *_by_class(report, curves), *_mistakes(mistakes)]
+            parts += [tag("h2", "Charts"), tag("div", figures, class_="row")]
+        last = [_by_class(report, curves), _mistakes(mistakes)]
+        is_long = len(report.get("per_class", ())) > _LARGEST_TABLE  # It would bury the mistakes.
+        parts += itertools.chain(_confusion(report), *(last[::-1] if is_long else last))
     return tag("section", parts)
 
 
@@ -248,7 +252,7 @@ def _confusion(report: Result) -> list[Markup]:
         return [tag("h2", "Confusion matrix"), _matrix(labels, counts)]
     if labels:
         caption = (
-            "The numbers are those of the classes' table below. Blue is right, orange is wrong, "
+            "The numbers are those of the last table. Blue is right, orange is wrong, "
             "and darker is a larger share of the true class. Point at a cell for its count."
         )
         chart = charts.heat_map(labels, counts)
@@ -322,7 +326,11 @@ def _mistakes(mistakes: Mistakes) -> list[Markup]:
             return _prose(value or "")
         if name == "place":  # The heading has the file's name.
             return tag("span", re.sub(r"^.*, (?=(line|row) \d)", "", value), class_="name quiet")
-        return tag("div", [tag("div", _name(x)) for x in value]) if type(value) is list else value
+        if type(value) is not list:
+            return value
+        more = len(value) - _SHOWN_NAMES
+        rest = [tag("div", f"and {more:,} more", class_="quiet")] * (more > 0)
+        return tag("div", [tag("div", _name(each)) for each in value[:_SHOWN_NAMES]], rest)
 
     rows = [[cell(name, row.get(name)) for name in columns] for row in shown]
     head = [name.replace("_", " ") for name in columns]
@@ -343,7 +351,7 @@ class _Figure(str):
     """Text that is aligned as a number is."""
 
 
-def _interval(ends: Sequence[float] | None, form: str = ".4f") -> _Figure:
+def _interval(ends: Sequence[float] | None, form: str = ",.4f") -> _Figure:
     return _Figure(notes.interval(ends, form))
 
 

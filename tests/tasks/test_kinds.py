@@ -5,7 +5,8 @@ import pytest
 
 from bertjax.config import ModelConfig, TaskSpec
 from bertjax.errors import UserError
-from bertjax.inference.predicting import as_line, evaluate
+from bertjax.inference.notes import on_task
+from bertjax.inference.predicting import as_line, evaluate, final_report
 from bertjax.labelled.items import Answer, Dataset, Item
 from bertjax.tasks.kinds import KINDS, kind_named, make_task
 from bertjax.tasks.labelled import Encoded, Scored, Setting
@@ -99,12 +100,28 @@ def test_a_stored_kind_that_this_version_lacks_is_refused_with_the_choices():
 
 
 @pytest.mark.parametrize("ranked", [False, True])
-def test_an_evaluation_keeps_every_labels_probability_only_to_rank_by(ranked):
+def test_only_a_ranked_set_has_an_mrr(ranked):
     spec = TaskSpec(kind="classify", labels=("a", "b"))
     task = make_task(Setting(spec, ModelConfig(), None, positive="b", ranked=ranked))
     items = [Item(("query", text), label) for text, label in (("x", "a"), ("y", "b"))]
     outputs = ([np.array([[2.0, 0.0]])], [np.array([[0.0, 1.0]])])
     scored = [Scored(item, Encoded([]), each) for item, each in zip(items, outputs, strict=True)]
-    report, predictions = evaluate(task, Dataset("dev", "classify", items), scored)
+    dataset = Dataset("dev", "classify", items)
+    report = final_report(task, dataset, evaluate(task, dataset, scored))
     assert (report["accuracy"], report.get("mrr")) == (1, 1 if ranked else None)
-    assert [("probabilities" in each) for each in predictions] == [ranked] * 2
+    assert report["baselines"].get("mrr") == (0.75 if ranked else None)
+
+
+@pytest.mark.parametrize("most", [6, 5])
+def test_an_evaluation_keeps_every_labels_probability_only_if_they_fit(monkeypatch, most):
+    monkeypatch.setattr("bertjax.inference.predicting.MOST_PROBABILITIES", most)
+    task = make_task(
+        Setting(TaskSpec(kind="classify", labels=("a", "b", "c")), ModelConfig(), None)
+    )
+    items = [Item((label,), label) for label in "ab"]
+    scored = (Scored(item, Encoded([]), [np.eye(3)[at : at + 1]]) for at, item in enumerate(items))
+    report, predictions = evaluate(task, Dataset("dev", "classify", items), scored)
+    assert [("probabilities" in each) for each in predictions] == [most == 6] * 2
+    assert report["per_class"]["a"].get("roc_auc") == (1 if most == 6 else None)
+    notes = on_task(report | {"task": "classify"})
+    assert any("too large for roc_auc" in line for line in notes) == (most == 5)
