@@ -1,5 +1,6 @@
 """Follows each source of a mixture, and each entry of --eval-data: its epochs and its examples."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -85,14 +86,12 @@ def part_examples(
         except UserError as error:
             cause = first_line(error)
         # One document alone has no random next sentences, so the other parts lend theirs.
-        try:
+        with contextlib.suppress(UserError):
             examples = examples_of(join([part, *(x for x in parts.values() if x is not part)]))
-        except UserError:
-            examples = None
-        if isinstance(examples, SpanExamples):
-            starts = examples.spans(np.zeros(1, np.uint64), 0)[:, 0]
-            found[name] = examples, int(np.searchsorted(starts, len(part)))
-        else:
+            if isinstance(examples, SpanExamples):
+                starts = examples.spans(np.zeros(1, np.uint64), 0)[:, 0]
+                found[name] = examples, int(np.searchsorted(starts, len(part)))
+        if name not in found:
             log.warning(f"{name} gets no held-out loss of its own. {cause}")
     return found
 

@@ -6,12 +6,13 @@ import pytest
 import torch
 import transformers
 
-from bertjax import UserError, evaluate, pretrain
+from bertjax import UserError, evaluate, finetune, pretrain
 from bertjax.cli import reports
 from bertjax.config import CorpusConfig, EvaluateConfig
 from bertjax.evaluate import masked
 from tests.checkpoints.relatives import save_relative, tokenizer_of
 from tests.support import documents, exhaustive, results, small_config, write_jsonl
+from tests.tiny_models import tuning_config
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -110,6 +111,15 @@ def test_it_says_what_the_run_trained_on(bert, tmp_path, caplog):
 
     shutil.rmtree(run / "data" / "train-0")
     assert "was not searched" in reports.report(scored(run, texts))
+
+
+@pytest.mark.exhaustive
+def test_a_fine_tuned_model_has_lost_its_head(bert, tmp_path):
+    finetune.run(tuning_config(bert, "classify", tmp_path, steps=1, allow_unknown=True))
+    save_relative(tmp_path / "modern", "modernbert", "SequenceClassification")
+    for name in ("run", "modern"):
+        with pytest.raises(UserError, match="masked language model's head"):
+            scored(tmp_path / name)
 
 
 def test_what_has_no_masked_loss_is_refused(bert, tiny_model, text):

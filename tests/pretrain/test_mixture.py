@@ -6,16 +6,17 @@ import shutil
 import numpy as np
 import pytest
 
-from bertjax import compare, pretrain
+from bertjax import compare, evaluate, pretrain
 from bertjax.batching.corpus import Corpus
 from bertjax.cli import reports
-from bertjax.config import CompareConfig
+from bertjax.config import CompareConfig, EvaluateConfig
 from bertjax.pretrain.data import prepare_data
 from bertjax.pretrain.gain import gain_of
 from bertjax.pretrain.naming import short_names
 from bertjax.pretrain.resolving import default_task
 from bertjax.pretrain.splitting import evaluated_parts, sides_of
 from bertjax.training.tracker import Tracker
+from tests.several_hosts import Job, command_of
 from tests.support import changed, documents, exhaustive, read_metrics, small_config, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -125,6 +126,46 @@ def test_the_result_and_compare_give_the_gain(adapted):
     compared = compare.run(CompareConfig(runs=(str(run),), metrics=("eval_loss/a",), out=out))
     assert compared["runs"][0]["figures"]["eval_loss/a"] == result["eval_loss/a"]
     assert any(f"{start['eval_loss']:.4f}" in note for note in compared["notes"])
+
+
+@pytest.mark.exhaustive
+def test_two_hosts_give_one_host_s_figures(adapted, tmp_path):
+    config, run, result = adapted
+    flags = f"--config bert-tiny --init {config.init} --out {tmp_path / 'run'} --json --steps 4"
+    flags += (
+        " --batch-size 8 --objective.length 32 --objective.final-length None --no-objective.nsp"
+    )
+    data = ["--data", *config.data, "--eval-data", *config.eval_data]
+    scoring = EvaluateConfig(model=str(run), task="mlm", data=config.data[0], limit=40)
+    commands = [["pretrain", *flags.split(), *data], command_of("evaluate", scoring)]
+    with Job(tmp_path, 2, lambda index: commands) as job:
+        assert job.statuses() == [0, 0], job.logged(0) + job.logged(1)
+    trained, _, scored, _ = job.printed(0)
+    assert trained["before_training"] == pytest.approx(result["before_training"], rel=1e-4)
+    [alone] = evaluate.run(scoring)
+    assert scored["masks"] == alone["masks"]
+    assert scored["trained"] == pytest.approx(alone["trained"], rel=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_run_in_a_bucket_has_the_same_figures(adapted, bucket):
+    config, _, result = adapted
+    remote = pretrain.run(changed(config, out=f"{bucket}/run"))
+    assert remote["gain"] == pytest.approx(result["gain"], abs=1e-6)
+    [report] = evaluate.run(EvaluateConfig(model=f"{bucket}/run", task="mlm", data=config.data[0]))
+    assert report["trained"]["n"] == report["n"]
+
+
+@pytest.mark.exhaustive
+def test_a_causal_mixture_adds_up_its_epochs_over_lengths(corpora, tmp_path):
+    objective = {"length": 16, "final_length": 32, "final_after": 2}
+    settings = {"steps": 4, "model": {"layers": 1}, "objective": objective, "data_exponent": 0}
+    config = small_config("gpt2-tiny", out=tmp_path, data=corpora, **settings)
+    result = pretrain.run(config)
+    stores = json.loads((tmp_path / "data/index/trained.json").read_text())["stores"]
+    tokens = min(sum(end - start for _, start, end in extents) for extents in stores.values())
+    assert result["epochs/loud"] == pytest.approx(8 * (16 + 32) / tokens, rel=0.03)
+    assert result["eval_loss/loud"] != result["eval_loss/calm"]
 
 
 def test_a_gain_compares_like_with_like_and_a_loss_warns(tmp_path, caplog):
