@@ -20,6 +20,7 @@ from bertjax.config import CompareConfig, EvaluateConfig, ExportConfig
 from bertjax.errors import UserError
 from bertjax.finetune import folds
 from bertjax.io import files
+from tests.several_hosts import Job, command_of
 from tests.support import changed, exhaustive, read_metrics
 from tests.tiny_models import rows_for, tuning_config, write_rows
 
@@ -242,3 +243,15 @@ def test_every_kind_of_task_is_cross_validated_in_a_bucket(
     metric, predicted = result["metric"], read_csv(result["predictions"])
     assert result[metric] == pytest.approx(np.mean([fold[metric] for fold in result["folds"]]))
     assert len(predicted) == result["n"] == 60 and column in predicted[0] and metric in shown
+
+
+@pytest.mark.exhaustive
+def test_two_hosts_cross_validate_and_write_one_file(grouped, tmp_path):
+    config = changed(grouped[0], out=str(tmp_path / "run"), mesh="data=2", folds=2, steps=2)
+    with Job(tmp_path, 2, lambda index: [command_of("finetune", config)]) as job:
+        assert job.statuses() == [0, 0], job.logged(0) + job.logged(1)
+    result = job.printed(0)[0]
+    predicted = read_csv(result["predictions"])
+    right = sum(row["label"] == row["predicted_label"] for row in predicted)
+    assert len(predicted) == 120
+    assert right == pytest.approx(sum(fold["accuracy"] * fold["n"] for fold in result["folds"]))
