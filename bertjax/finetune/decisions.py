@@ -161,4 +161,4 @@ def warn_of_decisions(result: Mapping[str, Any], config: FinetuneConfig) -> None
             remedy = "evaluate --threshold f1 finds one on a labelled file, with no training."
         remedy = f"A rare label needs a lower threshold. {remedy}"
     labels = some_of(missed, 5)
-    log.warning(f"The model finds no example of {labels} in {result['data']}. {remedy}")
+    log.warning(f"The model finds no example labelled {labels} in {result['data']}. {remedy}")
