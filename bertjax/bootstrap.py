@@ -80,7 +80,7 @@ def weighted(scorer: Scorer, weights_N: np.ndarray) -> dict[str, float]:
 
 def intervals(scorer: Scorer, groups: Groups) -> dict[str, list[float]]:
     """Returns the ends of each score's interval. The same examples always get the same ones."""
-    if (units := _units(groups)).count < FEWEST_UNITS:
+    if (units := _units(groups)).size < FEWEST_UNITS:
         return {}
     scores, draws = _draws(scorer, units, 1)
     return _ends(scores, draws, units)
@@ -99,12 +99,12 @@ def differences(
     gains = {name: after[name] - before[name] for name in before if name in after}
     with np.errstate(invalid="ignore"):
         draws = {name: draws_after[name] - draws_before[name] for name in gains}
-    return gains, _ends(gains, draws, units) if units.count >= FEWEST_UNITS else {}
+    return gains, _ends(gains, draws, units) if units.size >= FEWEST_UNITS else {}
 
 
 def described(groups: Groups, noun: str = "examples") -> dict[str, Any]:
     """Returns what a report says of its intervals: how many units were resampled, and of what."""
-    count = _units(groups).count
+    count = _units(groups).size
     return {"n": count, "unit": noun if count == len(groups) else "groups"}
 
 
@@ -112,7 +112,7 @@ class _Units(NamedTuple):
     """What is resampled: the groups, and the examples that have none."""
 
     index_N: np.ndarray
-    count: int
+    size: int
 
 
 def _units(groups: Groups) -> _Units:
@@ -129,8 +129,8 @@ def _draws(scorer: Scorer, units: _Units, prior_seed: int) -> tuple[dict[str, fl
     step, blocks = max(1, min(_WEIGHTS_TOGETHER // size, _RESAMPLES_TOGETHER)), defaultdict(list)
 
     def block(rows: int) -> Values:
-        weights_BU = random.standard_exponential((rows, units.count))
-        weights_BN = weights_BU if units.count == size else weights_BU[:, units.index_N]
+        weights_BU = random.standard_exponential((rows, units.size))
+        weights_BN = weights_BU if units.size == size else weights_BU[:, units.index_N]
         return scorer(weights_BN, lambda mass, count: imagined.standard_gamma(mass, (rows, count)))
 
     for start in range(0, RESAMPLES, step):

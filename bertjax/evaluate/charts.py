@@ -60,7 +60,7 @@ def precision_recall(curves: Sequence[Curve], chance: float | None = None) -> Ma
         marks.append(tag("path", d=_steps(one, _SIDE, _SIDE), class_="curve", stroke=colour))
         if one.in_use:
             hint = "{}: recall {:.3f}, precision {:.3f}".format(one.name, *one.in_use)
-            marks.append(_dot(*(_SIDE * x for x in one.in_use), 5, colour, hint))
+            marks.append(_dot(_SIDE * one.in_use[0], _SIDE * one.in_use[1], 5, colour, hint))
     return _plot(_Axis("recall"), _Axis("precision"), marks)
 
 

@@ -72,7 +72,7 @@ def _target(config: EvaluateConfig, name: str) -> Path:
 
 
 def _write(config: EvaluateConfig, drafts: dict[str, BinaryIO], results: Sequence[Judged]) -> None:
-    found = [each.outcome and mistakes_of(each.outcome) for each in results]
+    found = [mistakes_of(each.outcome) if each.outcome else None for each in results]
     if "report" in drafts:
         text = page.page(config.model, results, found)
         drafts["report"].write(text.encode(errors="backslashreplace"))

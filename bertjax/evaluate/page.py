@@ -53,7 +53,7 @@ td.number { white-space: nowrap; }
 .prose { min-width: 16em; white-space: pre-wrap; overflow-wrap: anywhere; }
 .mistakes { width: 100%; font-size: 14px; }
 .mistakes .name { max-width: 11em; }
-.matrix td { border: 1px solid #e1e5ea; }
+.matrix td { border: 1px solid #e1e5ea; font-size: inherit; vertical-align: middle; }
 .matrix th { border: 0; }
 .matrix thead th { text-align: center; }
 .matrix.tall thead .name { writing-mode: vertical-lr; width: auto; height: max-content;

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bertjax.bootstrap import FEWEST_UNITS
 from bertjax.errors import plural
 
 Result = Mapping[str, Any]
@@ -60,6 +59,8 @@ def on_task(result: Result) -> list[str]:
 
 
 def on_intervals(result: Result) -> list[str]:
+    from bertjax.bootstrap import FEWEST_UNITS  # --help must not wait for NumPy.
+
     if "resampled" not in result:
         return []
     count, unit = result["resampled"]["n"], result["resampled"]["unit"]

@@ -15,7 +15,8 @@ from bertjax.tasks.kinds import kind_named
 from bertjax.tasks.labelled import LabelledTask
 from bertjax.tasks.span import gold_answers
 
-Items, Predictions = Sequence[Item], Sequence[Values]
+Items = Sequence[Item]
+Predictions = Sequence[Values]
 
 OUTCOME = "outcome"
 """The key under which a report carries its Outcome, until `evaluate` returns it."""
