@@ -15,7 +15,7 @@ from bertjax.io import files
 from bertjax.io.outages import outage_behind
 from bertjax.reproduce.data_sets import DataSet, read_sets
 from bertjax.reproduce.download import download_missing
-from bertjax.reproduce.jobs import Job, jobs_for, table_flops
+from bertjax.reproduce.jobs import Job, estimated_flops, jobs_for
 from bertjax.reproduce.paper_tables import (
     Cell,
     PaperTable,
@@ -35,6 +35,7 @@ from bertjax.reproduce.report import (
     write_report,
 )
 from bertjax.reproduce.runner import MissingError, Runner
+from bertjax.reproduce.seeds import contrasts
 from bertjax.sharding import hosts
 from bertjax.sharding.hosts import join
 from bertjax.terminal import show_log
@@ -107,7 +108,8 @@ def tables(config: ReproduceConfig | None = None) -> list[TableEntry]:
     for name in table_names():
         table = load_table(name, config.scale == "small")
         names = (n for cell in table.cells if not cell.recipe.absent for n in sets_of(cell.recipe))
-        sets, flops = list(dict.fromkeys(names)), table_flops(table, config)
+        sets = list(dict.fromkeys(names))
+        flops = estimated_flops(table.cells, read_sets(table.sets), config)
         listed.append(TableEntry(table=name, title=table.title, sets=sets, estimated_flops=flops))
     return listed
 
@@ -193,6 +195,8 @@ def _report(table: PaperTable, config: ReproduceConfig, cells: list[Scored]) -> 
         versions=provenance(),
         rows=cells,
     )
+    if table.contrasts:
+        report["contrasts"] = contrasts(table.contrasts, cells)
     layers = {c["row"]: c["ours"] for c in cells if c.get("metric") == "expected_layer"}
     if len(ranked := [row for row in table.order if row in layers]) > 1:
         report["order"] = {"paper": ranked, "ours": sorted(ranked, key=layers.__getitem__)}

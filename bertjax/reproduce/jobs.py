@@ -4,7 +4,7 @@ Equal jobs have one name, so cells and tables share them.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,8 +13,8 @@ from bertjax.config.fields import flatten, given_settings, with_given
 from bertjax.io import files
 from bertjax.labelled.subjects import find_subject
 from bertjax.presets import load_config, merge
-from bertjax.reproduce.data_sets import DataSet, read_sets
-from bertjax.reproduce.paper_tables import CellRecipe, PaperTable, Settings
+from bertjax.reproduce.data_sets import DataSet
+from bertjax.reproduce.paper_tables import Cell, CellRecipe, Settings
 
 Command = Literal["prepare", "pretrain", "finetune", "evaluate", "probe"]
 PRESET = "bert-base"
@@ -159,10 +159,13 @@ def _evaluation(
     return settings | ({"limit": limit} if limit else {}), {"data": [recipe.test]}
 
 
-def table_flops(table: PaperTable, config: ReproduceConfig) -> float:
-    """Estimates a table's FLOPs from rough counts of tokens, to within a factor of two."""
-    sets, costs = read_sets(table.sets), {}
-    for cell in table.cells:
+def estimated_flops(
+    cells: Iterable[Cell], sets: dict[str, DataSet], config: ReproduceConfig
+) -> float:
+    """Estimates the FLOPs of the cells' jobs from rough counts of tokens, to within a factor of
+    two. A job that several cells share counts once."""
+    costs = {}
+    for cell in cells:
         size = cell.recipe.size
         for job in (
             each for last in jobs_for(cell.recipe, sets, config) for each in last.with_earlier()
@@ -170,11 +173,11 @@ def table_flops(table: PaperTable, config: ReproduceConfig) -> float:
             if job.command == "pretrain":
                 run = pretraining_config(job.settings)
                 size = run.model.layers * 12 * run.model.hidden**2
-            costs[job.name] = _flops(job, size, sets)
+            costs[job.name] = _flops(job, size, cell.recipe.lm_size, sets)
     return sum(costs.values())
 
 
-def _flops(job: Job, size: float, sets: dict[str, DataSet]) -> float:
+def _flops(job: Job, size: float, lm_size: float, sets: dict[str, DataSet]) -> float:
     used, limit = (
         {sets[name].name: sets[name] for names in job.sets.values() for name in names},
         job.settings.get("limit"),
@@ -195,6 +198,9 @@ def _flops(job: Job, size: float, sets: dict[str, DataSet]) -> float:
     if job.command == "finetune":
         benchmark = find_subject(job.settings["task"]).benchmark
         epochs = job.settings.get("epochs", benchmark.recipe.epochs if benchmark else 3)
+        if lm_size:  # A GPT has the auxiliary loss, and reads a symmetric pair in both orders.
+            size += lm_size * bool(job.settings.get("lm_weight", True))
+            size *= 2 if benchmark and benchmark.symmetric else 1
         rates = len(job.settings.get("sweep", {}).get("learning_rates", [None]))
         return 6 * size * epochs * rates * sum(tokens(each.train_tokens) for each in used.values())
     if job.command == "probe":

@@ -32,6 +32,8 @@ class CellRecipe:
     model: str | None = None
     size: float = 0.0
     """The model's parameters outside the embeddings, for the estimate of the cost."""
+    lm_size: float = 0.0
+    """For a GPT that is fine-tuned: the parameters of its output table, for the same estimate."""
     corpus: tuple[str, ...] = ()
     """The sets to pretrain on, in place of a model."""
     prepare: dict = field(default_factory=dict)
@@ -51,6 +53,8 @@ class CellRecipe:
     evaluate: dict = field(default_factory=dict)
     stand_in: Literal["dev", "test"] | None = None
     """The split to score where the data lacks the paper's."""
+    hidden_test: bool = False
+    """Whether the paper's value is for a test set with hidden labels, and ours for the dev set."""
     probes: dict = field(default_factory=dict)
     """The set for each probing task."""
     probe: dict = field(default_factory=dict)
@@ -86,6 +90,8 @@ class PaperTable:
     columns: list[str]
     cells: list[Cell]
     sets: dict[str, Settings]
+    contrasts: list[list[str]]
+    """For an ablation: the pairs of rows whose order is compared with the paper's."""
 
 
 def table_names() -> list[str]:
@@ -99,11 +105,12 @@ def load_table(name: str, small: bool = False) -> PaperTable:
         advice = suggestion(name, table_names())
         raise UserError(f"{name} is neither a table nor a file. {advice}")
     given = read_toml(path)
-    known = ("title", "source", "notes", "order", "all", "rows", "columns", "sets")
+    known = ("title", "source", "notes", "order", "contrasts", "all", "rows", "columns", "sets")
     try:
         if unknown := given.keys() - known:
             raise UserError(f"There is no key {min(unknown)}. {suggestion(min(unknown), known)}")
         rows, columns = _names(given, "rows"), _names(given, "columns")
+        pairs = _pairs(given.get("contrasts", []), rows)
         sets = _shared("sets") | given.get("sets", {})
         cells = list(_cells(given, small))
         for cell in cells:
@@ -112,7 +119,7 @@ def load_table(name: str, small: bool = False) -> PaperTable:
         raise UserError(f"In {path}: {error}") from None
     title, source = given.get("title", path.stem), given.get("source", "")
     notes, order = given.get("notes", []), given.get("order", [])
-    return PaperTable(path.stem, title, source, notes, order, rows, columns, cells, sets)
+    return PaperTable(path.stem, title, source, notes, order, rows, columns, cells, sets, pairs)
 
 
 def chosen(wanted: Sequence[str], names: list[str], what: str) -> list[str]:
@@ -147,6 +154,16 @@ def _names(given: Settings, axis: str) -> list[str]:
     if not names or not all(names) or len(set(map(plain_name, names))) < len(names):
         raise UserError(f"Each of the {axis} needs a name of its own.")
     return names
+
+
+def _pairs(given: Any, rows: list[str]) -> list[list[str]]:
+    if not isinstance(given, list) or not all(
+        isinstance(pair, list) and len(pair) == 2 and pair[0] != pair[1] for pair in given
+    ):
+        raise UserError('Give contrasts as pairs of two rows, such as [["Base", "No NSP"]].')
+    for name in (name for pair in given for name in pair if name not in rows):
+        raise UserError(f"contrasts names {name}, which is no row. {suggestion(str(name), rows)}")
+    return given
 
 
 def _cells(given: Settings, small: bool) -> Iterator[Cell]:

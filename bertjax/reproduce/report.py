@@ -14,12 +14,13 @@ import numpy as np
 from bertjax.errors import UserError, suggestion
 from bertjax.io import files
 from bertjax.probe.report import draw
+from bertjax.reproduce import seeds
 from bertjax.reproduce.data_sets import DataSet
 from bertjax.reproduce.paper_tables import Cell, CellRecipe, sets_of
 
 HEADER = ["row", "column", "paper", "ours", "difference", "remarks"]
 _ROUGH = "A scaled-down or altered run, so it does not test the paper's values"
-
+HIDDEN_TEST = "the paper's is on test, ours on dev"
 
 KIND, VERSION = "report", 1
 PANELS_ACROSS = 4
@@ -43,6 +44,8 @@ class TableReport(TypedDict):
     versions: dict[str, str]
     """Of the bertjax that wrote the report. Each cell has those that its jobs ran with."""
     order: NotRequired[dict[str, list[str]]]
+    contrasts: NotRequired[list[seeds.Contrast]]
+    """For an ablation: whether the paper's order of two rows holds here, column by column."""
     rows: list[Scored]
     markdown: NotRequired[str]
 
@@ -67,8 +70,7 @@ def with_value(cell: Cell, chains: Sequence[list[Any]], sets: dict[str, DataSet]
     result = last[0]["result"]
     scored = _base(cell, statistics.fmean(values)) | {
         "status": "done",
-        "values": values,
-        "spread": statistics.stdev(values) if values[1:] else None,
+        **seeds.summary(values),
         "metric": recipe.metric,
         "model": _model([record for _, record in chains[0]]),
         "n": owners[0].get("n", result.get("n", result.get("held_out_examples"))),
@@ -96,8 +98,9 @@ def as_mean(cell: Cell, earlier: Sequence[Scored]) -> Scored:
     if lacking := [part["column"] for part in parts if part["ours"] is None]:
         return without_value(cell, "not run", f"It is a mean, and needs {', '.join(lacking)}.")
     caveats = ["a mean of cells with caveats"] if any(part["caveats"] for part in parts) else []
-    mean = statistics.fmean(part["ours"] for part in parts)
-    return _base(cell, mean) | {"status": "done", "caveats": caveats}
+    values = seeds.of_mean([part["values"] for part in parts])
+    done = {"status": "done", "caveats": caveats}
+    return _base(cell, statistics.fmean(values)) | done | seeds.summary(values)
 
 
 def write_report(report: TableReport, folder: Path, stem: str) -> None:
@@ -138,13 +141,14 @@ def lines_of(report: TableReport) -> tuple[list[list[str]], list[str]]:
 
 
 def footing(report: TableReport) -> list[str]:
-    """Returns the lines below the table: the notes, the order of layers, and what ran them."""
+    """Returns the lines below the table: the notes, the rows' order, and what ran them."""
     lines = list(report["notes"])
     if lines and report["departures"]:
         lines.insert(0, "The notes that follow are about the table at its full scale.")
     if order := report.get("order"):
         ours = " < ".join(order["ours"])
         lines.append(f"By expected layer: {ours}. In the paper: {' < '.join(order['paper'])}.")
+    lines += seeds.in_words(report.get("contrasts", []))
     if hardware := sorted({name for cell in report["rows"] for name in cell.get("hardware", ())}):
         lines.append(f"Run on {' and '.join(hardware)}.")
     versions = (each for cell in report["rows"] for each in cell.get("versions", ()))
@@ -167,7 +171,11 @@ def _remarks(cell: dict[str, Any], other_model: bool) -> Iterator[str]:
         )
         yield f"n = {n:,}{error}"
     if cell.get("spread") is not None:
-        yield f"{len(cell['values'])} seeds, sd {cell['spread']:.2f}"
+        low, high = cell["interval"]
+        within = f"95% within {low:.1f} to {high:.1f}"
+        yield f"{len(cell['values'])} seeds, sd {cell['spread']:.2f}, {within}"
+    if cell.get("hidden_test"):
+        yield HIDDEN_TEST
     if cell.get("metric") == "expected_layer" and cell["probe"]["expected_layer_low"] is not None:
         yield "95% within {expected_layer_low:.1f} to {expected_layer_high:.1f}".format(
             **cell["probe"]
@@ -248,7 +256,9 @@ def _bars(report: TableReport) -> bytes | None:
 def _base(cell: Cell, ours: float | None) -> Scored:
     difference = None if ours is None or cell.paper is None else ours - cell.paper
     place = {"row": cell.row, "column": cell.column}
-    return place | {"paper": cell.paper, "ours": ours, "difference": difference, "caveats": []}
+    split = {"hidden_test": True} if cell.recipe.hidden_test and cell.paper is not None else {}
+    values = {"paper": cell.paper, "ours": ours, "difference": difference}
+    return place | values | split | {"caveats": []}
 
 
 def _model(records: Sequence[Any]) -> str:
@@ -300,6 +310,9 @@ def _caveats(recipe: CellRecipe, records: Sequence[Any], sets: dict[str, DataSet
                 and record is not records[-1]
             ):
                 continue
-            used, whole = min(held["n"], limit or held["n"]), held["official"] or held["n"]
+            most = limit
+            if held["split"] == "dev" and record["command"] == "finetune":
+                most = record["settings"].get("evaluation", {}).get("examples")
+            used, whole = min(held["n"], most or held["n"]), held["official"] or held["n"]
             if used != whole:
                 yield f"{held['set']} {held['split']}: {used:,} in place of {whole:,}"

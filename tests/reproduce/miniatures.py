@@ -213,6 +213,11 @@ def _tags(split):
     kinds = ["I-PER", "I-ORG", "I-MISC"]
     file = {"train": "eng.train", "dev": "eng.testa", "test": "eng.testb"}[split]
     yield "conll2003", file, conll("NN I-NP ", kinds)
+    rows = _rows(split)
+    slots = "".join(f"O B-{COLOURS[c]} O O O B-place I-place\n" for _, c, _, _ in rows)
+    yield "snips", f"{split}/seq.in", "".join(f"{text}\n" for _, _, text, _ in rows)
+    yield "snips", f"{split}/seq.out", slots
+    yield "snips", f"{split}/label", "Sit\n" * len(rows)
     if split == "train":
         yield "wikigold", "wikigold.conll.txt", conll("", kinds)
     if split == "test":

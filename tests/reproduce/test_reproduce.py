@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 # A row and some columns of each. Tables share runs where they can, since each takes seconds.
 SAMPLES = {
     "bert-ablation": ("LTR + RTL", "SST-2"),
+    "bert-ablation-tiny": ("No pretraining", "Slots F1"),
     "bert-glue": ("Base", "MNLI-m", "MNLI-mm"),
     "bert-glue-dev": ("Flax", "STS-B Pearson"),
     "bert-masking": ("80/10/10", "MNLI"),
@@ -66,7 +67,7 @@ def config_for(tiny_model, tmp_path_factory):
 TWINS = {"bert-ablation", "bert-glue-dev", "bert-masking", "gpt-ablation", "gpt-similarity"}
 TWINS |= {"bert-swag", "gpt-entailment", "mbert-ner", "mbert-pawsx", "mbert-xquad"}
 TWINS |= {"bert-squad", "ernie-masking", "gpt-questions", "gpt2-references", "gpt2-story"}
-TWINS |= {"mbert-xnli", "bert-size"}
+TWINS |= {"mbert-xnli", "bert-size", "bert-ablation-tiny"}
 
 
 @pytest.mark.parametrize("table", [exhaustive(x) if x in TWINS else x for x in table_names()])

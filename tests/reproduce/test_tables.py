@@ -11,10 +11,13 @@ from bertjax.config import ComputeConfig, PretrainConfig, ReproduceConfig
 from bertjax.config.fields import flatten, with_added
 from bertjax.errors import UserError
 from bertjax.evaluate.zero_shot import find_protocol
+from bertjax.finetune import recipes
+from bertjax.finetune.data import read_splits
 from bertjax.io.files import digest
 from bertjax.kernels.attention import visible
 from bertjax.labelled.subjects import find_subject
 from bertjax.models.transformer import attention_specs
+from bertjax.presets import load_config
 from bertjax.pretrain.phases import stage_starts
 from bertjax.pretrain.recipe import with_recipe
 from bertjax.pretrain.resolving import check_lengths, default_task
@@ -23,6 +26,7 @@ from bertjax.reproduce.jobs import jobs_for, pretraining_config
 from bertjax.reproduce.paper_tables import load_table, table_names
 from bertjax.reproduce.runner import Runner
 from bertjax.upgrades import dotted
+from tests.reproduce.miniatures import write_all
 from tests.support import batches_of
 
 
@@ -161,6 +165,46 @@ def test_transfer_is_trained_and_chosen_in_english_alone(tmp_path):
         assert {config.model for config in row["evaluate"]} == {row["finetune"][0].out}
 
 
+def test_gpt_is_tuned_as_in_its_paper(tmp_path):
+    write_all(tmp_path)
+    gpt = load_config("gpt").model
+    for name, row in configs_of("gpt-ablation", tmp_path).items():
+        tasks = {config.task: config for config in row["finetune"]}
+        for task in ("rte", "mrpc", "cola", "stsb"):
+            config = dataclasses.replace(tasks[task], data=str(tmp_path / "glue"))
+            config = recipes.with_recipe(config, read_splits(config), gpt, markers=(1, 2, 3))
+            optimizer = config.optimizer
+            assert config.model == "openai-community/openai-gpt"
+            assert (config.epochs, config.batch_size, config.length) == (3, 32, 512)
+            assert (optimizer.learning_rate, optimizer.warmup_share) == (6.25e-5, 0.002)
+            assert (optimizer.epsilon, optimizer.weight_decay, optimizer.clip_norm) == (
+                1e-8,
+                0.01,
+                1,
+            )
+            assert config.dropout == config.attention_dropout == config.head.dropout == 0.1
+            assert config.both_orders == (task in ("mrpc", "stsb"))
+            assert config.lm_weight == (0 if name == "No auxiliary LM" else 0.5)
+            assert config.from_scratch == (name == "No pretraining")
+
+
+def test_the_tiny_ablations_rows_differ_only_as_their_names_say(tmp_path):
+    rows = configs_of("bert-ablation-tiny", tmp_path)
+    base = flatten(rows["Base"]["pretrain"][0])
+    changes = {
+        name: {key for key, x in flatten(row["pretrain"][0]).items() if x != base[key]} - {"out"}
+        for name, row in rows.items()
+    }
+    assert changes == {
+        "Base": set(),
+        "No NSP": {"objective.nsp"},
+        "LTR & No NSP": {"objective.kind", "model.direction"},
+        "No pretraining": set(),
+    }
+    for name, row in rows.items():
+        assert [c.from_scratch for c in row["finetune"]] == [name == "No pretraining"] * 9
+
+
 def test_the_list_estimates_bert_base_near_its_known_cost():
     costs = {entry["table"]: entry["estimated_flops"] for entry in bertjax.reproduce.tables()}
     # Six runs of a million steps of 256 examples, of 128 tokens and for a tenth of 512.
@@ -178,6 +222,8 @@ def test_the_list_estimates_bert_base_near_its_known_cost():
         ('rows = [{name = "a", like = "gpt2"}]', "a set to train or to test on"),
         ('rows = [{name = "a", paper = [1, 2]}]', "one paper value"),
         ('rows = [{name = "a"}, {name = "A"}]', "a name of its own"),
+        ('rows = [{name = "a"}]\ncontrasts = [["a", "b"]]', "names b, which is no row"),
+        ('rows = [{name = "a"}]\ncontrasts = ["ab"]', "pairs of two rows"),
         ("", "each of the rows"),
     ],
 )
