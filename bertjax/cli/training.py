@@ -68,7 +68,8 @@ def train_tokenizer(config: VocabularyConfig, as_json: bool) -> Results:
 def finetune(config: FinetuneConfig, as_json: bool) -> Results:
     """Fine-tune on a benchmark or your own labelled file, and keep the best checkpoint."""
     from bertjax import finetune as entry_point
-    from bertjax.tasks.kinds import KINDS
+    from bertjax.labelled.subjects import find_subject
+    from bertjax.tasks.kinds import KINDS, SCHEMAS
 
     result = entry_point.run(config)
     if config.folds:
@@ -80,7 +81,9 @@ def finetune(config: FinetuneConfig, as_json: bool) -> Results:
     tested = [splits.tested(result["test"])] if "test" in result else []
     yield result, "\n\n".join([reports.finetuned(result), *tested])
     if result["finished"] and (held := files.any_path(result["out"]) / HELD_OUT).exists():
-        console.print(f"The held-out rows are in {held}, which evaluate reads as --data.")
+        kind = find_subject(result["task"], SCHEMAS).kind
+        flags = f"--task {kind} " * (kind != result["task"]) + f"--data {shlex.quote(str(held))}"
+        console.print(f"To look at the held-out rows, give evaluate {flags}")
     if not result["finished"]:
         console.print(_GO_ON)
     elif "learned_nothing" in result or ("no_gain" in result and "too_few" not in result):

@@ -108,7 +108,8 @@ def read_run(name: str, found: Found) -> Run:
     is_estimated = bool(entries) and "total_tokens" not in entries[0]
     return Run(
         *(name, folder, record, settings, curves, branch_step),
-        *(steps, finished, scored, metric, figures, is_estimated, test.get("fingerprint")),
+        *(steps, finished, scored, metric, figures, is_estimated),
+        test_set=test.get("fingerprint"),
     )
 
 
