@@ -75,6 +75,7 @@ nav:
       - kernels.md
       - performance.md
       - results.md
+      - tables.md
   - Reference:
       - commands.md
       - settings.md
