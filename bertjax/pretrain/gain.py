@@ -16,7 +16,7 @@ def gain_of(config: PretrainConfig, run: Path, result: Entry) -> Entry:
     Longer examples, or another sample, would move a loss by themselves. So the gain is that of the
     last evaluation like the first, up to the step that the run stands for.
     """
-    entries = read_entries(run, result.get("best_step", result["step"]))
+    entries = read_entries(run, result.get("best_step") or result["step"])
     if not entries or (start := entries[0])["step"]:
         return {}
     before = {name: value for name, value in start.items() if name.startswith("eval_")}
