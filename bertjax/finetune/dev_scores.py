@@ -133,8 +133,10 @@ class DevScorer:
         metric, lower = self.selection.metric, self.selection.lower_is_better
         chosen: dict[str, Any] = {"step": step, "metric": metric, "lower_is_better": lower}
         sizes, spec = [len(half.items) for half in self._halves], task.setting.spec
-        halves = sizes and hosts.on_leader(
-            lambda: split_half.of_run(read_entries(run, last), self.selection, sizes)
+        halves = hosts.on_leader(
+            lambda: (
+                split_half.of_run(read_entries(run, last), self.selection, sizes) if sizes else None
+            )
         )
         if self._is_changed:
             log.info(f"Step {step:,} stays the best. Its threshold and calibration are set anew.")

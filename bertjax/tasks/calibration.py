@@ -88,22 +88,24 @@ def fit_temperature(
     """
     from scipy.optimize import minimize
 
-    if len(np.unique(gold_N)) < 2:
+    if not len(gold_N) or not np.ptp(gold_N):
         return 1.0, log_weights_C
-    rows_N = np.arange(len(gold_N))
+    # NumPy is slow to reduce over a short last axis.
+    logits_CN, rows_N = np.ascontiguousarray(logits_NC.T), np.arange(len(gold_N))
 
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
         temperature, share = math.exp(values[0]), 1 + values[1]
-        scaled_NC = (logits_NC - share * log_weights_C) / temperature
-        logs_NC = log_softmax(scaled_NC, -1)
-        errors_NC = np.exp(logs_NC)
-        errors_NC[rows_N, gold_N] -= 1
-        slopes = (errors_NC * scaled_NC).sum(), errors_NC.sum(0) @ log_weights_C / temperature
+        scaled_CN = (logits_CN - share * log_weights_C[:, None]) / temperature
+        logs_CN = log_softmax(scaled_CN, 0)
+        errors_CN = np.exp(logs_CN)
+        errors_CN[gold_N, rows_N] -= 1
+        slopes = (errors_CN * scaled_CN).sum(), errors_CN.sum(1) @ log_weights_C / temperature
         prior = np.square(values / _SPREADS).sum() / 2
-        return prior - logs_NC[rows_N, gold_N].sum(), values / _SPREADS**2 - slopes
+        return prior - logs_CN[gold_N, rows_N].sum(), values / _SPREADS**2 - slopes
 
+    # L-BFGS-B would wake BLAS's threads at every step, for each of thousands of labels.
     bounds = [tuple(np.log(_TEMPERATURES)), (None, None)]
-    best = minimize(loss, np.zeros(2), jac=True, method="L-BFGS-B", bounds=bounds).x
+    best = minimize(loss, np.zeros(2), jac=True, method="TNC", bounds=bounds, tol=1e-6).x
     return math.exp(best[0]), (1 + best[1]) * log_weights_C
 
 

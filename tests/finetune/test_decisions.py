@@ -121,7 +121,9 @@ def test_a_finished_run_takes_another_threshold_without_training(tuned, tmp_path
 
     missed = bertjax.finetune.run(changed(config, threshold=0.99))
     assert missed["finds_none"] == ["fraud"] and "learned_nothing" not in missed
-    assert "finds no example labelled fraud" in caplog.text and "--threshold f1, which" in caplog.text
+    assert (
+        "finds no example labelled fraud" in caplog.text and "--threshold f1, which" in caplog.text
+    )
     assert set(predicted(run)[0]) == {"honest"}
 
     assert bertjax.finetune.run(config) == result | {"out": str(run)}
