@@ -15,7 +15,7 @@ from sklearn import metrics
 import bertjax
 from bertjax.checkpoints.records import read_results
 from bertjax.checkpoints.steps import saved_steps
-from bertjax.cli import training
+from bertjax.cli import splits, training
 from bertjax.config import CompareConfig, EvaluateConfig, ExportConfig
 from bertjax.errors import UserError
 from bertjax.finetune import folds
@@ -115,12 +115,19 @@ def test_what_cannot_work_is_refused_before_training(
 
 @pytest.fixture(scope="module")
 def folded(grouped):
-    config = changed(grouped[0], folds=3)
-    [(result, shown)] = training.finetune(config, False)
-    return config, result, shown
+    """Three folds, which SIGKILL has interrupted in the second. Only the steps left are trained."""
+    config, out, trained = changed(grouped[0], folds=3), Path(grouped[0].out), []
+    command = [sys.executable, str(Path(__file__).with_name("killed_folds.py"))]
+    killed = subprocess.run(command, input=pickle.dumps(config), capture_output=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr.decode()
+    assert saved_steps(out / "fold-2") == [4] and not (out / "predictions.csv").exists()
+    result = bertjax.finetune.run(config, callbacks=lambda x: trained.append((str(x.out), x.step)))
+    left = [(2, step) for step in range(5, 9)] + [(3, step) for step in range(1, 9)]
+    assert trained == [(str(out / f"fold-{fold}"), step) for fold, step in left]
+    return config, result, splits.cross_validated(result)
 
 
-def test_each_row_is_predicted_by_a_model_that_saw_neither_it_nor_its_group(grouped, folded):
+def test_after_a_kill_each_row_is_predicted_by_a_model_that_lacked_its_group(grouped, folded):
     (_, rows), (config, result, shown) = grouped, folded
     predicted = read_csv(result["predictions"])
     assert [(x["text"], x["label"], x["group"]) for x in predicted] == [
@@ -169,19 +176,12 @@ def test_finished_folds_train_nothing_and_refuse_changes(grouped, folded, monkey
         bertjax.finetune.run(changed(config, train=None), train=grouped[1][1:])
 
 
-def test_a_killed_cross_validation_resumes_to_the_same_predictions(folded, tmp_path):
-    config, straight, _ = folded
-    config, out = changed(config, out=str(tmp_path / "run")), tmp_path / "run"
-    command = [sys.executable, str(Path(__file__).with_name("killed_folds.py"))]
-    killed = subprocess.run(command, input=pickle.dumps(config), capture_output=True)
-    assert killed.returncode == -signal.SIGKILL, killed.stderr.decode()
-    assert saved_steps(out / "fold-2") == [4] and not (out / "predictions.csv").exists()
-    trained = []
-    result = bertjax.finetune.run(config, callbacks=lambda x: trained.append((str(x.out), x.step)))
-    left = [(2, step) for step in range(5, 9)] + [(3, step) for step in range(1, 9)]
-    assert trained == [(str(out / f"fold-{fold}"), step) for fold, step in left]
-    assert read_csv(result["predictions"]) == read_csv(straight["predictions"])
-    assert (result["accuracy"], result["spread"]) == (straight["accuracy"], straight["spread"])
+@pytest.mark.exhaustive
+def test_a_kill_changes_no_prediction(folded, tmp_path):
+    config, resumed, _ = folded
+    result = bertjax.finetune.run(changed(config, out=str(tmp_path)))
+    assert read_csv(result["predictions"]) == read_csv(resumed["predictions"])
+    assert (result["accuracy"], result["spread"]) == (resumed["accuracy"], resumed["spread"])
 
 
 def test_a_metric_that_a_fold_lacks_has_no_mean():
