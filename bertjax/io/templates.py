@@ -26,6 +26,10 @@ class Template:
     texts: tuple[str, ...]
     places: tuple[str, ...]
 
+    def __str__(self) -> str:
+        """The template on one line, as the flag takes it."""
+        return '"{}"'.format(self.given.replace("\n", r"\n"))
+
     @property
     def names(self) -> tuple[str, ...]:
         """The distinct columns, in order."""

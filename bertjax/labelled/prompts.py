@@ -48,7 +48,7 @@ def templated_columns(table: Table, reading: Reading, like: Reading) -> Columns 
     given = given_columns(table, reading.text_column, "--text-column")
     if len(given) not in (0, 1, len(template.names) + 1):
         raise UserError(
-            f"With the template {template.given!r}, --text-column names the completion, perhaps "
+            f"With the template {template}, --text-column names the completion, perhaps "
             f"after {plural(len(template.names), 'column')} for the template. For whole prompts, "
             "give --template none."
         )
@@ -125,12 +125,12 @@ def report_template(template: Template, texts: int) -> None:
     """Logs the template, and warns if a prompt has too few `texts` to fill it."""
     if unfilled := template.names[texts:]:
         log.warning(
-            f"Each text stands for {{{template.names[0]}}} in the template {template.given!r}, and "
+            f"Each text stands for {{{template.names[0]}}} in the template {template}, and "
             f"nothing for {', '.join(unfilled)}. To fill all, give a table with those columns. "
             "For a whole prompt, give --template none."
         )
     else:
-        log.info(f"Prompts follow the template {template.given!r} (see --template).")
+        log.info(f"Prompts follow the template {template} (see --template).")
 
 
 def _columns_of(table: Table, template: Template, like: Reading) -> Names:
@@ -143,7 +143,7 @@ def _columns_of(table: Table, template: Template, like: Reading) -> Names:
         if not is_trained:
             raise
         raise UserError(
-            f"{error}\nThe model was trained with the template {template.given!r}. Name the "
+            f"{error}\nThe model was trained with the template {template}. Name the "
             "columns for it with --text-column, or give --template none."
         ) from None
 
@@ -154,7 +154,7 @@ def _prompt_columns(
     given = given_columns(table, reading.text_column, "--text-column")
     if template and len(given) > len(template.names):
         raise UserError(
-            f"--text-column names {len(given)} columns, and the template {template.given!r} has "
+            f"--text-column names {len(given)} columns, and the template {template} has "
             f"room for {len(template.names)}. To join them instead, give --template none."
         )
     if given or len(table.columns) == 1:

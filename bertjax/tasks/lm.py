@@ -208,10 +208,10 @@ def _notes(report: Values) -> list[str]:
         return notes
     how = f"sampled at temperature {made['temperature']:g}" if made["temperature"] else "greedy"
     counts = {
-        f"were cut, at {made['max_new_tokens']:,} new tokens or the context": made["unfinished"],
-        "could not be made, and score 0": made["failed"],
+        f"cut at {made['max_new_tokens']:,} new tokens or the context": made["unfinished"],
+        "not made, and so scored 0": made["failed"],
     }
-    fates = "".join(f"; {count:,} {fate}" for fate, count in counts.items() if count)
+    fates = "".join(f"; {fate}: {count:,}" for fate, count in counts.items() if count)
     return [*notes, f"exact_match and ROUGE are of the model's own completions, {how}{fates}"]
 
 
