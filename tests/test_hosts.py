@@ -1,5 +1,6 @@
 """Two and four processes against one."""
 
+import json
 import signal
 from types import SimpleNamespace
 
@@ -77,7 +78,8 @@ def runs(tiny_model, tmp_path_factory, pytestconfig):
     writing = GenerateConfig(
         model=str(folder / "causal-alone"), input=str(folder / "prompts.txt"), max_new_tokens=5
     )
-    using = [command_of("evaluate", scoring), command_of("generate", writing)]
+    filing = command_of("generate", changed(writing, out=str(folder / "written.jsonl")))
+    using = [command_of("evaluate", scoring), command_of("generate", writing), filing]
 
     def mistakes(index):
         config = changed(configs["causal"], mesh="", out=str(folder / "mistaken"))
@@ -120,8 +122,10 @@ def test_evaluate_and_generate_agree_with_one_host_and_only_the_first_prints(run
     printed = runs.two.printed(0)
     [report] = bertjax.evaluate.run(runs.scoring)
     assert report in printed and report["n"] == 30
-    expected = [each.ids for each in bertjax.generate.run(runs.writing)]
-    assert [each["ids"] for each in printed if "ids" in each] == expected
+    expected = list(bertjax.generate.run(runs.writing))
+    assert [each["ids"] for each in printed if "ids" in each] == [each.ids for each in expected]
+    written = map(json.loads, (runs.folder / "written.jsonl").read_bytes().splitlines())
+    assert [row["completion"] for row in written] == [each.text for each in expected]
     assert all(each.keys() == {"status"} for each in runs.two.printed(1))
     assert "Compiled" in runs.two.logged(0) and "Compiled" not in runs.two.logged(1)
 
