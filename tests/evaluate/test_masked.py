@@ -44,7 +44,7 @@ def bert(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "family", ["bert", "roberta", *map(exhaustive, ("distilbert", "xlm-roberta", "modernbert"))]
+    "family", ["bert", *map(exhaustive, ("roberta", "distilbert", "xlm-roberta", "modernbert"))]
 )
 def test_the_scores_are_those_of_transformers(family, tmp_path, monkeypatch):
     peer = save_bert(tmp_path) if family == "bert" else save_relative(tmp_path, family, "MaskedLM")

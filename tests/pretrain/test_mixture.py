@@ -82,6 +82,7 @@ def test_a_resumed_run_logs_the_same(mixed, tmp_path, mesh):
     assert figures(resumed) == pytest.approx(figures(result), rel=0 if mesh == "data=1" else 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_branch_counts_on_and_follows_the_source_that_it_drops(mixed, corpora, tmp_path):
     _, parent, result = mixed
     new = write_jsonl(tmp_path / "new.jsonl", documents(20, seed=5))
@@ -102,6 +103,7 @@ def test_an_entry_s_loss_is_that_of_a_run_which_has_it_alone(adapted, tmp_path):
     assert not any("/" in name for name in alone)
 
 
+@pytest.mark.exhaustive
 def test_step_0_has_the_scores_of_the_initial_weights(mixed, tmp_path):
     config, run, result = mixed
     again = changed(config, out=str(tmp_path), init=str(run), steps=1)
