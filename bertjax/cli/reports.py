@@ -153,8 +153,7 @@ def _difference(result: Result) -> list[str]:
     """Formats a model's scores less those of the first model."""
     if not (found := result.get("difference")):
         return []
-    count = plural(found["n"], "example")
-    head = f"  {result['model']} minus {found['from']}, on the same {count}"
+    head = f"  {result['model']} minus {found['from']}, on {notes.compared(result)}"
     body = [
         [name, f"{gain:+.4f}", notes.interval(found["intervals"].get(name), "+.4f")]
         for name, gain in found["scores"].items()

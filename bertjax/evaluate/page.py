@@ -104,7 +104,7 @@ def _comparison(reports: Sequence[Result]) -> Markup:
             [x, first[x], report[x], _Figure(f"{gain:+,.4f}"), _interval(ends.get(x), "+,.4f")]
             for x, gain in found["scores"].items()
         ]
-        same = f"the same {plural(found['n'], 'example')} of {report['data']}"
+        same = f"{notes.compared(report)} of {report['data']}"
         parts += [
             tag("h2", tag("bdi", report["model"]), " minus ", tag("bdi", found["from"])),
             _table(["", found["from"], report["model"], "difference", "95% interval"], rows),

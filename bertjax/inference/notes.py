@@ -7,6 +7,7 @@ from bertjax.errors import plural
 
 Result = Mapping[str, Any]
 
+_FEW = 10
 # The title of each part's column, and what is said of its examples.
 SEEN = {
     "trained": ("trained on", "were trained on"),
@@ -67,7 +68,18 @@ def on_intervals(result: Result) -> list[str]:
     lines = [f"the baseline {result['baseline']}"] if result["baselines"] else []
     if count < FEWEST_UNITS:
         return [*lines, f"an interval needs at least {FEWEST_UNITS} {unit}"]
+    sizes = sorted(each["support"] for each in result.get("per_class", {}).values())
+    if len(sizes) > _FEW and sizes[len(sizes) // 2] < _FEW:
+        lines.append(
+            f"most classes have under {_FEW} examples, so macro F1's interval is too narrow"
+        )
     return lines + [f"the intervals resample {count:,} whole groups"] * (unit == "groups")
+
+
+def compared(result: Result) -> str:
+    """Says what a model's difference from the first is over."""
+    nouns = ("query", "queries") if "passages" in result else ("example",)
+    return f"the same {plural(result['difference']['n'], *nouns)}"
 
 
 def on_difference(difference: Result) -> str:

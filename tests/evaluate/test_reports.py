@@ -200,3 +200,24 @@ def test_every_kind_has_intervals_baselines_a_page_and_mistakes(tiny_model, tmp_
     )
     assert text in Page(settings["report"]).texts
     assert report["baseline"] in reports.report(report)
+
+
+def test_a_file_that_was_all_trained_on_gets_a_page_that_says_so(two, tmp_path, monkeypatch):
+    (model, _), data, texts, *_ = two
+    hashes = hashes_of(Dataset("", "classify", [Item((text,)) for text in texts]), CLASSIFY)
+    monkeypatch.setattr(bertjax.evaluate, "seen_by", lambda _: Seen(trained=hashes))
+    run(model, data, report=tmp_path / "page.html", errors=tmp_path / "errors.csv")
+    assert any("were trained on" in text for text in Page(tmp_path / "page.html").texts)
+    assert (tmp_path / "errors.csv").read_text() == "place\n"
+
+
+@pytest.mark.exhaustive
+def test_only_like_scores_of_like_models_are_compared(two, tiny_model, tmp_path, caplog):
+    (model, _), data, *_ = two
+    bert = tiny_model("bert")
+    turned = with_head(bert, tmp_path / "turned", "SequenceClassification", LABELS[::-1], {})
+    first, second = run(model, data, other_models=turned)
+    assert first["positive"] != second["positive"] and "not compared: f1, precision" in caplog.text
+    assert second["difference"]["scores"].keys() == {"accuracy", "macro_f1", "mcc", "roc_auc"}
+    with pytest.raises(UserError, match="fine-tuned for a tag task"):
+        run(model, data, other_models=with_head(bert, tmp_path / "tagger", *HEADS["tag"]))
