@@ -57,6 +57,7 @@ nav:
       - finetuning.md
       - decisions.md
       - splits.md
+      - scores.md
       - long-texts.md
       - embedders.md
       - search.md
