@@ -14,11 +14,13 @@ from jax.sharding import Mesh
 from bertjax.config import ComputeConfig, ModelConfig
 from bertjax.config.training import Kernels
 from bertjax.errors import UserError
+from bertjax.kernels import unsigned
 from bertjax.kernels.backend import Backend
 from bertjax.kernels.cross_entropy import Vocabulary, float32_logits
 from bertjax.kernels.matrices import (
     Matrix,
     as_kernel,
+    as_unsigned,
     is_matrix,
     laid_out,
     multiply,
@@ -50,12 +52,20 @@ def lay_out(params: Params, mesh: Mesh, int8: bool) -> None:
 
     It works in place, so that the weights are never held twice.
     """
-    if not int8 and (mesh.size > 1 or mesh.devices.flat[0].platform != "cpu"):
+    if not (int8 or _is_one_cpu(mesh)):
         return
     for layer in params["encoder"].values():
         for name, dense in (layer.get("attention", {}) | layer.get("feed_forward", {})).items():
             matrix = laid_out(dense["kernel"], 2 if name == "output" else 1, int8)
-            dense["kernel"] = jax.block_until_ready(matrix)
+            dense["kernel"] = jax.block_until_ready(_quickest(matrix, mesh) if int8 else matrix)
+
+
+def _is_one_cpu(mesh: Mesh) -> bool:
+    return mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
+
+
+def _quickest(int8: Matrix, mesh: Mesh) -> Matrix:
+    return as_unsigned(int8) if _is_one_cpu(mesh) and unsigned.is_quicker() else int8
 
 
 def as_stored(params: Params) -> Params:
@@ -162,7 +172,7 @@ class Network:
         """
         if self.int8 and self.config.direction != "both":
             table_VD = vocabulary_of(self.config, self.params["encoder"]).table_VD
-            return self.params | {"table": quantized_table(table_VD)}
+            return self.params | {"table": _quickest(quantized_table(table_VD), self.mesh)}
         if self.dtype == jnp.float32:
             return self.params
         return jax.tree.map_with_path(

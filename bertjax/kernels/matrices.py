@@ -15,10 +15,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from bertjax.kernels import unsigned
+
 # With more rows than this, repacking the weights repays itself.
 _FEW_ROWS = 128
 # Up to here, an int8 product is quicker with the weights on the right, since they pack quickly.
 _FEW_INT8_ROWS = 4
+# With more rows than this, the unsigned product takes the weights on the right.
+_FEW_UNSIGNED_ROWS = 64
 
 
 @jax.tree_util.register_dataclass
@@ -35,6 +39,8 @@ class Matrix:
     spreads_I: Array | None = None
     means_I: Array | None = None
     """For `quantized_table`: each column's mean, and its largest distance from that."""
+    sums_O: Array | None = None
+    """For `as_unsigned`: each row's sum, before the offset."""
 
     def astype(self, dtype: DTypeLike) -> "Matrix":
         is_int8 = self.scales_O is not None
@@ -63,9 +69,16 @@ def laid_out(kernel: Array, axes: int, int8: bool) -> Matrix:
 
 
 @jax.jit
+def as_unsigned(matrix: Matrix) -> Matrix:
+    """Returns an int8 matrix in the form that `unsigned.product` reads."""
+    sums_O = matrix.weights_OI.sum(1, jnp.int32)
+    return replace(matrix, weights_OI=unsigned.flipped(matrix.weights_OI), sums_O=sums_O)
+
+
+@jax.jit
 def as_kernel(matrix: Matrix) -> Array:
     """Undoes `laid_out`, but for any rounding."""
-    weights_OI = matrix.weights_OI
+    weights_OI = matrix.weights_OI if matrix.sums_O is None else unsigned.flipped(matrix.weights_OI)
     if matrix.scales_O is not None:
         weights_OI = weights_OI * matrix.scales_O[:, None]
     return weights_OI.T.reshape(matrix.inputs + matrix.outputs)
@@ -96,7 +109,11 @@ def multiply(x: Array, matrix: Matrix, one_cpu: bool) -> Array:
     else:
         spread_NI = x_NI if matrix.spreads_I is None else x_NI * matrix.spreads_I
         rounded_NI, scales_N = _rounded(spread_NI)
-        y_NO = product(rounded_NI, matrix.weights_OI) * (scales_N[:, None] * matrix.scales_O)
+        if matrix.sums_O is None:
+            y_NO = product(rounded_NI, matrix.weights_OI)
+        else:
+            y_NO = _unsigned_product(rounded_NI, matrix.weights_OI, matrix.sums_O)
+        y_NO = y_NO * (scales_N[:, None] * matrix.scales_O)
         if matrix.means_I is not None:
             y_NO += (x_NI * matrix.means_I).sum(-1, keepdims=True)
     return y_NO.reshape(*x.shape[: -len(matrix.inputs)], *matrix.outputs)
@@ -115,5 +132,21 @@ def _cpu_product(x_NI: Array, weights_OI: Array) -> Array:
         return jax.lax.optimization_barrier(_product(two_NI, weights_OI))[:1]
     if not (1 if is_float32 else _FEW_INT8_ROWS) < rows <= _FEW_ROWS:
         return _product(x_NI, weights_OI)
-    # Without the barrier, the compiler would undo the transpose by swapping the operands.
-    return jax.lax.optimization_barrier(_product(weights_OI, x_NI).ravel()).reshape(-1, rows).T
+    # Otherwise the compiler would undo the transpose by swapping the operands.
+    return _by_rows(_product(weights_OI, x_NI)).T
+
+
+def _unsigned_product(x_NI: Array, weights_OI: Array, sums_O: Array) -> Array:
+    """Only the left operand can be unsigned. Its offset adds a multiple of the right one's sums."""
+    rows = len(x_NI)
+    if rows > _FEW_UNSIGNED_ROWS:
+        y_NO = unsigned.product(_by_rows(unsigned.flipped(x_NI)), unsigned.flipped(weights_OI))
+        return _by_rows(y_NO) - unsigned.OFFSET * sums_O
+    padded_NI = _by_rows(jnp.pad(x_NI, ((0, int(rows == 1)), (0, 0))))
+    y_NO = _by_rows(unsigned.product(weights_OI, padded_NI)).T[:rows]
+    return y_NO - unsigned.OFFSET * x_NI.sum(1, jnp.int32, keepdims=True)
+
+
+def _by_rows(x: Array) -> Array:
+    """Keeps the compiler from storing a matrix by columns, for which it has no fast kernel."""
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
