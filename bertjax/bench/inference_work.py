@@ -3,6 +3,7 @@
 The weights are random, so nothing is fetched.
 """
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from bertjax.prepare.formats import find_format
 from bertjax.presets import load_config
 from bertjax.tasks.task import Params, init_params
 from bertjax.tokenizer.exporting import export_tokenizer
+from bertjax.tokenizer.pipeline import Pipeline
 from bertjax.tokenizer.tokenizer import Tokenizer
 
 PROMPT = 16
@@ -62,6 +64,7 @@ def _write_model(config: BenchConfig, name: str, folder: Path) -> tuple[ModelCon
     }
     model = load_config(name, model=shape).model
     tokenizer = learn_vocabulary(find_sources(config.data), preset.tokenizer, CorpusConfig())
+    tokenizer = _filled(tokenizer, preset.tokenizer.vocab_size)
     hf_class = class_for(model, ())
     folder.mkdir()
     export_tokenizer(tokenizer, model, folder)
@@ -71,6 +74,16 @@ def _write_model(config: BenchConfig, name: str, folder: Path) -> tuple[ModelCon
     (folder / "config.json").write_text(json.dumps(settings))
     write_weights(folder, family_of(model), hf_class, _random_params(model))
     return model, tokenizer
+
+
+def _filled(tokenizer: Tokenizer, size: int) -> Tokenizer:
+    """Adds unused pieces, since bertjax chooses only among the tokens that its tokenizer has."""
+    assert isinstance(tokenizer.engine, Pipeline)
+    spec = tokenizer.engine.spec
+    vocabulary = spec["model"]["vocab"] | {x["content"]: x["id"] for x in spec["added_tokens"]}
+    vocabulary |= {f"[unused{at}]": at for at in range(tokenizer.vocab_size, size)}
+    engine = Pipeline(spec | {"model": spec["model"] | {"vocab": vocabulary}})
+    return dataclasses.replace(tokenizer, engine=engine)
 
 
 def _random_params(model: ModelConfig) -> Params:

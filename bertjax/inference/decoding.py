@@ -326,7 +326,15 @@ def choose(logits_RV: Array, seen_RV: Array, keys_R: Array, controls: Controls) 
         x_RV = jax.lax.cond(top_p < 1, by_mass, lambda x: x, x_RV)
         return jax.vmap(jax.random.categorical)(keys_R, x_RV)
 
-    return jax.lax.cond(temperature > _COLDEST, sample, lambda x: x.argmax(-1), logits_RV)
+    return jax.lax.cond(temperature > _COLDEST, sample, _likeliest, logits_RV)
+
+
+def _likeliest(x_RV: Array) -> Array:
+    """`argmax` as two plain reductions, which a CPU vectorises."""
+    size = x_RV.shape[-1]
+    tokens_V = jnp.arange(size, dtype=jnp.float32)
+    is_lower_RV = x_RV < x_RV.max(-1, keepdims=True)
+    return jnp.where(is_lower_RV, size, tokens_V).min(-1).astype(jnp.int32)
 
 
 def _keep_top(x_RV: Array, weights_RV: Array, wanted: Array) -> Array:

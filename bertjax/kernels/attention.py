@@ -23,7 +23,7 @@ from bertjax.config import Direction
 from bertjax.kernels import parts
 from bertjax.kernels.dropout import Hashes, drop_attention
 
-SPLASH_BLOCK = 128
+SPLASH_BLOCK, CACHE_BLOCK = 128, 32
 KERNEL_RESULTS = "attention_results"
 """The name by which jax.checkpoint can keep what a kernel's backward pass reads."""
 
@@ -103,6 +103,7 @@ def cached(
     key_ids_RM: Array,
     spec: AttentionSpec,
     filled: Array | int,
+    one_cpu: bool = False,
 ) -> Array:
     """Attention with no dropout over a cache, whose columns from `filled` on are the queries' own.
 
@@ -121,7 +122,43 @@ def cached(
         take = jax.vmap(lambda x_MHK, chosen: x_MHK.swapaxes(0, 1)[:, chosen].swapaxes(0, 1))
         key_RMHK, value_RMHK = take(key_RMHK, columns), take(value_RMHK, columns)
     inputs = query_RLHK, key_RMHK, value_RMHK
+    if one_cpu and length == 1:
+        return _over_filled(*inputs, visible(query_ids_RL, key_ids_RM, spec, filled), filled)
     return _over_keys(*inputs, query_ids_RL, key_ids_RM, None, spec, filled)
+
+
+def _over_filled(
+    query_R1HK: Array, key_RMHK: Array, value_RMHK: Array, mask_R11M: Array, filled: Array | int
+) -> Array:
+    """One query's attention, a block of keys at a time with a running softmax.
+
+    The empty part of the cache is never read. And for a product with the whole of a single row's
+    cache, XLA would transpose it at every step.
+    """
+    capacity = key_RMHK.shape[1]
+    size, query_RHK = min(CACHE_BLOCK, capacity), jnp.float32(query_R1HK[:, 0] * _scale(query_R1HK))
+    arrays = key_RMHK.swapaxes(1, 2), value_RMHK.swapaxes(1, 2), mask_R11M[:, 0]
+
+    def add(block: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        top_RH1, total_RH1, output_RHK = sums
+        start = block * size
+        key, value, mask = (
+            jax.lax.dynamic_slice_in_dim(x, start, size, 2, allow_negative_indices=False)
+            for x in arrays
+        )
+        # A slice that would pass the end is moved back, over columns that are counted already.
+        mask &= jnp.arange(size) >= start + size - capacity
+        scores = jnp.where(mask, jnp.einsum("rhk,rhmk->rhm", query_RHK, jnp.float32(key)), -1e30)
+        higher_RH1 = jnp.maximum(top_RH1, scores.max(-1, keepdims=True))
+        weights, shrink_RH1 = jnp.exp(scores - higher_RH1), jnp.exp(top_RH1 - higher_RH1)
+        more_RHK = jnp.einsum("rhm,rhmk->rhk", weights, jnp.float32(value))
+        total_RH1 = total_RH1 * shrink_RH1 + weights.sum(-1, keepdims=True)
+        return higher_RH1, total_RH1, output_RHK * shrink_RH1 + more_RHK
+
+    zeros_RH1 = jnp.zeros_like(query_RHK[..., :1])
+    first = zeros_RH1 - 1e30, zeros_RH1, jnp.zeros_like(query_RHK)
+    _, total_RH1, output_RHK = jax.lax.fori_loop(0, filled // size + 1, add, first)
+    return (output_RHK / total_RH1)[:, None].astype(query_R1HK.dtype)
 
 
 def _over_keys(

@@ -270,7 +270,9 @@ class Attention(nn.Module):
             dropped_RHLM = drop_attention(weights_RHLM, hashes, spec.dropout)
             mixed_RLHK = attention.weighted_values(dropped_RHLM, value)
         elif has_past:
-            mixed_RLHK = attention.cached(query, key, value, ids_RL, key_ids_RM, spec, filled)
+            mixed_RLHK = attention.cached(
+                query, key, value, ids_RL, key_ids_RM, spec, filled, backend.one_cpu
+            )
         else:
             mixed_RLHK = backend.attention(qkv_RL3HK, ids_RL, hashes, spec)
         kernel, bias = Dense(model, by_head, hidden, residual=True, name="output")()
