@@ -16,7 +16,7 @@ from bertjax.config.training import Kernels
 from bertjax.errors import UserError
 from bertjax.kernels import unsigned
 from bertjax.kernels.backend import Backend
-from bertjax.kernels.cross_entropy import Vocabulary, float32_logits
+from bertjax.kernels.cross_entropy import Vocabulary, float32_logits, with_bias_and_cap
 from bertjax.kernels.matrices import (
     Matrix,
     as_kernel,
@@ -184,11 +184,10 @@ class Network:
     def logits(self, params: Params, x: Any, output: Vocabulary) -> jax.Array:
         """Returns float32 logits over the tokenizer's vocabulary, which leaves out any padding of
         the embedding. The output's table is from `output_table`."""
-        table_VD, bias_V, cap = output
+        table_VD = output.table_VD
         if self.int8 or self.backend.one_cpu:
             table = params.get("table") or Matrix(table_VD, table_VD.shape[1:], table_VD.shape[:1])
-            logits = multiply(x, table, self.backend.one_cpu) + (0 if bias_V is None else bias_V)
-            logits = cap * jnp.tanh(logits / cap) if cap else logits
+            logits = with_bias_and_cap(multiply(x, table, self.backend.one_cpu), output)
         else:
             logits = float32_logits(x, output)
         return logits[..., : self.tokenizer.vocab_size]

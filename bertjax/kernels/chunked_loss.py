@@ -110,18 +110,23 @@ def _chunk(vocabulary: Vocabulary, features_PD: Array, labels_P: Array, weights_
     likeliest token and gradient."""
     table_VD, bias_V, cap = vocabulary
     logits_PV = cross_entropy.float32_logits(features_PD, vocabulary)
-    log_total_P = jax.nn.logsumexp(logits_PV, axis=-1)
-    nats_P = log_total_P - jnp.take_along_axis(logits_PV, labels_P[:, None], 1)[:, 0]
-    is_label_PV = jnp.arange(len(table_VD)) == labels_P[:, None]
-    gradient_PV = (jnp.exp(logits_PV - log_total_P[:, None]) - is_label_PV) * weights_P[:, None]
+    labelled = jnp.arange(len(labels_P)), labels_P
+    top_P = logits_PV.max(-1)
+    odds_PV = jnp.exp(logits_PV - top_P[:, None])
+    total_P = odds_PV.sum(-1)
+    nats_P = top_P + jnp.log(total_P) - logits_PV[labelled]
+    # The logits' gradient is this times `factor_P`, which is applied to the small arrays instead.
+    unscaled_PV, factor_P = odds_PV.at[labelled].add(-total_P), weights_P / total_P
     if cap:
-        gradient_PV *= 1 - jnp.square(logits_PV / cap)
-    gradient_PV = gradient_PV.astype(table_VD.dtype)
-    for_bias_V = None if bias_V is None else gradient_PV.sum(0, jnp.float32)
+        unscaled_PV *= 1 - jnp.square(logits_PV / cap)
+    for_bias_V = None if bias_V is None else factor_P @ unscaled_PV
+    unscaled_PV = unscaled_PV.astype(table_VD.dtype)
+    scaled_PD = (features_PD * factor_P[:, None]).astype(table_VD.dtype)
     # The features are transposed, in a true copy, so that the far larger logits need not be.
-    features_DP = jax.lax.optimization_barrier(features_PD.T.ravel()).reshape(-1, len(labels_P))
-    for_table_DV, for_features_PD = (
+    scaled_DP = jax.lax.optimization_barrier(scaled_PD.T.ravel()).reshape(-1, len(labels_P))
+    for_table_DV, unscaled_PD = (
         cpu_dot(left, right, (((1,), (0,)), ((), ())))
-        for left, right in ((features_DP, gradient_PV), (gradient_PV, table_VD))
+        for left, right in ((scaled_DP, unscaled_PV), (unscaled_PV, table_VD))
     )
-    return (for_table_DV, for_bias_V), (nats_P, logits_PV.argmax(-1), for_features_PD)
+    own = nats_P, logits_PV.argmax(-1), unscaled_PD * factor_P[:, None]
+    return (for_table_DV, for_bias_V), own

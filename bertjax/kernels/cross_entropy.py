@@ -45,8 +45,13 @@ def _is_centred(vocabulary: Vocabulary, dtype: DTypeLike) -> bool:
 
 def float32_logits(features: Array, vocabulary: Vocabulary) -> Array:
     """Unpadded logits for inference, accumulated in float32. The table is from `output_table`."""
-    table_VD, bias_V, cap = vocabulary
-    logits = jnp.einsum("...d,vd->...v", features, table_VD, preferred_element_type=jnp.float32)
+    table_VD = vocabulary.table_VD
+    products = jnp.einsum("...d,vd->...v", features, table_VD, preferred_element_type=jnp.float32)
+    return with_bias_and_cap(products, vocabulary)
+
+
+def with_bias_and_cap(logits: Array, vocabulary: Vocabulary) -> Array:
+    _, bias_V, cap = vocabulary
     logits = logits if bias_V is None else logits + bias_V
     return cap * jnp.tanh(logits / cap) if cap else logits
 

@@ -298,7 +298,7 @@ class FeedForward(nn.Module):
             first_RLF, *others = (biased(backend, *each) for each in products)
             return math.prod(others, start=activate(model, first_RLF))
 
-        if backend.dtype != jnp.float32 and not (backend.scan or backend.remat):
+        if not (backend.scan or backend.remat):
             # Recomputing the float32 intermediates is quicker than storing them.
             activated = jax.checkpoint(activated)
         x_RLF = activated(

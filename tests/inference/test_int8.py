@@ -10,7 +10,7 @@ import bertjax
 from bertjax import UserError
 from bertjax.config import ComputeConfig
 from bertjax.config.fields import from_dict
-from bertjax.kernels.matrices import as_kernel, laid_out, multiply, quantized_table
+from bertjax.kernels.matrices import as_kernel, as_unsigned, laid_out, multiply, quantized_table
 from tests import oracle
 from tests.support import exhaustive
 
@@ -35,6 +35,15 @@ def test_every_form_of_the_product_equals_pytorchs(int8, rows, one_cpu):
     expected = rounded(left) @ rounded(right).T if int8 else left @ right.T
     found = jax.jit(multiply, static_argnums=2)(x, laid_out(KERNEL, 2, int8), one_cpu)
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 16, 200])
+def test_the_unsigned_product_gives_the_very_same_numbers(rows):
+    x = np.random.default_rng(rows).normal(size=(rows, 3, 16)).astype("f4")
+    x[0], product = 1, jax.jit(multiply, static_argnums=2)
+    matrix = laid_out(np.where(np.arange(40) < 2, np.sign(KERNEL[0, 0]), KERNEL), 2, True)
+    np.testing.assert_array_equal(product(x, as_unsigned(matrix), True), product(x, matrix, True))
+    np.testing.assert_array_equal(as_kernel(as_unsigned(matrix)), as_kernel(matrix))
 
 
 def test_a_kernel_comes_back_from_its_layout():

@@ -113,3 +113,21 @@ def test_the_ranges_hold_just_what_a_column_can_meet(starts, direction, window):
     for reach, expected in ((spec.reach(12), sees), (spec.reach(12)[::-1], sees.T)):
         start, stop = (np.asarray(each)[0, :, None] for each in RANGES(ids, *reach))
         np.testing.assert_array_equal((start <= np.arange(12)) & (np.arange(12) < stop), expected)
+
+
+@pytest.mark.parametrize(("capacity", "filled"), [(16, 9), (64, 32), (75, 63), (75, 74)])
+def test_one_querys_attention_over_a_cache_matches_pytorch(capacity, filled):
+    torch = pytest.importorskip("torch")
+    random = np.random.default_rng(filled)
+    query, key, value = (
+        random.normal(size=(2, size, 3, 8)).astype("f4") for size in (1, capacity, capacity)
+    )
+    ids = np.ones((2, capacity), np.int32)
+    ids[1, : filled - 2] = 0
+    found = attention.cached(
+        query, key, value, ids[:, -1:], ids, AttentionSpec("left"), filled, one_cpu=True
+    )
+    mask = torch.tensor((ids > 0) & (np.arange(capacity) <= filled))[:, None, None]
+    inputs = (torch.tensor(x).transpose(1, 2) for x in (query, key, value))
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, mask).transpose(1, 2)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
