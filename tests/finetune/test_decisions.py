@@ -169,6 +169,7 @@ def test_an_export_has_the_calibration_and_names_the_threshold(tuned, tmp_path, 
     assert note in caplog.text and note in (tmp_path / "README.md").read_text()
 
 
+@pytest.mark.exhaustive
 def test_a_gpts_export_says_that_it_cannot_hold_the_shifts(tiny_model, tmp_path, caplog):
     settings = {"steps": 4, "class_weights": "red=5", "threshold": ("f1", "cool=0.9")}
     config = tuning_config(tiny_model("gpt2"), "multilabel", tmp_path, **settings)
@@ -292,3 +293,16 @@ def test_the_tutorial_from_a_spreadsheet_to_its_mistakes(follow):  # noqa: F811
     assert "urgent" in Path("report.html").read_text()
     new = pd.read_csv("labelled.csv")
     assert ((new.label == "urgent") == (new.probability_urgent >= report["threshold"])).all()
+
+
+@pytest.mark.exhaustive
+def test_a_run_in_a_bucket_takes_another_threshold(tiny_model, bucket, tmp_path):
+    config = rare_config(tiny_model("bert"), tmp_path, out=f"{bucket}/run", threshold="precision:1")
+    first = bertjax.finetune.run(config)
+    assert first["metric"] == "average_precision"
+    assert first["precision"] == 1 or first["unreached"]["fraud"]["precision"] == first["precision"]
+    other = bertjax.finetune.run(changed(config, threshold=0.25, positive="honest"))
+    spec = open_pretrained(config.out).spec
+    assert (other["positive"], spec.positive, spec.thresholds) == ("honest", "honest", (0.75, 0.25))
+    bertjax.finetune.run(config)
+    assert open_pretrained(config.out).spec.thresholds[0] == first["threshold"]
