@@ -288,7 +288,9 @@ def test_a_fine_tuned_model_predicts_the_same_in_transformers_and_imported(tuned
     assert_same(exported_predictions(out), expected)
     assert_same(predictions(out), expected)
     spec = open_pretrained(str(run)).spec
-    assert open_pretrained(str(out)).spec == dataclasses.replace(spec, shift=0.0, scale=1.0)
+    assert open_pretrained(str(out)).spec == dataclasses.replace(
+        spec, shift=0.0, scale=1.0, temperatures=()
+    )
     assert AutoTokenizer.from_pretrained(out).model_max_length == 48
     assert not any(str(run.parent).encode() in path.read_bytes() for path in out.iterdir())
     if spec.kind == "span":
