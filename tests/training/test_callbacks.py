@@ -151,7 +151,7 @@ def test_what_cannot_be_called_or_would_be_ignored_is_refused(tmp_path):
     with pytest.raises(UserError, match="callbacks holds 3"):
         pretrain.run(config_for(tmp_path), callbacks=[3])
     callbacks = Callbacks(lambda progress: {"mine": 1.0})
-    verdict = callbacks.call(config_for(tmp_path), None, tmp_path, {}, {"step": 1}, [])
+    verdict = callbacks.call(config_for(tmp_path), None, tmp_path, {}, {"step": 1}, [], {})
     assert "progress.log" in str(verdict.error)
 
 
@@ -183,7 +183,7 @@ def test_the_manual_s_examples(tmp_path, monkeypatch, capsys):
     stalled = [{"step": step, "eval_loss": step} for step in range(4)]
     callbacks = Callbacks(names["stop_when_stalled"])
     verdicts = (
-        callbacks.call(config_for(tmp_path), None, tmp_path, {}, stalled[n], stalled[:n])
+        callbacks.call(config_for(tmp_path), None, tmp_path, {}, stalled[n], stalled[:n], {})
         for n in (2, 3)
     )
     assert [verdict.stops for verdict in verdicts] == [False, True]
