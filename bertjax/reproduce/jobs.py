@@ -21,6 +21,7 @@ PRESET = "bert-base"
 PREPARING: Settings = {"tokenizer": {"min_count": 1}}
 PRETRAINING = PREPARING | {
     "holdout_by": "position",
+    "holdout_tokens": 0,
     "evaluation": {"keep_best": False, "early": False},
 }
 """The tables' protocol, where the defaults for a user's own text differ: a vocabulary of any
