@@ -8,6 +8,7 @@ import transformers
 
 from bertjax import export
 from bertjax.config import ExportConfig, Predicting
+from bertjax.tasks.decisions import calibrated
 
 
 class Served:
@@ -44,5 +45,5 @@ def assert_same_scores(name, served, model, items, encodings):
         real = encodings["attention_mask"][row] > 0
         np.testing.assert_array_equal(encodings["input_ids"][row][real], sequence.tokens)
         theirs.append(logits[row][real][sequence.marks] if logits.ndim == 3 else logits[row, None])
-        ours.append(scores)
+        ours.append(calibrated(task.setting.spec, scores))
     assert_near(name, np.concatenate(theirs), np.concatenate(ours))
