@@ -180,11 +180,17 @@ def update(
     `extra` holds Optax's extra arguments: the `step`, the loss as `value`, and the `backend`.
     """
     if config.clip_norm:
-        # Optax's clipping divides each gradient, which a CPU does in a pass and a copy of its own.
-        scale = jnp.minimum(1, config.clip_norm / optax.tree.norm(gradients))
-        gradients = optax.tree.scale(scale, gradients)
+        gradients = _clipped(gradients, config.clip_norm, extra.get("backend", Backend()))
     updates, state = _build(config, rate).update(gradients, state, params, **extra)
     return _with_group_rates(updates, config), state
+
+
+def _clipped(gradients: Any, most: float, backend: Backend) -> Any:
+    # Optax's clipping divides each gradient, which a CPU does in a pass and a copy of its own. But
+    # a GPU's step needs more scratch with the product.
+    if backend.one_cpu:
+        return optax.tree.scale(jnp.minimum(1, most / optax.tree.norm(gradients)), gradients)
+    return optax.clip_by_global_norm(most).update(gradients, optax.EmptyState())[0]
 
 
 def _with_group_rates(updates: Any, config: OptimizerConfig) -> Any:
