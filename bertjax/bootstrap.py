@@ -7,8 +7,8 @@ the method and its coverage.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,10 +23,17 @@ _SEED = 0
 _TAIL = 0.025
 _OWN_BIAS = {"average_precision": 1.75}
 """A score's bias for each unit of its resamples' bias, where simulation shows that it is not 1."""
+_RANKING_SCORES = ("roc_auc", "average_precision")
+"""The scores whose imagined examples are shared."""
 _WEIGHTS_TOGETHER, _RESAMPLES_TOGETHER = 2**20, 250
 
-Prior = Callable[[float, int], np.ndarray]
-"""Takes a mean weight and a count K. Returns the weights of K imagined examples, [B, K]."""
+
+class Prior(Protocol):
+    def __call__(self, mass: float, count: int, /, shared: bool = False) -> np.ndarray:
+        """Returns the weights of K imagined examples, [B, K], whose mean is `mass`. Two models
+        that are compared get the same `shared` ones."""
+
+
 Values = dict[str, np.ndarray]
 Scorer = Callable[[np.ndarray, Prior], Values]
 """Takes B sets of weights for N examples, [B, N], and a prior. Returns each score, [B]."""
@@ -74,7 +81,7 @@ def share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
 
 def weighted(scorer: Scorer, weights_N: np.ndarray) -> dict[str, float]:
     """Returns the scores under one set of weights, with no prior. Ones give the usual scores."""
-    scores = scorer(weights_N[None], lambda _, count: np.zeros((1, count)))
+    scores = scorer(weights_N[None], lambda _, count, shared=False: np.zeros((1, count)))
     return {name: float(x[0]) for name, x in scores.items() if not name.endswith(PLAIN)}
 
 
@@ -91,15 +98,16 @@ def differences(
 ) -> tuple[dict[str, float], dict[str, list[float]]]:
     """Returns the second model's scores less the first's on the same examples, and the intervals.
 
-    Both get the same weights. Each has its own prior, or else three wins and no loss would pass
-    for a certain gain.
+    Both get the same weights. Three wins and no loss must not pass for a certain gain, so each has
+    its own imagined hits and misses. An imagined example at one end of only one model's ranking
+    would drown their real differences, so a ranking score gets at least Student's interval instead.
     """
     units = _units(groups)
     (before, draws_before), (after, draws_after) = _draws(first, units, 1), _draws(second, units, 2)
     gains = {name: after[name] - before[name] for name in before if name in after}
     with np.errstate(invalid="ignore"):
         draws = {name: draws_after[name] - draws_before[name] for name in gains}
-    return gains, _ends(gains, draws, units) if units.size >= FEWEST_UNITS else {}
+    return gains, _ends(gains, draws, units, _RANKING_SCORES) if units.size >= FEWEST_UNITS else {}
 
 
 def described(groups: Groups, noun: str = "examples") -> dict[str, Any]:
@@ -125,13 +133,16 @@ def _units(groups: Groups) -> _Units:
 def _draws(scorer: Scorer, units: _Units, prior_seed: int) -> tuple[dict[str, float], Values]:
     """Returns the scores, and their values in each resample."""
     size = len(units.index_N)
-    random, imagined = (np.random.default_rng([_SEED, seed]) for seed in (0, prior_seed))
+    random, own, common = (np.random.default_rng([_SEED, seed]) for seed in (0, prior_seed, 3))
     step, blocks = max(1, min(_WEIGHTS_TOGETHER // size, _RESAMPLES_TOGETHER)), defaultdict(list)
 
     def block(rows: int) -> Values:
+        def prior(mass: float, count: int, shared: bool = False) -> np.ndarray:
+            return (common if shared else own).standard_gamma(mass, (rows, count))
+
         weights_BU = random.standard_exponential((rows, units.size))
         weights_BN = weights_BU if units.size == size else weights_BU[:, units.index_N]
-        return scorer(weights_BN, lambda mass, count: imagined.standard_gamma(mass, (rows, count)))
+        return scorer(weights_BN, prior)
 
     for start in range(0, RESAMPLES, step):
         for name, values_B in block(min(step, RESAMPLES - start)).items():
@@ -145,16 +156,22 @@ def _draws(scorer: Scorer, units: _Units, prior_seed: int) -> tuple[dict[str, fl
     return scores, draws
 
 
-def _ends(scores: Mapping[str, float], draws: Values, units: _Units) -> dict[str, list[float]]:
+def _ends(
+    scores: Mapping[str, float], draws: Values, units: _Units, two_sided: Collection[str] = ()
+) -> dict[str, list[float]]:
+    """A `two_sided` score's interval reaches at least t standard deviations to either side."""
     from scipy.special import ndtr, stdtrit
 
     # Few units, or a few large groups, understate the spread. Student's t widens it again.
     sizes_U = np.bincount(units.index_N).astype(np.float64)
     count = max(sizes_U.sum() ** 2 / np.square(sizes_U).sum(), 2.0)
-    tail = ndtr(stdtrit(count - 1, _TAIL) * math.sqrt((count + 1) / (count - 1)))
-    ends = {}
+    deviations = -stdtrit(count - 1, _TAIL) * math.sqrt((count + 1) / (count - 1))
+    tail, ends = ndtr(-deviations), {}
     for name, score in scores.items():
         if np.isfinite(draws[name]).all():
             low, high = np.quantile(draws[name], [tail, 1 - tail], method="median_unbiased")
+            if name in two_sided:
+                reach = deviations * draws[name].std()
+                low, high = np.clip([min(low, score - reach), max(high, score + reach)], -1, 1)
             ends[name] = [min(float(low), score), max(float(high), score)]
     return ends

@@ -16,6 +16,7 @@ from bertjax import metrics
 from bertjax.bootstrap import PLAIN, Prior, Scorer, Values, means, share, together, weighted
 
 Span = tuple[str, int, int]
+BY_FREQUENCY = "guesses each token by how common it is here, which flatters it on a small file"
 _OF_POSITIVE = ("f1", "precision", "recall", "average_precision")
 _RANKING_PRIOR = 0.125
 _MOST_RANKED = 2**24
@@ -236,7 +237,7 @@ def likelihood(
     return Measure(
         lambda weights_BN, _: of_totals(*(weights_BN @ values_N3).T),
         {name: float(value) for name, value in of_totals(*totals).items()},
-        "guesses each token by how common it is",
+        BY_FREQUENCY,
         dict.fromkeys(("perplexity", "loss"), tuple(tokens)),
     )
 
@@ -323,7 +324,7 @@ def _ranking(is_true_N: np.ndarray, merits_N: np.ndarray) -> Scorer:
         tables = [np.bincount(cells_N, weights_N, 3 * levels) for weights_N in weights_BN]
         table_B3L = np.reshape(tables, (-1, 3, levels))
         # A true and a false example are imagined at each end of the ranking.
-        table_B3L[:, [0, 2, 0, 2], [1, 0, -1, -1]] += prior(_RANKING_PRIOR, 4)
+        table_B3L[:, [0, 2, 0, 2], [1, 0, -1, -1]] += prior(_RANKING_PRIOR, 4, shared=True)
         roc_auc_B, precision_B = metrics.ranking_areas(table_B3L)
         return {"roc_auc": roc_auc_B, "average_precision": precision_B}
 
@@ -366,7 +367,7 @@ def _mean_precision(columns: Iterable[tuple[np.ndarray, np.ndarray]], count: int
         weights_NB = np.ascontiguousarray(weights_BN.T)
         true_BL, false_BL = ((each @ weights_NB).T.copy() for each in (true_LN, false_LN))
         plain_B = mean(true_BL, false_BL)
-        first_BK, above_BK, last_BK = (prior(1 / 3, len(true)) for _ in range(3))
+        first_BK, above_BK, last_BK = (prior(1 / 3, len(true), shared=True) for _ in range(3))
         true_BL[:, starts_K] += first_BK
         false_BL[:, starts_K + 1] += above_BK
         # The prior gives rare labels their due spread, but its pull would add up over many.

@@ -27,7 +27,7 @@ from bertjax.inference.scoring import greedy_reader
 from bertjax.io import files
 from bertjax.io.sources import find_sources
 from bertjax.labelled.items import Item
-from bertjax.measures import Measure
+from bertjax.measures import BY_FREQUENCY, Measure
 from bertjax.prepare.building import describe, prepare
 from bertjax.prepare.own_data import OwnData, with_own_data
 from bertjax.prepare.store import TokenStore, is_store, open_store
@@ -235,7 +235,7 @@ def _outcome(scored: Scored, documents: np.ndarray) -> Outcome:
             bootstrap.means({"loss": nats}, bounded=False, sizes=targets),
             bootstrap.means({"accuracy": right}, sizes=targets),
         )
-        return Measure(scorer, baselines, "knows how common each target is, and sees no context")
+        return Measure(scorer, baselines, f"sees no context, and {BY_FREQUENCY}")
 
     has_groups = len(np.unique(documents)) >= _LEAST_DOCUMENTS
     items = [Item((), id=scored.masks, group=str(x) * has_groups) for x in documents.tolist()]

@@ -202,6 +202,23 @@ def test_a_difference_is_clear_when_mcnemars_test_says_so(wins, losses):
     assert (intervals["accuracy"][0] > 0) == is_clear
 
 
+def ranked(true, merits):
+    gold, given = (alone(np.where(x, "yes", "no").tolist()) for x in (true, merits > 0.5))
+    return measures.classes(gold, given, "yes", merits).scorer
+
+
+def test_models_that_rank_alike_do_not_differ_and_one_swap_is_no_certain_gain():
+    true, groups = np.arange(N) < 10, [""] * N
+    merits = np.linspace(1, 0, N)
+    swapped = merits[[*range(9), 10, 9, *range(11, N)]]
+    labelled = measures.label_sets(*[[["a"] * int(x) for x in true]] * 2, ["a"], swapped[:, None])
+    assert bootstrap.differences(*[labelled.scorer] * 2, groups)[1]["average_precision"] == [0, 0]
+    same = bootstrap.differences(ranked(true, swapped), ranked(true, swapped**2), groups)[1]
+    close = bootstrap.differences(ranked(true, swapped), ranked(true, merits), groups)[1]
+    for name in ("roc_auc", "average_precision"):
+        assert same[name] == [0, 0] and -0.05 < close[name][0] < 0 < close[name][1] < 0.1
+
+
 def test_the_charts_points_are_scikit_learns(random):
     true = random.random(N) < 0.3
     chances = noisy(random, true)
