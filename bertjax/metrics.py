@@ -223,7 +223,15 @@ def best_threshold(
     thresholds = [steps[0] - room[0], *between, steps[-1] + room[1]]
     totals = itertools.accumulate((gains[margin] for margin in steps), initial=0.0)
     # Of equally good ones, the nearest to 0 strays least from the model's own choice.
-    return max(zip(totals, thresholds, strict=True), key=lambda p: (round(p[0], 9), -abs(p[1])))[1]
+    best = max(zip(totals, thresholds, strict=True), key=lambda p: (round(p[0], 9), -abs(p[1])))[1]
+    return short_decimal(best, min(abs(best - step) for step in steps))
+
+
+def short_decimal(threshold: float, gap: float) -> float:
+    """Rounds a threshold to the fewest digits that move it by at most a quarter of the `gap` to
+    the nearest example, so that it is easy to type and gives the same labels."""
+    rounded = (float(f"{threshold:.{digits}g}") for digits in range(1, 18))
+    return next(each for each in rounded if abs(each - threshold) <= gap / 4)
 
 
 def question_scores(

@@ -202,7 +202,7 @@ def _metrics(result: Result) -> list[str]:
     or reranking, or of examples that were seen."""
 
     def cells(scores: Result) -> dict[str, str]:
-        return {name: _cell(value) for name, value in _floats(scores).items()}
+        return {name: notes.figure(name, value) for name, value in _floats(scores).items()}
 
     columns = {"split-half": cells(result["split_half"])} if "split_half" in result else {}
     before, apart = result.get("before_training", {}), notes.left_out(result)
@@ -210,7 +210,8 @@ def _metrics(result: Result) -> list[str]:
     if "before_reranking" in result:
         columns["search"], main = cells(result["before_reranking"]), "reranked"
     columns[main] = cells(result)
-    columns["95% interval"] = {k: notes.interval(x) for k, x in result.get("intervals", {}).items()}
+    title = "its 95% interval" if "split_half" in result else "95% interval"
+    columns[title] = {k: notes.interval(x) for k, x in result.get("intervals", {}).items()}
     columns["baseline"] = cells(result.get("baselines", {}))
     columns["before training"] = cells(before)
     columns |= {notes.SEEN[key][0]: cells(scores) for key, scores in apart.items()}

@@ -5,6 +5,7 @@ from typing import Any
 
 from bertjax.cli import reports
 from bertjax.errors import plural
+from bertjax.inference.notes import SEEN, figure
 from bertjax.terminal import table
 
 Result = Mapping[str, Any]
@@ -17,7 +18,8 @@ _NOTES = {"positive": "the positive class is {positive}", "baseline": "the basel
 def tested(test: Result) -> str:
     """Formats the report of each part of the test set."""
     parts = (reports.report(each) for each in (test, *test.get("others", ())))
-    return "The test set, which chose nothing:\n" + "\n\n".join(parts)
+    is_fresh = all(test[key]["left_out"] for key in SEEN if key in test)
+    return f"The test set{', which chose nothing' * is_fresh}:\n" + "\n\n".join(parts)
 
 
 def cross_validated(result: Result) -> str:
@@ -36,7 +38,7 @@ def cross_validated(result: Result) -> str:
     columns = {"n": "examples", "best": "best run", "step": "best step"}
     columns |= {metric: metric, "threshold": "threshold"}
     columns = {key: title for key, title in columns.items() if key in folds[0]}
-    rows = [[str(n), *(_cell(x.get(key)) for key in columns)] for n, x in enumerate(folds, 1)]
+    rows = [[str(n), *(_cell(x.get(key), key) for key in columns)] for n, x in enumerate(folds, 1)]
     lines += ["", *table([["fold", *columns.values()], *rows])]
     if len(classes := result.get("per_class", {})) > _LONGEST_TABLE:
         lines.append(f"  --json has the scores of each of the {len(classes):,} labels")
@@ -47,5 +49,5 @@ def cross_validated(result: Result) -> str:
     return "\n".join([*lines, "", f"  {result['predictions']} has a prediction for every example"])
 
 
-def _cell(value: Any) -> str:
-    return f"{value:.4f}" if isinstance(value, float) else "-" if value is None else str(value)
+def _cell(value: Any, name: str = "") -> str:
+    return figure(name, value) if isinstance(value, float) else "-" if value is None else str(value)

@@ -151,7 +151,7 @@ def _scores(report: Result) -> list[Markup]:
     names = dict.fromkeys(name for each in columns.values() for name in each)
     rows = [[name, *(each.get(name) for each in columns.values())] for name in names]
     lines = notes.on_seen(report) + notes.on_task(report) + notes.on_intervals(report)
-    lines += [f"the threshold is {report['threshold']:.4g}"] if "threshold" in report else []
+    lines += [f"the threshold is {report['threshold']}"] if "threshold" in report else []
     lines += [f"examples that were cut to fit: {report['cut']:,}"] if report.get("cut") else []
     subsets = {name: report[name] for name in ("has_answer", "no_answer") if name in report}
     subsets |= report.get("parts", {})
@@ -301,7 +301,7 @@ def _by_class(report: Result, curves: Mapping[str, charts.Curve]) -> list[Markup
     scores = report["per_class"]
     columns = {key: [scores[name][key] for name in names] for key in scores[names[0]]}
     if thresholds := report.get("thresholds"):
-        columns["threshold"] = [thresholds.get(name) for name in names]
+        columns["threshold"] = [str(thresholds.get(name, "")) for name in names]
     if curves:
         columns["curve"] = [charts.sparkline(curves[x]) if x in curves else None for x in names]
     numbered = len(report.get("confusion", {}).get("labels", ())) > _LARGEST_TABLE

@@ -123,7 +123,7 @@ def usage_notes(model: ModelConfig, hf_class: HfClass, spec: TaskSpec | None) ->
         "The model was trained on both orders of a pair. In transformers, add the logits of the "
         "two.": spec.both_orders,
         "The model may give no answer. In transformers, give none where that outscores the best "
-        f"span by more than {spec.threshold or 0:.6g}.": spec.threshold is not None,
+        f"span by more than {spec.threshold}.": spec.threshold is not None,
         "The model was trained with the document around each sentence. In transformers, give the "
         "words around it too.": spec.document_context,
         f"The model was trained on prompts of the form {_code(spec.read_as.template or '')}. In "

@@ -39,7 +39,7 @@ def notes(spec: TaskSpec, place: str) -> list[str]:
         return found
     if positive := positive_of(spec):
         threshold = spec.thresholds[spec.labels.index(positive)]
-        rule = f"give {positive!r} where its probability is at least {threshold:.6g}"
+        rule = f"give {positive!r} where its probability is at least {threshold}"
     elif spec.kind == "multilabel":
         rule = f"give each label whose probability reaches its own of the thresholds in {place}"
     else:

@@ -24,13 +24,16 @@ def on_seen(result: Result) -> list[str]:
     lines, apart = [], left_out(result)
     for key in (key for key in SEEN if key in result):
         fate = "are left out of the main scores" if key in apart else "flatter these scores"
-        did = SEEN[key][1]
+        did, is_one = SEEN[key][1], result[key]["n"] == 1
         if "model" in result:
             did += f" {'by' if key == 'trained' else 'of'} one of the models"
             fate = fate.replace("these", "its")
-        if result[key]["n"] == 1:
+        if is_one:
             did = did.replace("were", "was")
             fate = fate.replace("are", "is").replace("flatter", "flatters")
+        if "groups" in result[key]:
+            verb = "was" if key == "trained" else "did"
+            did += f", or {'shares' if is_one else 'share'} a group with one that {verb}"
         lines.append(f"{plural(result[key]['n'], 'example')} {did}, and {fate}")
     return lines
 
@@ -86,10 +89,17 @@ def on_difference(difference: Result) -> str:
     unclear = [name for name, (low, high) in difference["intervals"].items() if low <= 0 <= high]
     if not difference["intervals"]:
         return "there are too few examples to tell the models apart"
+    if not any(difference["scores"].values()):
+        return "the scores are equal, and an interval shows what this many examples leave open"
     if not unclear:
         return "no interval holds 0, so luck does not explain these differences"
     names = "every score" if len(unclear) == len(difference["intervals"]) else ", ".join(unclear)
     return f"the interval holds 0, so luck may explain the difference, for {names}"
+
+
+def figure(name: str, value: float) -> str:
+    """A threshold keeps all its digits, since a rounded one would give other labels."""
+    return str(value) if name == "threshold" else f"{value:.4f}"
 
 
 def interval(ends: Sequence[float] | None, form: str = ".4f") -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import expit, log_softmax, logit, softmax
 
 from bertjax.config import TaskSpec
+from bertjax.metrics import short_decimal
 from bertjax.tasks.decisions import Goal, calibrated, read_goals, with_thresholds
 from bertjax.tasks.labelled import Scored, Setting
 from bertjax.tasks.long_texts import pooled_outputs
@@ -133,7 +134,9 @@ def fit_threshold(probabilities_N: np.ndarray, present_N: np.ndarray, goal: Goal
     # Midway to the next probability down, so that rounding moves no example across it.
     below, above = cuts[at - 1] if at else 0.0, cuts[at]
     middle = expit(logit(np.clip([below, above], 1e-16, 1 - 1e-16)).mean()) if at else above / 2
-    return float(middle if below < middle <= above else above)
+    if not below < middle <= above:
+        return float(above)
+    return short_decimal(float(middle), min(middle - below, above - middle))
 
 
 def _logits(setting: Setting, dev: Sequence[Scored]) -> np.ndarray:

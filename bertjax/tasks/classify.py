@@ -231,7 +231,7 @@ def _decision_notes(report: Values) -> list[str]:
         undone = ", and the class weights' shift is undone" * bool(report["calibration"]["shifts"])
         notes.append(f"probabilities are calibrated with {how}{undone}")
     if thresholds := report.get("thresholds"):
-        each = [f"{label} {value:.4g}" for label, value in thresholds.items()]
+        each = [f"{label} {value}" for label, value in thresholds.items()]
         rule = ", by which the probabilities are divided" * ("confusion" in report)
         notes.append(f"thresholds{rule}: {some_of(each, 12)}")
     if unreached := report.get("unreached"):

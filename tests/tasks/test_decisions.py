@@ -8,6 +8,7 @@ from scipy.special import expit, softmax
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, precision_recall_curve, precision_score, recall_score
 
+from bertjax.cli import reports
 from bertjax.config import ModelConfig, Predicting, TaskSpec
 from bertjax.errors import UserError
 from bertjax.inference.predicting import with_settings
@@ -69,6 +70,15 @@ def test_a_tuned_threshold_scores_as_scikit_learns_search(seed):
     assert recall_score(gold, said("precision", 0.5)) == recall[precision >= 0.5].max()
     assert recall_score(gold, said("recall", 0.8)) >= 0.8
     assert precision_score(gold, said("recall", 0.8)) == precision[recall >= 0.8].max()
+
+
+@pytest.mark.parametrize(
+    ("below", "above", "typed"), [(0.21, 0.43, "0.3"), (0.012561, 0.012567, "0.012564")]
+)
+def test_a_threshold_is_short_and_is_printed_whole(below, above, typed):
+    found = fit_threshold(np.array([below, above]), np.array([0, 1]), Goal("f1", 0))
+    shown = reports.report({"task": "regress", "data": "dev", "n": 2, "threshold": found})
+    assert found == float(typed) and typed in shown.split()
 
 
 def test_a_threshold_at_the_edges():
