@@ -29,7 +29,7 @@ from bertjax.inference.predicting import (
 from bertjax.labelled.items import Dataset, match_labels
 from bertjax.labelled.splitting import halves
 from bertjax.sharding import hosts
-from bertjax.tasks.decisions import has_positive
+from bertjax.tasks.decisions import has_positive, read_goals
 from bertjax.tasks.kinds import kind_named, make_task
 from bertjax.tasks.labelled import LabelledTask, Scored, TaskClass
 from bertjax.tasks.task import Params
@@ -144,6 +144,10 @@ class DevScorer:
             entry = self._score_halves(best, params)
             if halves and not (halves := split_half.with_new_decisions(halves, step, entry)):
                 log.info("There is no split-half score, since a half chose another step.")
+        tuned = [label for label, goal in read_goals(spec.goals, spec).items() if goal.score]
+        if halves and (reason := split_half.why_misleading(halves, reports[0], tuned)):
+            log.info(f"There is no split-half score, since {reason}. Give --test for a fair score.")
+            halves = None
         hosts.on_leader(lambda: write_decisions(run, step, spec if self._is_changed else None))
         result = chosen | ({"split_half": halves} if halves else {}) | reports[0]
         result |= decisions.findings(spec, best.report)

@@ -11,6 +11,7 @@ from typing import Any
 from bertjax.training.log import Entry, Selection
 
 Result = dict[str, Any]
+_FEWEST_TO_TUNE = 20
 
 
 def half_entry(half: int, scores: Mapping[str, float], fitted: float | None) -> Entry:
@@ -52,6 +53,23 @@ def with_new_decisions(earlier: Result, step: int, entry: Entry) -> Result | Non
         scores = {k: x for k, x in _figures(entry, _prefix(at)).items() if k != "fitted"}
         halves.append(half | {"scores": scores})
     return _mean(halves)
+
+
+def why_misleading(scores: Result, whole: Result, tuned: Sequence[str]) -> str | None:
+    """Says why the halves' thresholds for the `tuned` labels do not stand for the stored ones, if
+    they do not. `whole` is the whole set's report."""
+    if not tuned:
+        return None
+    sizes = (whole["per_class"][label]["support"] for label in tuned)
+    if statistics.median(min(size, whole["n"] - size) for size in sizes) < _FEWEST_TO_TUNE:
+        return (
+            f"the dev set needs {_FEWEST_TO_TUNE} examples with a label and {_FEWEST_TO_TUNE} "
+            "without it for each half to tune a threshold"
+        )
+    ends = whole.get("intervals", {})
+    if any(scores[x] > ends[x][1] for x in ("accuracy", "f1", "precision", "recall") if x in ends):
+        return "the halves' thresholds score far above the one that is stored"
+    return None
 
 
 def of_sweep(settings: Sequence[Mapping[str, Result]], selection: Selection) -> Result | None:

@@ -8,7 +8,7 @@ from bertjax.cli import reports
 from bertjax.config import FinetuneConfig, TaskSpec, TokenizerConfig
 from bertjax.finetune.data import read_splits
 from bertjax.finetune.dev_scores import DevScorer
-from bertjax.finetune.split_half import of_run, of_sweep
+from bertjax.finetune.split_half import of_run, of_sweep, why_misleading
 from bertjax.inference.predicting import Predictor, encoded
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.kinds import make_task
@@ -37,6 +37,17 @@ def test_each_half_is_scored_at_the_step_that_the_other_chose():
     assert score(Selection("f1", lower_is_better=True)) == pytest.approx((0.9 + 3 * 0.6) / 4)
     assert of_run(entries[2:], F1, [1, 3])["f1"] == 0.7, "halves that agree give the whole's score"
     assert of_run([{"step": 0, "eval_f1": 0.1}, *entries], F1, [1, 3]) is None
+
+
+def test_thresholds_of_a_few_examples_or_far_from_the_stored_one_give_no_score():
+    def reason(support, precision, tuned=("urgent",)):
+        whole = {"n": 200, "per_class": {"urgent": {"support": support}}}
+        whole["intervals"] = {"precision": [0.09, 0.47]}
+        return why_misleading({"precision": precision}, whole, tuned)
+
+    assert "needs 20 examples" in reason(7, 0.3) and "needs 20 examples" in reason(190, 0.3)
+    assert "far above" in reason(20, 0.65)
+    assert reason(20, 0.3) is None and reason(7, 0.65, ()) is None
 
 
 def test_the_best_of_many_useless_models_scores_as_chance():
