@@ -13,8 +13,9 @@ import numpy as np
 from bertjax.checkpoints.records import provenance
 from bertjax.config import EvaluateConfig, Features, Reading, TaskSpec
 from bertjax.config.fields import checked, flatten
-from bertjax.errors import UserError, plural
+from bertjax.errors import UserError, plural, some_of
 from bertjax.evaluate import completions, masked, outputs, paired, retrieval, zero_shot
+from bertjax.evaluate.rereading import Read, with_reworded
 from bertjax.evaluate.submissions import submission_path, submitted_values, write_submission
 from bertjax.evaluate.thresholds import tuned
 from bertjax.inference.model import Model, load
@@ -36,7 +37,7 @@ from bertjax.labelled import subjects
 from bertjax.labelled.in_memory import Examples
 from bertjax.labelled.items import MATCH, Dataset, match_labels
 from bertjax.labelled.schemas import EMBED
-from bertjax.labelled.seen import Seen, seen_by, split_seen
+from bertjax.labelled.seen import Seen, seen_by, seen_groups, split_seen
 from bertjax.labelled.splitting import fingerprint, sample
 from bertjax.labelled.subjects import Subject, check_unknown_tokens
 from bertjax.labelled.user_files import SPLIT_NAMES, read_rows
@@ -75,7 +76,8 @@ def score_sets(
     """Scores a fine-tuned model on data sets that are read already, as `run` does on files."""
     model = load(config.model, **config.placement, task=task)
     subject = subjects.find_subject(config.task or model._task_spec().kind, SCHEMAS)
-    reports = _task_reports(config, model, task, subject, _spec_for(model, subject, config), sets)
+    spec = _spec_for(model, subject, config)
+    reports = _task_reports(config, model, task, subject, spec, sets, _seen(config, subject))
     return [cast(Report, paired.finished(each).report) for each in reports]
 
 
@@ -110,11 +112,18 @@ def _score_model(
     spec = _spec_for(model, subject, config)
     if data is None:
         subject = subject or subjects.find_subject(spec.benchmark or spec.kind, SCHEMAS)
-        sets = _open(config, subject, spec)
     else:
         subject = subjects.find_subject(spec.kind, SCHEMAS)
-        sets = [read_rows(data, "the data table", SCHEMAS[spec.kind], config, spec.read_as)]
-    return _task_reports(config, model, task, subject, spec, sets)
+    read = _reader(subject, spec, data)
+    sets = read(config)
+    seen = with_reworded(_seen(config, subject), sets, subject.schema, spec.read_as, config, read)
+    return _task_reports(config, model, task, subject, spec, sets, seen)
+
+
+def _reader(subject: Subject, spec: TaskSpec, data: Examples | None) -> Read:
+    if data is None:
+        return lambda config: _open(config, subject, spec)
+    return lambda config: [read_rows(data, "the data table", subject.schema, config, spec.read_as)]
 
 
 def _task_reports(
@@ -124,13 +133,14 @@ def _task_reports(
     subject: Subject,
     spec: TaskSpec,
     sets: list[Dataset],
+    seen: Seen,
 ) -> list[dict[str, Any]]:
     hosts.check_alike(flatten(config) | {"the data's hash": list(map(fingerprint, sets))})
     for dataset in sets:
         _check(config, subject, spec, dataset)
     if subject.benchmark and not config.threshold:
         spec = with_benchmark_threshold(spec, sets[0])
-    made_by, reports = _made_by(config), _reports(config, model, task, subject, spec, sets)
+    made_by, reports = _made_by(config), _reports(config, model, task, subject, spec, sets, seen)
     return [each | made_by for each in reports]
 
 
@@ -163,12 +173,10 @@ def _pair_reports(
     correlations, unless `searches` takes them as grades."""
     spec = model._spec if model._spec and model._spec.embedder else TaskSpec(kind=EMBED.kind)
     read_as = subject if subject.benchmark else Subject(EMBED)
-    if data is None:
-        sets = _open(config, read_as, spec)
-    else:
-        sets = [read_rows(data, "the data table", EMBED, config, spec.read_as)]
+    read = _reader(read_as if data is None else Subject(EMBED), spec, data)
+    sets = read(config)
     hosts.check_alike(flatten(config) | {"the data's hash": list(map(fingerprint, sets))})
-    seen = _seen(config, subject)
+    seen = with_reworded(_seen(config, subject), sets, read_as.schema, spec.read_as, config, read)
     for whole in sets:
         subjects.require_labels(whole, "Give pairs with a score each.")
         are_matches = whole.items[0].label is MATCH
@@ -229,6 +237,7 @@ def _spec_for(model: Model, subject: Subject | None, config: EvaluateConfig) -> 
                 + " For its masked loss, give --task mlm." * (reads == "bidirectional")
             )
         spec = TaskSpec(kind=subject.kind, length=model.config.max_positions)
+        spec = dataclasses.replace(spec, read_as=paired.reading_of_others(config, subject.kind))
     spec = spec or model._task_spec()
     if subject and subject.kind != spec.kind:
         raise UserError(
@@ -304,6 +313,7 @@ def _reports(
     subject: Subject,
     spec: TaskSpec,
     sets: list[Dataset],
+    seen: Seen,
 ) -> Iterator[dict[str, Any]]:
     setting = scored_as(Setting(spec, model.config, model.tokenizer), subject.benchmark, sets[0])
     setting = dataclasses.replace(setting, answer_rule=config.answer_rule or setting.answer_rule)
@@ -314,7 +324,7 @@ def _reports(
             "has its own. Leave it out, and read the output of predict."
         )
     predictor = Predictor(model._network, task, config.batch_size, config.pack)
-    seen, predictions = _seen(config, subject), list[Any]()
+    predictions = list[Any]()
     generates = all(completions.are_scored(config, model, each) for each in sets)
 
     untuned = needs_tuning(config.threshold, spec)
@@ -374,11 +384,17 @@ def _with_seen_apart(
 ) -> dict[str, Any]:
     """Returns the report of the main examples, with a part for each kind of seen ones."""
     main, seen_parts = _by_exposure(dataset, subject, seen, _drops_seen(config, subject))
-    report = score(main) if main.items else {"data": main.name, "n": 0}
+    report: dict[str, Any] = score(main) if main.items else {"data": main.name, "n": 0}
     for key, (part, left_out) in seen_parts.items():
         with quiet("bertjax.metrics"):  # A few examples often have no MCC.
             scores = _defined_metrics(score(part)) if left_out else {}
         report[key] = {"n": len(part.items), "left_out": left_out, **scores}
+        if groups := seen_groups(part, seen.ever_trained if key == "trained" else seen.chose):
+            report[key]["groups"] = len(groups)
+            log.info(
+                f"{dataset.name} shares {plural(len(groups), 'group')} with the "
+                f"{'training' if key == 'trained' else 'dev'} set: {some_of(groups, 5)}."
+            )
     return report
 
 

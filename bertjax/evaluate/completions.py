@@ -79,7 +79,9 @@ def added(
             unfinished += sum(each.finish == "length" for each in made)
     if problems:
         count = plural(len(problems), "prompt")
-        log.warning(f"For {count}, there is no completion, which scores 0. {problems[0]}")
+        # evaluate has no window that slides.
+        first = problems[0].replace("--window to let it slide", "a shorter prompt")
+        log.warning(f"For {count}, there is no completion, which scores 0. {first}")
     each = [completion_scores(item.texts[1], text) for item, text in zip(items, texts, strict=True)]
     scores = {name: [one[name] for one in each] for name in METRICS}
     if outcome := report[OUTCOME]:

@@ -7,12 +7,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from bertjax import bootstrap
-from bertjax.config import EvaluateConfig
+from bertjax.checkpoints.pretrained import open_pretrained
+from bertjax.config import EvaluateConfig, Reading
 from bertjax.errors import UserError, plural, some_of
 from bertjax.inference.predicting import metrics_of
 from bertjax.io.models import locate
-from bertjax.labelled.items import Item, label_key
+from bertjax.labelled.items import Item, label_key, text_key
 from bertjax.tasks.outcomes import OUTCOME, Outcome, with_intervals
+from bertjax.terminal import quiet
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +57,17 @@ def each_model(
     return results
 
 
+def reading_of_others(config: EvaluateConfig, kind: str) -> Reading:
+    """Returns the template and columns of the first other model that was fine-tuned for this kind
+    of task. A model that was not gets the same prompts, or the difference would be theirs."""
+    for name in config.other_models:
+        with quiet("bertjax"):  # The model's own turn logs all that.
+            spec = open_pretrained(name).spec
+        if spec and spec.kind == kind:
+            return spec.read_as
+    return Reading()
+
+
 def _difference(first: Judged, second: Judged) -> dict[str, Any]:
     """Returns the key of a report that compares two models on the examples that both have."""
     names = "{} and {}".format(*(each.report["model"] for each in (first, second)))
@@ -77,7 +90,12 @@ def _difference(first: Judged, second: Judged) -> dict[str, Any]:
             f"{names} read different labels from {first.report['data']}. Name one column for both "
             "with --label-column."
         )
-    groups = [a.group or b.group for a, b in zip(*items, strict=True)]
+    if count := sum(a.texts != b.texts for a, b in zip(*items, strict=True)):
+        log.warning(
+            f"{names} made different texts of {plural(count, 'row')}, and their difference "
+            "includes that. For the same texts, give --text-column or --template."
+        )
+    groups = [text_key(a.group or b.group) for a, b in zip(*items, strict=True)]
     gains, intervals = bootstrap.differences(measures[0].scorer, measures[1].scorer, groups)
     both = [x for x in metrics_of(second.report) if x in gains and x in first.report]
     alike = [x for x in both if measures[0].basis.get(x) == measures[1].basis.get(x)]

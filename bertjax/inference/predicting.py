@@ -336,7 +336,7 @@ class Report(TypedDict, total=False):
     """The scores of each part of the set, such as RACE's high and middle."""
     trained: dict[str, Any]
     """If the model was trained on some examples: their number `n`, whether they are `left_out` of
-    the other scores and, from `evaluate`, then their own metrics."""
+    the other scores and, from `evaluate`, then their own metrics and any shared `groups`."""
     chose: dict[str, Any]
     """The same for the examples that chose the model's checkpoint."""
     similarity: str

@@ -63,6 +63,7 @@ class Columns:
         unused = [name for name in table.columns if name not in used]
         roles = {"text": self.texts, "choices": self.choices, "label": self.labels, "group": group}
         found = [f"{role} from {', '.join(names)}" for role, names in roles.items() if names]
+        found += [f"template {self.template}"] if self.template else []
         return "; ".join([*found, f"not used: {', '.join(unused)}"] if unused else found)
 
 

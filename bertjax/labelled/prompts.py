@@ -1,7 +1,9 @@
 """Finds the columns that make a language model's prompts, with or without a template."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from bertjax.config import Reading
@@ -10,7 +12,7 @@ from bertjax.io import cells
 from bertjax.io.column_names import IDS, key
 from bertjax.io.file_formats import format_of
 from bertjax.io.inputs import plain_table
-from bertjax.io.tables import Table, open_table
+from bertjax.io.tables import Table, TableRow, open_table
 from bertjax.io.templates import Template, parse_template, prompt_of
 from bertjax.labelled.columns import (
     Columns,
@@ -98,6 +100,7 @@ def table_prompts(
     names = _prompt_columns(table, reading, like, template)
     if template:
         report_template(template, len(names))
+        table = noting_empty(table, names)
     if template or len(table.columns) > 1:
         log.info(f"{table.path}: prompt from {', '.join(names)}.")
 
@@ -119,6 +122,21 @@ def table_prompts(
             log.info("%s: %s.", table.path, "; ".join(table.notes.values()))
 
     return Inputs(table.path, table.columns, rows, table.types)
+
+
+def noting_empty(table: Table, names: Names) -> Table:
+    """The table, whose notes come to say how often each of a template's columns is empty."""
+
+    def rows() -> Iterator[TableRow]:
+        empty, total = Counter[str](), 0
+        for row in table.rows():
+            total += 1
+            empty.update(x for x in names if not row.problem and cells.is_empty(row.values.get(x)))
+            yield row
+        for name, count in empty.items():
+            table.notes[f"empty {name}"] = f"{name} is empty in {count:,} of {plural(total, 'row')}"
+
+    return replace(table, rows=rows)
 
 
 def report_template(template: Template, texts: int) -> None:

@@ -18,7 +18,7 @@ from bertjax.errors import DamagedError
 from bertjax.io import files
 from bertjax.io.column_names import is_title_name
 from bertjax.io.models import RUN_RECORD, Location
-from bertjax.labelled.items import Dataset, Item
+from bertjax.labelled.items import Dataset, Item, text_key
 from bertjax.labelled.schemas import Schema
 
 log = logging.getLogger(__name__)
@@ -185,7 +185,7 @@ def _groups_of(dataset: Dataset) -> list[str]:
 
 
 def _group_key(group: str) -> int:
-    return _hash(f"group\n{group}")
+    return _hash(f"group\n{text_key(group)}")
 
 
 def _body_key(item: Item) -> int:

@@ -365,7 +365,7 @@ def _groups(items: Sequence[Item], keys: _Keys) -> list[list[int]]:
 
     first: dict[bytes, int] = {}
     for n, item in enumerate(items):
-        own = [{"group": item.group}] if item.group else []
+        own = [{"group": text_key(item.group)}] if item.group else []
         for key in map(_hash, [*keys(item), *own]):
             parent[root(n)] = root(first.setdefault(key, n))
     groups: dict[int, list[int]] = {}

@@ -27,7 +27,7 @@ from bertjax.labelled.items import MATCH, Dataset, Item
 from bertjax.labelled.labels import LabelCells, Labelled, checked_tags, named
 from bertjax.labelled.pairs import read_pairs
 from bertjax.labelled.predicted import refuse_generated
-from bertjax.labelled.prompts import templated_columns
+from bertjax.labelled.prompts import noting_empty, templated_columns
 from bertjax.labelled.schemas import EMBED, SCHEMAS, Schema
 from bertjax.labelled.squad import read_squad
 from bertjax.labelled.tag_tables import by_sentence, unnested, with_annotations
@@ -182,7 +182,7 @@ def _with_columns(
     if "all" not in reading.keep_labels and not (schema.has_answers or schema.has_choices):
         table = _accepted(table, reading.label_column or like.label_column)
     if schema.read_labels is None and (templated := templated_columns(table, reading, like)):
-        return table, templated
+        return noting_empty(table, templated.texts[:-1]), templated
     columns = find_columns(table, schema, reading, like)
     if schema.read_labels is None and not reading.text_column:
         refuse_generated(table, columns.texts)

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from bertjax import bootstrap, measures, metrics
-from bertjax.labelled.items import MATCH, Item
+from bertjax.labelled.items import MATCH, Item, text_key
 from bertjax.measures import Measure
 from bertjax.tasks import embed
 from bertjax.tasks.kind import Values
@@ -36,7 +36,7 @@ class Outcome:
 
     @property
     def groups(self) -> list[str]:
-        return [item.group for item in self.items]
+        return [text_key(item.group) for item in self.items]
 
     @property
     def noun(self) -> str:

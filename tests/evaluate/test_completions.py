@@ -84,7 +84,7 @@ def rows_of(name):
         return list(csv.DictReader(file))
 
 
-def test_from_pairs_to_completions_and_their_score(follow, monkeypatch):  # noqa: F811
+def test_from_pairs_to_completions_and_their_score(follow, caplog):  # noqa: F811
     write_rows(Path("pairs.csv"), pairs(120, 0))
     test = list(pairs(9, 1))
     test[0]["output"], test[1]["instruction"] = "the old road", "cat " * 40
@@ -112,6 +112,15 @@ def test_from_pairs_to_completions_and_their_score(follow, monkeypatch):  # noqa
     mistakes = [(row["id"], row["generated"]) for row in rows_of("mistakes.csv")]
     assert mistakes == [("1", ""), ("0", "the red cat")]
     assert names["written"].prompt == "a\nred\nAnswer: "
+
+    assert "Give a shorter prompt" in caplog.text and "--window" not in caplog.text
+
+    # The released model gets the run's prompts, as it did in the first step.
+    base = json.loads(Path("runs/writer/config.json").read_text())["config"]["model"]
+    given = {"task": "lm", "data": "test.csv", "completions": False, "mesh": "data=1"}
+    both = bertjax.evaluate.run(EvaluateConfig(model=base, other_models=("runs/writer",), **given))
+    assert both[0]["loss"] == pytest.approx(before["loss"], rel=1e-4)
+    assert "different texts" not in caplog.text
 
     bertjax.export.run(bertjax.config.ExportConfig(model="runs/writer", out="my-writer"))
     assert bertjax.load("my-writer")._read_as == bertjax.load("runs/writer")._read_as

@@ -115,3 +115,10 @@ def test_generated_completions_are_not_taken_for_true_ones(write):
     beside = {"prompt": "a b", "completion": "c d", "predicted_completion": "e f g", **made}
     for template in (None, "{prompt}"):
         assert pairs(read_own(write([beside]), LM, Reading(template=template))) == [("a b", "c d")]
+
+
+def test_the_log_counts_a_templates_empty_cells(write, caplog):
+    caplog.set_level("INFO", "bertjax")
+    prompts(write(ROWS), template=TEMPLATE)
+    read_own(write(ROWS), LM, Reading(template=TEMPLATE))
+    assert caplog.text.count("input is empty in 1 of 2 rows") == 2
