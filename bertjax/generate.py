@@ -17,8 +17,7 @@ from bertjax.errors import UserError
 from bertjax.inference.completing import complete
 from bertjax.inference.continuation import Generation
 from bertjax.inference.model import load
-from bertjax.io import files
-from bertjax.io.models import model_files
+from bertjax.io.models import check_model_survives
 from bertjax.labelled.inputs import InputRow, Inputs
 from bertjax.labelled.outputs import file_version, open_outputs, report_bad_rows, unchanging
 from bertjax.labelled.prompts import open_prompts, template_for
@@ -99,7 +98,7 @@ def _write(config: GenerateConfig, out: str, inputs: Inputs, completed: Complete
     with contextlib.ExitStack() as stack:
 
         def begin() -> None:
-            files.check_inputs_survive([files.local_path(out)], model_files(config.model))
+            check_model_survives(out, config.model)
             writers.append(stack.enter_context(open_outputs(out, inputs, fields, config.overwrite)))
 
         hosts.on_leader(begin)

@@ -17,8 +17,7 @@ from bertjax.inference.predicting import (
     count_input,
     report_inputs,
 )
-from bertjax.io import files
-from bertjax.io.models import model_files
+from bertjax.io.models import check_model_survives
 from bertjax.labelled.inputs import InputRow, Inputs, open_inputs
 from bertjax.labelled.outputs import (
     Result,
@@ -64,7 +63,7 @@ def predictions(
         raise UserError("--out is for the rows of an --input file. For one text, use --json.")
     model = load(config.model, **config.placement, task=task)
     if config.out is not None:
-        files.check_inputs_survive([files.local_path(config.out)], model_files(config.model))
+        check_model_survives(config.out, config.model)
     settings = fields_of(Predicting, config)
     if config.input is None:
         if os.path.isfile(config.text or ""):

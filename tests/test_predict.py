@@ -12,6 +12,7 @@ import pytest
 
 from bertjax.config import Reading
 from bertjax.errors import UserError
+from bertjax.io.models import locate
 from bertjax.labelled.inputs import InputRow, open_inputs
 from bertjax.labelled.outputs import file_version, merged, open_outputs, unchanging
 from bertjax.labelled.schemas import CLASSIFY
@@ -174,3 +175,9 @@ def test_an_input_that_is_overwritten_as_it_is_read_is_an_error(tmp_path, conten
     path.write_text("text\n" + f"{content}\n" * 300)
     with pytest.raises(UserError, match="changed while it was being read"):
         list(rows)
+
+
+def test_an_export_for_serving_is_named_as_one(tmp_path):
+    (tmp_path / "serving.json").write_text('{"format": "bertjax-serving", "version": 1}')
+    with pytest.raises(UserError, match="is an export for serving"):
+        locate(str(tmp_path))

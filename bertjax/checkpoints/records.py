@@ -256,6 +256,13 @@ def branch_command(run: str, changes: Mapping[str, Any]) -> str:
     return shlex.join([os.environ.get("BERTJAX_COMMAND", "bertjax"), *words])
 
 
+def _typed(value: Any) -> str:
+    """Shows a setting of several values as its flag takes them."""
+    if isinstance(value, tuple | list):
+        return shlex.join(map(str, value)) or "not given"
+    return repr(value)
+
+
 def refuse_changes(
     out: str,
     before: dict[str, Any],
@@ -273,7 +280,7 @@ def refuse_changes(
     ]
     if not changed:
         return
-    lines = [f"  {name} was {before[name]!r}, and is now {after[name]!r}" for name in changed]
+    lines = [f"  {x} was {_typed(before[x])}, and is now {_typed(after[x])}" for x in changed]
     remedy = "Give the earlier values to resume, or another --out for a new run."
     if "steps" in changed:
         further = "" if branches else "; to train further, start a new run from this one"

@@ -78,6 +78,9 @@ def generate(config: GenerateConfig, as_json: bool) -> Results:
         results = entry_point.run(config)
         if isinstance(results, list):
             line = "{out}: {rows:,} rows, {errors:,} with an error"
+            if config.samples > 1:
+                line = f"{{out}}: {config.samples} samples for each of {{rows:,}} prompts"
+                line += ", of which {errors:,} had an error"
             yield from ((summary, line.format(**summary)) for summary in results)
         else:
             yield from _generations(results)
@@ -242,8 +245,10 @@ def export(config: ExportConfig, as_json: bool) -> Results:
     result = entry_point.run(config)
     text = "{out}: {architecture}, {parameters:,} parameters".format(**result)
     if "difference" in result:
-        text += f", within {result['difference']:.2g} of the model's outputs"
-        text += f" (relative error {result['relative_error']:.1%})" * (config.dtype == "int8")
+        text += f", within {result['difference']:.2g} of the model's outputs on a few check texts"
+        if config.dtype == "int8":
+            text += f" (relative error {result['relative_error']:.1%}). Yours may differ by far "
+            text += "more, so score your dev set with it"
     yield result, text + (f", uploaded to {result['url']}" if result["url"] else "")
 
 

@@ -34,8 +34,8 @@ def export_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
             # The card differs for the same model, as when it names the repository of --push.
             if not overwrite and any(hashes.get(n) != earlier[n] for n in earlier.keys() - {CARD}):
                 raise UserError(
-                    f"{folder} holds an export of another model, or of another step or format. "
-                    "Give another --out, or --overwrite."
+                    f"{folder} holds an export of another model, or of another step or format, "
+                    "or with another threshold or calibration. Give another --out, or --overwrite."
                 )
             files.write_record(draft / RECORD, KIND, VERSION, {"files": hashes})
 

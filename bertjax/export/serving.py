@@ -26,7 +26,7 @@ from bertjax.inference.network import Network
 from bertjax.inference.predicting import with_settings
 from bertjax.io import files
 from bertjax.io.embedders import transformer_folder
-from bertjax.io.models import Location, source_of
+from bertjax.io.models import SERVING_KIND, SERVING_RECORD, Location, source_of
 from bertjax.kernels.backend import Backend
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.kinds import kind_named
@@ -37,7 +37,7 @@ from bertjax.training.log import read_entries
 
 log = logging.getLogger(__name__)
 
-KIND, VERSION, RECORD = "serving", 1, "serving.json"
+KIND, VERSION, RECORD = SERVING_KIND, 1, SERVING_RECORD
 _PACKAGES = {"onnx": ("onnx", "onnxruntime"), "stablehlo": ("flatbuffers",)}
 """What each format needs. The extra of that name has them."""
 _FLOAT_LIMIT = 1e-4

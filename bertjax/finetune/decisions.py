@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import shlex
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from bertjax.errors import UserError, some_of
 from bertjax.finetune.data import Splits
 from bertjax.finetune.resuming import FOLDS
 from bertjax.io import files
-from bertjax.labelled.items import model_name
+from bertjax.labelled.items import label_key, model_name
 from bertjax.tasks.classify import ranks_above_chance
 from bertjax.tasks.decisions import (
     has_positive,
@@ -37,7 +37,8 @@ def with_decisions(spec: TaskSpec, config: FinetuneConfig, splits: Splits) -> Ta
     """Returns a new run's spec with its positive class, what to fit, and the metric for that."""
     spec = as_configured(spec, config, splits)
     if has_positive(spec):
-        positive, reason = (spec.positive, "as given") if spec.positive else _usual(spec, splits)
+        given = "as in every fold" if _is_in_folds(config) else "as given"
+        positive, reason = (spec.positive, given) if spec.positive else _usual(spec, splits)
         log.info(f"The positive class is {positive}, {reason} (--positive).")
         spec = dataclasses.replace(spec, positive=positive)
     scores = {goal.score for goal in read_goals(spec.goals, spec).values()}
@@ -47,6 +48,12 @@ def with_decisions(spec: TaskSpec, config: FinetuneConfig, splits: Splits) -> Ta
     if scores and has_positive(spec):
         return dataclasses.replace(spec, metric="f1")
     return dataclasses.replace(spec, metric="macro_f1") if "f1" in scores else spec
+
+
+def _is_in_folds(config: FinetuneConfig) -> bool:
+    """Whether the run is a fold, or one of a fold's sweep."""
+    folder = files.any_path(config.out).parent
+    return any(files.is_record(x / FOLDS.record, FOLDS.kind) for x in (folder, folder.parent))
 
 
 def as_configured(spec: TaskSpec, config: FinetuneConfig, splits: Splits) -> TaskSpec:
@@ -153,12 +160,22 @@ def warn_of_decisions(result: Mapping[str, Any], config: FinetuneConfig) -> None
         remedy = "With another --out, try --class-weights balanced, or more examples."
     else:
         is_other = "confusion" in result and result.get("positive") != missed[0]
-        flags = f"--positive {shlex.quote(missed[0])} " * is_other + "--threshold f1"
+        flags = f"--positive {shlex.quote(missed[0])} " * is_other + "--threshold "
+        flags += "f1" if "confusion" in result else shlex.join(_tuning(missed, config.threshold))
+        if config.threshold:
+            flags += f" in place of --threshold {shlex.join(map(str, config.threshold))}"
         remedy = f"Run the same command with {flags}, which trains nothing."
-        if files.is_record(files.any_path(config.out).parent / FOLDS.record, FOLDS.kind):
+        if _is_in_folds(config):
             remedy = f"Run the command with {flags}, and another --out."
         elif config.sweep.is_on:
             remedy = "evaluate --threshold f1 finds one on a labelled file, with no training."
         remedy = f"A rare label needs a lower threshold. {remedy}"
     labels = some_of(missed, 5)
     log.warning(f"The model finds no example labelled {labels} in {result['data']}. {remedy}")
+
+
+def _tuning(labels: Sequence[str], given: Sequence[float | str]) -> list[str]:
+    """Returns multilabel's --threshold with these labels tuned, and the others as given."""
+    keys = set(map(label_key, labels))
+    kept = [word for word in map(str, given) if label_key(word.rpartition("=")[0]) not in keys]
+    return [*kept, *(f"{label}=f1" for label in labels)] if given else ["f1"]

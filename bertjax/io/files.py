@@ -332,8 +332,11 @@ def mark_folder(folder: Path, kind: str, record: str) -> None:
         buckets.listing(folder) if is_remote(folder) else os.listdir(folder)
     )
     if used and not (marker.exists() or is_record(folder / record, kind)):
+        prefix = marker_of(folder, "").name
+        found = (f"a bertjax {x.removeprefix(prefix)}" for x in used if x.startswith(prefix))
         raise UserError(
-            f"{folder} holds files, and is not a bertjax {kind}. Give a new or empty folder."
+            f"{folder} holds {next(found, 'files')}, and is not a bertjax {kind}. Give a new or "
+            "empty folder."
         )
     with writing(folder):
         absolute(folder).mkdir(parents=True, exist_ok=True)  # A link may lead to a new folder.

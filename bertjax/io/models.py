@@ -21,6 +21,8 @@ SWEEP_RECORD = "sweep.json"
 SWEEP_VERSION = upgrades.version_of(SWEEP_KIND)
 FOLDS_KIND = "cross-validation"
 FOLDS_RECORD = "folds.json"
+SERVING_KIND = "serving"
+SERVING_RECORD = "serving.json"
 HELD_OUT = "held-out.jsonl"
 # Nothing here is a pickle or code.
 SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model"]
@@ -91,6 +93,11 @@ def locate(name: str, weights: bool = True) -> Location:
         if "best" not in record:
             raise UserError(f"The sweep in {path} is not finished. Give one of the runs in it.")
         path = path / record["best"]
+    if weights and files.is_record(path / SERVING_RECORD, SERVING_KIND):
+        raise UserError(
+            f"{path} is an export for serving, which bertjax does not run. Give the model that it "
+            "was exported from, or run it with ONNX Runtime or JAX, as docs/serving.md shows."
+        )
     if path.exists():
         is_run = files.is_record(path / RUN_RECORD, RUN_KIND)
         if step is not None and not is_run:
@@ -139,6 +146,15 @@ def _without_bars() -> Iterator[None]:
         yield
     finally:
         utils.enable_progress_bars()
+
+
+def check_model_survives(out: str, name: str) -> None:
+    """Raises if writing a file would replace a part of the model."""
+    path, parts = files.local_path(out), list(model_files(name))
+    try:
+        files.check_inputs_survive([path], parts)
+    except UserError:
+        raise UserError(f"{out} belongs to the model {name}. Give another --out.") from None
 
 
 def model_files(name: str) -> Iterator[Path]:

@@ -104,7 +104,7 @@ def test_a_resumed_run_is_exact_and_keeps_its_threshold_until_it_ends(tuned, tmp
 
     bertjax.finetune.run(paused, callbacks=remember)
     assert seen["live"] == pytest.approx(predicted(paused.out)[1][0, 0], abs=1e-6)
-    with pytest.raises(UserError, match="threshold was"):
+    with pytest.raises(UserError, match=r"threshold was f1, and is now 0\.3"):
         bertjax.finetune.run(changed(paused, threshold=0.3))
     assert bertjax.finetune.run(changed(paused, stop_at=None)) == result | {"out": paused.out}
     assert open_pretrained(paused.out).spec == open_pretrained(config.out).spec
@@ -121,9 +121,11 @@ def test_a_finished_run_takes_another_threshold_without_training(tuned, tmp_path
 
     missed = bertjax.finetune.run(changed(config, threshold=0.99))
     assert missed["finds_none"] == ["fraud"] and "learned_nothing" not in missed
-    assert (
-        "finds no example labelled fraud" in caplog.text and "--threshold f1, which" in caplog.text
-    )
+    assert "finds no example labelled fraud" in caplog.text
+    assert "--threshold f1 in place of --threshold 0.99, which" in caplog.text
+    several = changed(config, threshold=("f1", "a=recall:0.9", "B=0.8"))
+    warn_of_decisions({"finds_none": ["b"], "data": "dev"}, several)
+    assert "with --threshold f1 a=recall:0.9 b=f1 in place of" in caplog.text
     assert set(predicted(run)[0]) == {"honest"}
 
     assert bertjax.finetune.run(config) == result | {"out": str(run)}

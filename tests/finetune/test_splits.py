@@ -72,6 +72,7 @@ def test_the_test_set_is_scored_at_the_end_as_evaluate_would_and_decides_nothing
     held = read_jsonl(run / "held-out.jsonl")
     in_dev = len({row["customer"] for row in held})
     assert (report["n"], report["chose"]["n"], report["trained"]["n"]) == (24, in_dev, 30 - in_dev)
+    assert report["trained"]["groups"] == 30 - in_dev and "or share a group with one" in shown
     said = bertjax.load(run, mesh="data=1").predict([row["text"] for row in fresh])
     gold = [row["label"] for row in fresh]
     assert report["accuracy"] == metrics.accuracy_score(gold, [x["label"] for x in said])
@@ -168,6 +169,8 @@ def test_after_a_kill_each_row_is_predicted_by_a_model_that_lacked_its_group(gro
 
 def test_finished_folds_train_nothing_and_refuse_changes(grouped, folded, monkeypatch):
     config, result, _ = folded
+    with pytest.raises(UserError, match="holds a bertjax cross-validation"):
+        bertjax.finetune.run(changed(config, folds=None))
     monkeypatch.setattr(bertjax.finetune, "_run", None)
     assert bertjax.finetune.run(config) == result
     with pytest.raises(UserError, match="folds was 3, and is now 4"):
