@@ -80,6 +80,7 @@ def small_config(preset="bert-tiny", **changes):
         "batch_size": 8,
         "mesh": "data=1",
         "holdout": 0.1,
+        "holdout_tokens": 0,
         "model": {"hidden": 40, "heads": 5, "dropout": 0.1, "attention_dropout": 0.1},
         "tokenizer": {"vocab_size": 300},
         "objective": {"length": 32, "final_length": None},

@@ -42,7 +42,6 @@ def runs(tiny_model, tmp_path_factory, pytestconfig):
     common = {
         "steps": 8,
         "batch_size": 24,
-        "holdout_tokens": 0,
         "model": {"layers": 1, "heads": 4},
         "corpus": {"workers": 1},
         "evaluation": {"every": 3, "examples": 7},

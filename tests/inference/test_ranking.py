@@ -405,7 +405,7 @@ def test_a_cross_encoder_alone_and_after_a_search(beir, expected):
     recall = np.mean((kept & (GRADES > 0)).sum(1) / (GRADES > 0).sum(1))
     assert report["candidates"] == {"n": 6, "recall": pytest.approx(recall)}
     line = reports.report(report).splitlines()[2]
-    assert line.split() == ["ndcg_at_3", f"{before:.4f}", f"{report['ndcg_at_3']:.4f}"]
+    assert line.split()[:3] == ["ndcg_at_3", f"{before:.4f}", f"{report['ndcg_at_3']:.4f}"]
 
 
 def test_one_table_of_graded_pairs(expected, tmp_path):

@@ -105,7 +105,7 @@ def test_the_gradient_reaches_every_window_of_its_own_text_alone():
 def planned(task, texts=("a",), model=None, **settings):
     subject = find_subject(task, SCHEMAS)
     train = Dataset("train", subject.kind, [Item(texts, "a"), Item(texts, "b")], ("a", "b"))
-    splits = SimpleNamespace(subject=subject, train=train)
+    splits = SimpleNamespace(subject=subject, train=train, dev=[train], is_held_out=False)
     return plan_task(FinetuneConfig(**settings), splits, model or ModelConfig(), (), None)
 
 
