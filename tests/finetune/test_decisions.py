@@ -167,7 +167,7 @@ def test_an_export_has_the_calibration_and_names_the_threshold(tuned, tmp_path, 
     np.testing.assert_allclose(softmax(logits, -1), probabilities, atol=1e-5)
     chosen = (softmax(logits, -1) / thresholds).argmax(-1)
     assert [("fraud", "honest")[at] for at in chosen] == labels
-    note = f"give 'fraud' where its probability is at least {result['threshold']:.6g}"
+    note = f"give 'fraud' where its probability is at least {result['threshold']}"
     assert note in caplog.text and note in (tmp_path / "README.md").read_text()
 
 
