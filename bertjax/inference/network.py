@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from bertjax.config import ComputeConfig, ModelConfig
 from bertjax.config.training import Kernels
 from bertjax.errors import UserError
-from bertjax.kernels import unsigned
+from bertjax.kernels import heap, unsigned
 from bertjax.kernels.backend import Backend
 from bertjax.kernels.cross_entropy import Vocabulary, float32_logits, with_bias_and_cap
 from bertjax.kernels.matrices import (
@@ -58,6 +58,8 @@ def lay_out(params: Params, mesh: Mesh, int8: bool) -> None:
         for name, dense in (layer.get("attention", {}) | layer.get("feed_forward", {})).items():
             matrix = laid_out(dense["kernel"], 2 if name == "output" else 1, int8)
             dense["kernel"] = jax.block_until_ready(_quickest(matrix, mesh) if int8 else matrix)
+        if int8:
+            heap.release()
 
 
 def _is_one_cpu(mesh: Mesh) -> bool:
@@ -172,7 +174,9 @@ class Network:
         """
         if self.int8 and self.config.direction != "both":
             table_VD = vocabulary_of(self.config, self.params["encoder"]).table_VD
-            return self.params | {"table": _quickest(quantized_table(table_VD), self.mesh)}
+            table = jax.block_until_ready(_quickest(quantized_table(table_VD), self.mesh))
+            heap.release()
+            return self.params | {"table": table}
         if self.dtype == jnp.float32:
             return self.params
         return jax.tree.map_with_path(
