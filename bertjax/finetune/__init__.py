@@ -67,6 +67,7 @@ from bertjax.io.models import (
     source_of,
 )
 from bertjax.kernels.backend import Backend
+from bertjax.kernels.caches import keep_compiled_programs
 from bertjax.kernels.hardware import keep_freed_memory
 from bertjax.labelled.in_memory import Examples
 from bertjax.labelled.seen import write_seen
@@ -174,6 +175,7 @@ def run(
     if not config.model:
         raise UserError("No model was named. Give --model, with a folder or a Hub id.")
     join(config.hosts)
+    keep_compiled_programs()
     resumed = resumed_config(config)
     if resumed:
         check_own_optimizer(config, own_optimizer)

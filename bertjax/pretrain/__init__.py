@@ -33,6 +33,7 @@ from bertjax.families import with_family
 from bertjax.io import files
 from bertjax.io.models import RUN_KIND, RUN_RECORD, ModelSource, locate, source_of
 from bertjax.kernels.backend import Backend
+from bertjax.kernels.caches import keep_compiled_programs
 from bertjax.kernels.hardware import keep_freed_memory
 from bertjax.prepare.own_data import OwnData, with_own_data
 from bertjax.pretrain import branching, recipe, resolving
@@ -160,6 +161,7 @@ def run(
     config, own, called = checked(config), OwnOptimizer(optimizer, schedule), Callbacks(callbacks)
     keep_freed_memory()
     hosts.join(config.hosts)
+    keep_compiled_programs()
     folder = files.output_path(config.out, bucket=True)
     with contextlib.ExitStack() as claim:
         with with_own_data(config, data, eval_data) as config:

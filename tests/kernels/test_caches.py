@@ -4,6 +4,8 @@ from unittest import mock
 import pytest
 from jax._src.compilation_cache import compress_executable
 
+import bertjax
+from bertjax.config import FinetuneConfig
 from bertjax.kernels import caches
 
 
@@ -55,3 +57,15 @@ def test_several_hosts_keep_no_programs(folders):
     caches.jax.process_count = lambda: 2
     caches.keep_compiled_programs()
     assert not folders
+
+
+@pytest.mark.parametrize("command", ["pretrain", "finetune"])
+def test_training_keeps_its_programs(folders, tmp_path, command):
+    absent, out = str(tmp_path / "absent.csv"), str(tmp_path / "run")
+    configs = {
+        "pretrain": bertjax.load_config("bert-tiny", data=(absent,), out=out),
+        "finetune": FinetuneConfig(model=absent, task="classify", train=absent, out=out),
+    }
+    with pytest.raises(bertjax.UserError, match="absent"):
+        getattr(bertjax, command).run(configs[command])
+    assert folders == [str(tmp_path / "bertjax/programs")]
