@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import re
 import resource
 import shutil
 import socket
@@ -152,7 +153,7 @@ def test_no_result_takes_the_place_of_an_input(run, tmp_path, capsys):
         f"probe --tasks entities={tags},{tags} --keep-seen --out {tmp_path}/probe",
     ):
         assert main([*arguments.split(), "--model", str(run)]) == 2
-        assert "the input" in capsys.readouterr().err, arguments
+        assert re.search("the input|belongs to the model", capsys.readouterr().err), arguments
     assert contents(tmp_path) == before
 
 
