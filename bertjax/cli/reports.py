@@ -13,7 +13,7 @@ from bertjax.terminal import table
 Result = Mapping[str, Any]
 
 _LARGEST_MATRIX = 12
-_LONGEST_TABLE = 40
+LONGEST_TABLE = 40
 _SPLIT_HALF_NOTES = [
     "  split-half is the score to report: each half is scored with the other half's choices",
     "  the whole set chose the checkpoint, which flatters its scores and those below",
@@ -182,7 +182,7 @@ def _labelled(result: Result) -> list[str]:
         lines.append(f"  always predicting {always} has an accuracy of {majority['accuracy']:.4f}")
     parts = {name: value for name, value in result.items() if _is_subset(value)}
     for rows in (parts | result.get("parts", {}), result.get("per_class", {})):
-        if len(rows) > _LONGEST_TABLE:
+        if len(rows) > LONGEST_TABLE:
             lines.append(f"  --json has the scores of each of the {len(rows):,} labels")
         elif rows:
             body = [[name, *map(_cell, row.values())] for name, row in rows.items()]

@@ -10,7 +10,6 @@ from bertjax.terminal import table
 
 Result = Mapping[str, Any]
 
-_LONGEST_TABLE = 40
 # Each is printed if the result has its key.
 _NOTES = {"positive": "the positive class is {positive}", "baseline": "the baseline {baseline}"}
 
@@ -40,7 +39,7 @@ def cross_validated(result: Result) -> str:
     columns = {key: title for key, title in columns.items() if key in folds[0]}
     rows = [[str(n), *(_cell(x.get(key), key) for key in columns)] for n, x in enumerate(folds, 1)]
     lines += ["", *table([["fold", *columns.values()], *rows])]
-    if len(classes := result.get("per_class", {})) > _LONGEST_TABLE:
+    if len(classes := result.get("per_class", {})) > reports.LONGEST_TABLE:
         lines.append(f"  --json has the scores of each of the {len(classes):,} labels")
     elif classes:
         names = list(max(classes.values(), key=len))

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, TypedDict
 
 from bertjax.checkpoints.records import FinetuneRecord, RunRecord, read_results, stored_path
-from bertjax.compare.finding import folds_around
 from bertjax.compare.reading import Run
 from bertjax.errors import UserError, some_of
 from bertjax.io import files
+from bertjax.io.models import folds_around
 from bertjax.prepare.store import open_store
 from bertjax.tokenizer.loading import load_tokenizer
 from bertjax.tokenizer.spelled import lost_by

@@ -8,14 +8,7 @@ from typing import NamedTuple
 
 from bertjax.errors import UserError, some_of
 from bertjax.io import files
-from bertjax.io.models import (
-    FOLDS_KIND,
-    FOLDS_RECORD,
-    RUN_KIND,
-    RUN_RECORD,
-    SWEEP_KIND,
-    SWEEP_RECORD,
-)
+from bertjax.io.models import FOLDS_KIND, RUN_KIND, RUN_RECORD, SWEEP_KIND, SWEEP_RECORD, is_folds
 
 
 class Found(NamedTuple):
@@ -62,15 +55,6 @@ def _is_sweep(folder: Path) -> bool:
     return files.is_record(folder / SWEEP_RECORD, SWEEP_KIND)
 
 
-def _is_folds(folder: Path) -> bool:
-    return files.is_record(folder / FOLDS_RECORD, FOLDS_KIND)
-
-
-def folds_around(run: Path) -> Path | None:
-    """Returns the cross-validation that a run is part of, if any. A fold may be a sweep."""
-    return next(filter(_is_folds, (run.parent, run.parent.parent)), None)
-
-
 def _runs_within(folder: Path) -> Iterator[Path]:
     def by_number(name: str) -> list[str | int]:
         return [int(x) if at % 2 else x for at, x in enumerate(re.split("([0-9]+)", name))]
@@ -78,7 +62,7 @@ def _runs_within(folder: Path) -> Iterator[Path]:
     for name in sorted(files.names_in(folder), key=by_number):
         if _is_run(inner := folder / name):
             yield inner
-        elif _is_sweep(inner) or _is_folds(inner):
+        elif _is_sweep(inner) or is_folds(inner):
             yield from _runs_within(inner)
 
 

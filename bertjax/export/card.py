@@ -10,7 +10,7 @@ from bertjax import __version__
 from bertjax.checkpoints.decisions import RECORD as DECISIONS
 from bertjax.checkpoints.hf_config import OUR_KEY
 from bertjax.checkpoints.optimizer_record import settings_in_effect
-from bertjax.checkpoints.records import RESULTS, is_finished, read_body, stored_path
+from bertjax.checkpoints.records import is_finished, read_body, read_results, stored_path
 from bertjax.config import ModelConfig, TaskSpec
 from bertjax.errors import UserError
 from bertjax.export import decisions
@@ -223,7 +223,7 @@ def _finetuning(
         for split in ("train", "dev")
     )
     unused = ", without its weights" if config.get("from_scratch") else ""
-    results = files.read_record(run / RESULTS, "results", 1) if (run / RESULTS).exists() else {}
+    results = read_results(run)
     is_best, sweep = results.get("step") == step, _sweep_won_by(run)
     if is_best and (run / DECISIONS).exists():  # The log's scores are with an earlier threshold.
         entry = {key: results.get(key.removeprefix("eval_"), x) for key, x in entry.items()}

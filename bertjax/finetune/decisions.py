@@ -12,8 +12,8 @@ from bertjax.checkpoints.records import is_finished
 from bertjax.config import FinetuneConfig, TaskSpec
 from bertjax.errors import UserError, some_of
 from bertjax.finetune.data import Splits
-from bertjax.finetune.resuming import FOLDS
 from bertjax.io import files
+from bertjax.io.models import folds_around
 from bertjax.labelled.items import label_key, model_name
 from bertjax.tasks.classify import ranks_above_chance
 from bertjax.tasks.decisions import (
@@ -37,7 +37,7 @@ def with_decisions(spec: TaskSpec, config: FinetuneConfig, splits: Splits) -> Ta
     """Returns a new run's spec with its positive class, what to fit, and the metric for that."""
     spec = as_configured(spec, config, splits)
     if has_positive(spec):
-        given = "as in every fold" if _is_in_folds(config) else "as given"
+        given = "as in every fold" if folds_around(files.any_path(config.out)) else "as given"
         positive, reason = (spec.positive, given) if spec.positive else _usual(spec, splits)
         log.info(f"The positive class is {positive}, {reason} (--positive).")
         spec = dataclasses.replace(spec, positive=positive)
@@ -48,12 +48,6 @@ def with_decisions(spec: TaskSpec, config: FinetuneConfig, splits: Splits) -> Ta
     if scores and has_positive(spec):
         return dataclasses.replace(spec, metric="f1")
     return dataclasses.replace(spec, metric="macro_f1") if "f1" in scores else spec
-
-
-def _is_in_folds(config: FinetuneConfig) -> bool:
-    """Whether the run is a fold, or one of a fold's sweep."""
-    folder = files.any_path(config.out).parent
-    return any(files.is_record(x / FOLDS.record, FOLDS.kind) for x in (folder, folder.parent))
 
 
 def as_configured(spec: TaskSpec, config: FinetuneConfig, splits: Splits) -> TaskSpec:
@@ -165,7 +159,7 @@ def warn_of_decisions(result: Mapping[str, Any], config: FinetuneConfig) -> None
         if config.threshold:
             flags += f" in place of --threshold {shlex.join(map(str, config.threshold))}"
         remedy = f"Run the same command with {flags}, which trains nothing."
-        if _is_in_folds(config):
+        if folds_around(files.any_path(config.out)):
             remedy = f"Run the command with {flags}, and another --out."
         elif config.sweep.is_on:
             remedy = "evaluate --threshold f1 finds one on a labelled file, with no training."

@@ -29,7 +29,7 @@ from bertjax.kernels.matrices import (
 from bertjax.models.transformer import Transformer, vocabulary_of
 from bertjax.sharding import rules
 from bertjax.sharding.backend import make_backend, workload_of
-from bertjax.sharding.mesh import row_shards
+from bertjax.sharding.mesh import is_one_cpu, row_shards
 from bertjax.tasks.task import Params
 from bertjax.tokenizer.frame import Frame, plain_frame
 from bertjax.tokenizer.tokenizer import Tokenizer
@@ -52,7 +52,7 @@ def lay_out(params: Params, mesh: Mesh, int8: bool) -> None:
 
     It works in place, so that the weights are never held twice.
     """
-    if not (int8 or _is_one_cpu(mesh)):
+    if not (int8 or is_one_cpu(mesh)):
         return
     for layer in params["encoder"].values():
         for name, dense in (layer.get("attention", {}) | layer.get("feed_forward", {})).items():
@@ -62,12 +62,8 @@ def lay_out(params: Params, mesh: Mesh, int8: bool) -> None:
             heap.release()
 
 
-def _is_one_cpu(mesh: Mesh) -> bool:
-    return mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
-
-
 def _quickest(int8: Matrix, mesh: Mesh) -> Matrix:
-    return as_unsigned(int8) if _is_one_cpu(mesh) and unsigned.is_quicker() else int8
+    return as_unsigned(int8) if is_one_cpu(mesh) and unsigned.is_quicker() else int8
 
 
 def as_stored(params: Params) -> Params:

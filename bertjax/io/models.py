@@ -77,12 +77,21 @@ def is_hub_id(name: str) -> bool:
     return bool(HUB_ID.fullmatch(name)) and not files.any_path(name).exists()
 
 
+def is_folds(folder: Path) -> bool:
+    return files.is_record(folder / FOLDS_RECORD, FOLDS_KIND)
+
+
+def folds_around(run: Path) -> Path | None:
+    """Returns the cross-validation that a run is part of, if any. A fold may be a sweep."""
+    return next(filter(is_folds, (run.parent, run.parent.parent)), None)
+
+
 def locate(name: str, weights: bool = True) -> Location:
     """Returns a model's folder, downloaded if need be. Without `weights`, they are not fetched."""
     path, step = files.any_path(name), None
     if not path.exists() and (match := re.fullmatch(r"(.+)@(\d+)", name)):
         path, step = files.any_path(match[1]), int(match[2])
-    if files.is_record(path / FOLDS_RECORD, FOLDS_KIND):
+    if is_folds(path):
         raise UserError(
             f"{path} is a cross-validation, with a model for each fold. Give one, such as "
             f"{path / 'fold-1'}, or train on all the rows: run finetune without --folds, and with "

@@ -22,6 +22,7 @@ from jax import Array
 from bertjax.config import Direction
 from bertjax.kernels import parts
 from bertjax.kernels.dropout import Hashes, drop_attention
+from bertjax.kernels.matrices import by_rows
 
 SPLASH_BLOCK, CACHE_BLOCK = 128, 32
 KERNEL_RESULTS = "attention_results"
@@ -328,8 +329,7 @@ def _dot(left: Array, right: Array, axis: int) -> Array:
 
 def _over_queries(weights_RHLM: Array, x_RHLK: Array) -> Array:
     # Without a true copy, the compiler transposes the weights instead.
-    x_RHKL = x_RHLK.swapaxes(2, 3)
-    x_RHKL = jax.lax.optimization_barrier(x_RHKL.ravel()).reshape(x_RHKL.shape)
+    x_RHKL = by_rows(x_RHLK.swapaxes(2, 3))
     return _dot(x_RHKL, weights_RHLM, 2).swapaxes(2, 3)
 
 

@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 
 from bertjax.config import ComputeConfig
 from bertjax.kernels import attention, norm, rotary
+from bertjax.kernels.matrices import by_rows
 
 Kernel = Callable[..., Any]
 Spread = Callable[[Kernel, Sequence[Any], Any], Kernel]
@@ -103,8 +104,7 @@ def _over_rows(left: Array, right: Array) -> Array:
     if left.dtype == jnp.float32:
         return _dot(left, right, (0, 0))
     # The bfloat16 kernel needs a true copy, which the compiler would fold back into the product.
-    copy = jax.lax.optimization_barrier(left.T.ravel()).reshape(left.shape[::-1])
-    return _dot(copy, right, (1, 0))
+    return _dot(by_rows(left.T), right, (1, 0))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

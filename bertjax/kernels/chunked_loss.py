@@ -15,6 +15,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from bertjax.kernels import cross_entropy
 from bertjax.kernels.backend import Backend, cpu_dot
 from bertjax.kernels.cross_entropy import Vocabulary
+from bertjax.kernels.matrices import by_rows
 
 CHUNK_LOGITS, LEAST_POSITIONS = 2**22, 512
 """A chunk's size. Each chunk adds to the whole table's gradient, so a small one is slow."""
@@ -123,7 +124,7 @@ def _chunk(vocabulary: Vocabulary, features_PD: Array, labels_P: Array, weights_
     unscaled_PV = unscaled_PV.astype(table_VD.dtype)
     scaled_PD = (features_PD * factor_P[:, None]).astype(table_VD.dtype)
     # The features are transposed, in a true copy, so that the far larger logits need not be.
-    scaled_DP = jax.lax.optimization_barrier(scaled_PD.T.ravel()).reshape(-1, len(labels_P))
+    scaled_DP = by_rows(scaled_PD.T)
     for_table_DV, unscaled_PD = (
         cpu_dot(left, right, (((1,), (0,)), ((), ())))
         for left, right in ((scaled_DP, unscaled_PV), (unscaled_PV, table_VD))

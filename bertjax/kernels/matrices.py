@@ -133,20 +133,21 @@ def _cpu_product(x_NI: Array, weights_OI: Array) -> Array:
     if not (1 if is_float32 else _FEW_INT8_ROWS) < rows <= _FEW_ROWS:
         return _product(x_NI, weights_OI)
     # Otherwise the compiler would undo the transpose by swapping the operands.
-    return _by_rows(_product(weights_OI, x_NI)).T
+    return by_rows(_product(weights_OI, x_NI)).T
 
 
 def _unsigned_product(x_NI: Array, weights_OI: Array, sums_O: Array) -> Array:
     """Only the left operand can be unsigned. Its offset adds a multiple of the right one's sums."""
     rows = len(x_NI)
     if rows > _FEW_UNSIGNED_ROWS:
-        y_NO = unsigned.product(_by_rows(unsigned.flipped(x_NI)), unsigned.flipped(weights_OI))
-        return _by_rows(y_NO) - unsigned.OFFSET * sums_O
-    padded_NI = _by_rows(jnp.pad(x_NI, ((0, int(rows == 1)), (0, 0))))
-    y_NO = _by_rows(unsigned.product(weights_OI, padded_NI)).T[:rows]
+        y_NO = unsigned.product(by_rows(unsigned.flipped(x_NI)), unsigned.flipped(weights_OI))
+        return by_rows(y_NO) - unsigned.OFFSET * sums_O
+    padded_NI = by_rows(jnp.pad(x_NI, ((0, int(rows == 1)), (0, 0))))
+    y_NO = by_rows(unsigned.product(weights_OI, padded_NI)).T[:rows]
     return y_NO - unsigned.OFFSET * x_NI.sum(1, jnp.int32, keepdims=True)
 
 
-def _by_rows(x: Array) -> Array:
-    """Keeps the compiler from storing a matrix by columns, for which it has no fast kernel."""
+def by_rows(x: Array) -> Array:
+    """Has the compiler store an array by rows, so that a transpose is a true copy. A CPU has no
+    fast product for the other order."""
     return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)

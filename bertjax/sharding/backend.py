@@ -14,6 +14,7 @@ from bertjax.kernels.choice import Choice, choose
 from bertjax.models.transformer import attention_specs
 from bertjax.sharding import hosts, rules
 from bertjax.sharding.matrices import over_matrices
+from bertjax.sharding.mesh import is_one_cpu
 
 FIELDS = {
     "attention": "attention",
@@ -73,6 +74,6 @@ def make_backend(
         over_matrices=functools.partial(over_matrices, mesh),
         shares_heads=mesh.shape["tensor"] > 1,
         dot=choose_dot(device),
-        one_cpu=mesh.size == 1 and device.platform == "cpu",
+        one_cpu=is_one_cpu(mesh),
     )
     return dataclasses.replace(backend, **kernels), choice  # type: ignore[arg-type]

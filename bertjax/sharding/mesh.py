@@ -85,6 +85,10 @@ def _parse(spec: str) -> dict[str, int]:
     return sizes
 
 
+def is_one_cpu(mesh: Mesh) -> bool:
+    return mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
+
+
 def row_shards(mesh: Mesh) -> int:
     return math.prod(mesh.shape[axis] for axis in ROWS)
 

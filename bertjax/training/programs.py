@@ -147,7 +147,7 @@ def _choose_backend(
         if choice.names != recorded:
             on_leader(lambda: write_kernels(run, layout.length, conditions, choice.names))
     # Several CPU devices simulate an accelerator, so they compute the loss as one does.
-    if device.platform == "cpu" and mesh.size == 1 and compute.kernels == "auto":
+    if backend.one_cpu and compute.kernels == "auto":
         backend = dataclasses.replace(backend, chunks_loss=True)
     layers = ("scanned" if backend.scan else "unrolled") + " layers" + " with remat" * backend.remat
     return backend, f"{choice.description}, {dtype}, {layers}"
