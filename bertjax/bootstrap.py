@@ -16,6 +16,8 @@ from numpy.typing import ArrayLike
 RESAMPLES = 1000
 FEWEST_UNITS = 5
 """With fewer examples or groups than this, there is no interval."""
+FEW = 10
+"""Over more classes than this, most of which have fewer examples, macro F1 has no interval."""
 PLAIN = " without the prior"
 """After a score's name, this names its values without the prior, from which its bias is found."""
 
@@ -108,6 +110,11 @@ def differences(
     with np.errstate(invalid="ignore"):
         draws = {name: draws_after[name] - draws_before[name] for name in gains}
     return gains, _ends(gains, draws, units, _RANKING_SCORES) if units.size >= FEWEST_UNITS else {}
+
+
+def has_tiny_classes(per_class: Mapping[str, Mapping[str, Any]]) -> bool:
+    sizes = sorted(each["support"] for each in per_class.values())
+    return len(sizes) > FEW and sizes[len(sizes) // 2] < FEW
 
 
 def described(groups: Groups, noun: str = "examples") -> dict[str, Any]:

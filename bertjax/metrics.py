@@ -174,7 +174,10 @@ def _positive_scores(per_class: Mapping[str, Mapping[str, Any]], positive: str) 
     if "roc_auc" in own:
         scores |= {name: own[name] for name in ("roc_auc", "average_precision")}
         if own["roc_auc"] is None:
-            log.warning(f"ROC AUC is given as 0.5: all of the labels, or none, are {positive}.")
+            log.warning(
+                f"All of the labels, or none, are {positive}. So ROC AUC is given as 0.5 for a "
+                "run's dev set, and is left out of any other report."
+            )
             scores |= {"roc_auc": 0.5, "average_precision": own["average_precision"] or 0.0}
     return scores | {"positive": positive}
 

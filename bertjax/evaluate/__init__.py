@@ -387,7 +387,7 @@ def _with_seen_apart(
     report: dict[str, Any] = score(main) if main.items else {"data": main.name, "n": 0}
     for key, (part, left_out) in seen_parts.items():
         with quiet("bertjax.metrics"):  # A few examples often have no MCC.
-            scores = _defined_metrics(score(part)) if left_out else {}
+            scores = metrics_of(paired.defined(score(part))) if left_out else {}
         report[key] = {"n": len(part.items), "left_out": left_out, **scores}
         if groups := seen_groups(part, seen.ever_trained if key == "trained" else seen.chose):
             report[key]["groups"] = len(groups)
@@ -396,12 +396,6 @@ def _with_seen_apart(
                 f"{'training' if key == 'trained' else 'dev'} set: {some_of(groups, 5)}."
             )
     return report
-
-
-def _defined_metrics(report: dict[str, Any]) -> dict[str, float]:
-    """Leaves out what stands in for a ranking score where the examples are all of one class."""
-    own = report.get("per_class", {}).get(report["positive"], {}) if "positive" in report else {}
-    return {name: x for name, x in metrics_of(report).items() if own.get(name, x) is not None}
 
 
 def _by_exposure(

@@ -251,13 +251,12 @@ def _is_mostly_within(spans: np.ndarray, text: Corpus, copies: list[Extent]) -> 
 
 
 def _drops_seen(config: EvaluateConfig, name: str, is_seen: np.ndarray) -> bool:
-    """A lone model keeps the text that it trained on, or else its scores would not compare with
-    those of another command. Several models are compared on what none of them has seen."""
+    """By default, text that any of the models trained on is left out, unless that is all of it."""
     if config.overlap == "drop" and is_seen.all():
         raise UserError(f"All of {name} was trained on. Give other text, or leave out --overlap.")
     if config.overlap:
         return config.overlap == "drop"
-    return bool(config.other_models) and not is_seen.all()
+    return not is_seen.all()
 
 
 def _seen_apart(name: str, scored: Scored, is_seen: np.ndarray) -> dict[str, Any]:

@@ -29,7 +29,13 @@ class Judged(NamedTuple):
 def finished(report: dict[str, Any]) -> Judged:
     """Takes the outcome out of a report, and adds the intervals and baselines that it gives."""
     outcome = report.pop(OUTCOME, None)
-    return Judged(with_intervals(report, outcome), outcome)
+    return Judged(with_intervals(defined(report), outcome), outcome)
+
+
+def defined(report: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out what stands in for a ranking score where the examples are all of one class."""
+    own = report.get("per_class", {}).get(report["positive"], {}) if "positive" in report else {}
+    return {name: x for name, x in report.items() if own.get(name, 0) is not None}
 
 
 def each_model(

@@ -7,7 +7,6 @@ from bertjax.errors import plural
 
 Result = Mapping[str, Any]
 
-_FEW = 10
 # The title of each part's column, and what is said of its examples.
 SEEN = {
     "trained": ("trained on", "were trained on"),
@@ -63,7 +62,7 @@ def on_task(result: Result) -> list[str]:
 
 
 def on_intervals(result: Result) -> list[str]:
-    from bertjax.bootstrap import FEWEST_UNITS  # --help must not wait for NumPy.
+    from bertjax.bootstrap import FEW, FEWEST_UNITS, has_tiny_classes  # --help needs no NumPy.
 
     if "resampled" not in result:
         return []
@@ -71,11 +70,8 @@ def on_intervals(result: Result) -> list[str]:
     lines = [f"the baseline {result['baseline']}"] if result["baselines"] else []
     if count < FEWEST_UNITS:
         return [*lines, f"an interval needs at least {FEWEST_UNITS} {unit}"]
-    sizes = sorted(each["support"] for each in result.get("per_class", {}).values())
-    if len(sizes) > _FEW and sizes[len(sizes) // 2] < _FEW:
-        lines.append(
-            f"most classes have under {_FEW} examples, so macro F1's interval is too narrow"
-        )
+    if has_tiny_classes(result.get("per_class", {})):
+        lines.append(f"most classes have under {FEW} examples, so macro F1 has no interval")
     return lines + [f"the intervals resample {count:,} whole groups"] * (unit == "groups")
 
 

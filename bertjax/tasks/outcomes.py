@@ -50,7 +50,8 @@ def with_intervals(report: Mapping[str, Any], outcome: Outcome | None) -> dict[s
     measure = outcome.measure(outcome.items, outcome.predictions)
     found = bootstrap.intervals(measure.scorer, outcome.groups)
     names = [name for name, value in report.items() if isinstance(value, float)]
-    intervals = {name: found[name] for name in names if name in found}
+    unsure = _too_narrow(report)
+    intervals = {name: found[name] for name in names if name in found and name not in unsure}
     baselines = {name: measure.baselines[name] for name in names if name in measure.baselines}
     return dict(report) | {
         "intervals": intervals | report.get("intervals", {}),
@@ -58,6 +59,13 @@ def with_intervals(report: Mapping[str, Any], outcome: Outcome | None) -> dict[s
         "baselines": baselines | report.get("baselines", {}),
         "baseline": measure.baseline,
     }
+
+
+def _too_narrow(report: Mapping[str, Any]) -> tuple[str, ...]:
+    """Returns the scores whose intervals would miss too often: F1's mean over many tiny classes."""
+    if not bootstrap.has_tiny_classes(report.get("per_class", {})):
+        return ()
+    return ("macro_f1", "f1") if "mcc" in report else ("macro_f1",)
 
 
 def has_outcome(task: LabelledTask) -> bool:

@@ -95,11 +95,12 @@ def test_it_says_what_the_run_trained_on(bert, tmp_path, caplog):
     pretrain.run(small_config(init=str(bert), data=data, out=run, holdout=0.25, **settings))
     assert "trained" not in scored(run)
 
-    own = scored(run, run / "data" / "train-0")
+    own = scored(run, run / "data" / "train-0", overlap="keep")
     assert own["trained"]["n"] > own["unseen"]["n"] > 0, "the held-out documents are unseen"
     assert "flatters the scores" in caplog.text and own["exposure"]["searched"] == [str(run)]
     dropped = scored(run, texts + TEXTS, overlap="drop")
     assert dropped["trained"] == {"n": own["trained"]["n"], "left_out": True}
+    assert scored(run, texts + TEXTS) == dropped
     assert dropped["n"] == own["unseen"]["n"] + scored(bert)["n"]
 
     config = EvaluateConfig(model=str(bert), other_models=(str(run),), task="mlm", mesh="data=1")

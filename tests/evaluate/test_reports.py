@@ -12,6 +12,7 @@ import transformers
 from sklearn import metrics
 
 import bertjax
+from bertjax import measures
 from bertjax.cli import reports
 from bertjax.cli.main import main
 from bertjax.config import EvaluateConfig
@@ -19,6 +20,8 @@ from bertjax.errors import UserError
 from bertjax.labelled.items import Dataset, Item
 from bertjax.labelled.schemas import CLASSIFY
 from bertjax.labelled.seen import Seen, hashes_of
+from bertjax.metrics import class_scores
+from bertjax.tasks.outcomes import Outcome, with_intervals
 from tests.support import exhaustive
 from tests.tiny_embedders import scored_pairs, triples, write_embedder
 from tests.tiny_models import COLOURS, rows_for, write_rows
@@ -221,3 +224,22 @@ def test_only_like_scores_of_like_models_are_compared(two, tiny_model, tmp_path,
     assert second["difference"]["scores"].keys() == {"accuracy", "macro_f1", "mcc", "roc_auc"}
     with pytest.raises(UserError, match="fine-tuned for a tag task"):
         run(model, data, other_models=with_head(bert, tmp_path / "tagger", *HEADS["tag"]))
+
+
+def test_a_file_of_one_class_gets_no_ranking_scores(two, tmp_path):
+    (model, _), _, texts, _, _ = two
+    data = write_rows(tmp_path / "one.csv", [{"text": x, "label": LABELS[0]} for x in texts[1:]])
+    [report] = run(model, data, length=32, report=tmp_path / "page.html")
+    named = {*report, *report["intervals"], *report["baselines"]}
+    assert "accuracy" in named and not named & {"roc_auc", "average_precision"}
+
+
+@pytest.mark.parametrize(("size", "has_interval"), [(5, False), (10, True)])
+def test_macro_f1_over_many_tiny_classes_gets_no_interval(size, has_interval):
+    gold = [str(at % 20) for at in range(20 * size)]
+    predicted = ["0"] * 30 + gold[30:]
+    measure = measures.classes([(x,) for x in gold], [(x,) for x in predicted])
+    outcome = Outcome("classify", [Item((x,)) for x in gold], [], lambda *_: measure)
+    intervals = with_intervals(class_scores(gold, predicted, gold[:20]), outcome)["intervals"]
+    assert "accuracy" in intervals
+    assert ("macro_f1" in intervals) == ("f1" in intervals) == has_interval
