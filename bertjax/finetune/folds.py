@@ -85,7 +85,7 @@ def run_folds(
     identity = {"name": whole.name, "n": len(folds)}
     data = {"train": identity | {"fingerprint": files.digest([fingerprint(whole), folds])}}
     hosts.check_alike(data)
-    _warn_of_missing_labels(whole, folds, config.folds)
+    _check_labels(sets, folds, config.folds)
     written = [folder / name for name in (PREDICTIONS, records.RESULTS)]
     files.check_inputs_survive(written, filter(None, [config.train]))
     with hosts.claim_shared_folder(folder, FOLDS.kind, FOLDS.record):
@@ -111,15 +111,18 @@ def run_folds(
     return result
 
 
-def _warn_of_missing_labels(whole: Dataset, folds: Sequence[int], count: int) -> None:
-    pairs = zip(whole.items, folds, strict=True)
+def _check_labels(sets: Sets, folds: Sequence[int], count: int) -> None:
+    """A fold that lacks one of two classes has no F1 or MCC, and a 0 would lower the means."""
+    labels, pairs = sets.train.labels, zip(sets.train.items, folds, strict=True)
     present = {(name, fold) for item, fold in pairs for name in item.label_names}
     spread = collections.Counter(name for name, _ in present)
-    if rare := [name for name in whole.labels if spread[name] < count]:
-        log.warning(
-            f"Some of the {count} folds have no example of {some_of(rare)}. Such a fold cannot "
-            "score that label, which distorts the means. Give fewer --folds, or more examples."
-        )
+    if not (rare := [name for name in labels if spread[name] < count]):
+        return
+    lack = f"Some of the {count} folds have no example of {some_of(rare)}"
+    remedy = "Give fewer --folds, or more examples."
+    if sets.subject.kind == "classify" and len(labels) == 2:
+        raise UserError(f"{lack}, so they cannot be scored. {remedy}")
+    log.warning(f"{lack}. A label's own scores are from the folds that have it. {remedy}")
 
 
 def _like_first_fold(

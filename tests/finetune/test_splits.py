@@ -187,6 +187,14 @@ def test_a_kill_changes_no_prediction(folded, tmp_path):
     assert (result["accuracy"], result["spread"]) == (resumed["accuracy"], resumed["spread"])
 
 
+def test_more_folds_than_examples_of_one_of_two_classes_are_refused(grouped, tmp_path):
+    rows = [{"text": f"cat {n}", "label": "urgent" if n < 3 else "usual"} for n in range(40)]
+    config = changed(grouped[0], out=str(tmp_path / "run"), train=None, group_column=None, folds=5)
+    with pytest.raises(UserError, match=r"5 folds have no example of .?urgent.*fewer --folds"):
+        bertjax.finetune.run(config, train=rows)
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_metric_that_a_fold_lacks_has_no_mean():
     common = {"metric": "f1", "lower_is_better": False, "source": None, "n": 5, "threshold": 0.3}
     reports = [{"f1": 0.2, "auc": 0.9}, {"f1": 0.4, "auc": None}]
