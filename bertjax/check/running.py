@@ -20,7 +20,6 @@ from bertjax.config import CheckConfig, ClusterConfig
 from bertjax.config.fields import checked, flatten
 from bertjax.io import files
 from bertjax.kernels import candidates
-from bertjax.kernels.hardware import keep_freed_memory
 from bertjax.sharding import hosts
 from bertjax.sharding.hosts import START_SECONDS, find_cluster, join
 from bertjax.terminal import console
@@ -106,7 +105,6 @@ class Host:
 
 def _start(config: ClusterConfig, settings: dict[str, Any]) -> tuple[int, int]:
     """Starts JAX in a worker, and returns this host's index and the number of hosts."""
-    keep_freed_memory()
     join(config)
     if jax.process_count() > 1:
         # Only host 0 would fill its cache, and GPU hosts wait for each other as they compile.

@@ -68,7 +68,6 @@ from bertjax.io.models import (
 )
 from bertjax.kernels.backend import Backend
 from bertjax.kernels.caches import keep_compiled_programs
-from bertjax.kernels.hardware import keep_freed_memory
 from bertjax.labelled.in_memory import Examples
 from bertjax.labelled.seen import write_seen
 from bertjax.labelled.subjects import check_unknown_tokens
@@ -170,7 +169,6 @@ def run(
     show_log()
     own_optimizer = OwnOptimizer(optimizer, schedule)
     config, called = checked(config), Callbacks(callbacks, task)
-    keep_freed_memory()
     check_path(files.output_path(config.out, bucket=True))
     if not config.model:
         raise UserError("No model was named. Give --model, with a folder or a Hub id.")

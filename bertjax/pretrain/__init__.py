@@ -34,7 +34,6 @@ from bertjax.io import files
 from bertjax.io.models import RUN_KIND, RUN_RECORD, ModelSource, locate, source_of
 from bertjax.kernels.backend import Backend
 from bertjax.kernels.caches import keep_compiled_programs
-from bertjax.kernels.hardware import keep_freed_memory
 from bertjax.prepare.own_data import OwnData, with_own_data
 from bertjax.pretrain import branching, recipe, resolving
 from bertjax.pretrain.data import (
@@ -159,7 +158,6 @@ def run(
     """
     show_log()
     config, own, called = checked(config), OwnOptimizer(optimizer, schedule), Callbacks(callbacks)
-    keep_freed_memory()
     hosts.join(config.hosts)
     keep_compiled_programs()
     folder = files.output_path(config.out, bucket=True)

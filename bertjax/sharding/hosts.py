@@ -22,7 +22,7 @@ from bertjax.config import ClusterConfig
 from bertjax.errors import HOST_LOST, HostLostError, UserError, disk_fault, first_line
 from bertjax.io import files
 from bertjax.io.outages import OutageError, outage_behind
-from bertjax.kernels.hardware import PCI, has_tpu
+from bertjax.kernels.hardware import PCI, has_tpu, keep_freed_memory
 from bertjax.sharding.first_use import with_flags_of_script
 from bertjax.sharding.lost_hosts import announce_lost_hosts
 from bertjax.terminal import console
@@ -42,6 +42,7 @@ def join(config: ClusterConfig) -> None:
 
     Call it before JAX is first used. From then on only host 0 logs and prints.
     """
+    keep_freed_memory()  # JAX starts its threads below, and then it is too late.
     config = with_flags_of_script(config)
     if joined := jax.distributed.is_initialized():
         _check_joined_as(config)

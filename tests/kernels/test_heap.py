@@ -70,3 +70,28 @@ print((heap.resident() - start) >> 20)
 def test_freed_blocks_that_cannot_be_reused_are_given_back():
     done = subprocess.run([sys.executable, "-c", FRAGMENTING], capture_output=True, check=True)
     assert 50 <= int(done.stdout) <= 150
+
+
+# As in reproduce, evaluate and generate, JAX has started by the time that a model is loaded.
+JOINING_FIRST = """
+import resource
+import jax
+from bertjax.config import ClusterConfig
+from bertjax.kernels import hardware
+from bertjax.sharding import hosts
+jax.config.update("jax_platforms", "cpu")
+hosts.join(ClusterConfig(count=1))
+x = jax.numpy.ones((6000, 8)).block_until_ready()
+hardware.keep_freed_memory()
+step = jax.jit(lambda x: (x @ x.T).cumsum(0)[-1, 0])
+for _ in range(5):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    step(x).block_until_ready()
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_once_hosts_have_joined_a_step_reuses_the_last_ones_pages():
+    done = subprocess.run([sys.executable, "-c", JOINING_FIRST], capture_output=True, check=True)
+    assert min(map(int, done.stdout.split())) < 50  # Its scratch has over 35,000 pages.
