@@ -61,6 +61,8 @@ class Programs:
         self.on_cpu = mesh.devices.flat[0].platform == "cpu"
         self._mesh = mesh
         self._compiled: dict[Any, Compiled] = {}
+        # XLA serializes the whole program to answer, which takes as long as a small model's step.
+        self._memory_of = functools.cache(memory_of)
         self._train, self._train_several = (
             jax.jit(
                 functools.partial(function, config, task, self.backend),
@@ -83,7 +85,7 @@ class Programs:
         """Runs one step, or several if the batch is stacked. `state` is donated."""
         numbers = np.array(steps if _is_stacked(batch) else steps[0], np.int32)
         program = self.training_program(state, batch)
-        if self.on_cpu and memory_of(program).scratch >= LARGE_ON_CPU:
+        if self.on_cpu and self._memory_of(program).scratch >= LARGE_ON_CPU:
             # XLA frees a step's scratch just after its results are ready. A step that is queued
             # behind it starts sooner than that, and so takes a second copy.
             jax.block_until_ready(state)
@@ -102,6 +104,7 @@ class Programs:
     def forget(self) -> None:
         """Drops the compiled programs."""
         self._compiled.clear()
+        self._memory_of.cache_clear()
 
     def _program(self, name: str, jitted: Any, weights: Any, batch: Batch, *rest: Any) -> Compiled:
         key = (name, batch.shapes)

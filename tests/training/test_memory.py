@@ -9,7 +9,7 @@ from bertjax.kernels import compiler, heap
 from bertjax.pretrain.resolving import default_task
 from bertjax.sharding.mesh import make_mesh
 from bertjax.tasks.pretraining import Windows
-from bertjax.training import memory, state
+from bertjax.training import memory, programs, state
 from tests import several_hosts
 from tests.support import batches_of, changed, read_metrics, small_config
 from tests.tiny_models import tuning_config
@@ -49,6 +49,14 @@ def test_a_run_that_would_not_fit_accumulates_and_has_the_same_losses(
             assert ours[name] == pytest.approx(expected[name], rel=1e-5)
 
 
+def test_a_programs_memory_is_read_once_and_not_at_each_step(prepared, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(programs, "memory_of", lambda p: asked.append(p) or compiler.Memory(0, 0))
+    config = small_config(data=prepared[0].stores[0].folder, steps=3, model={"layers": 1})
+    pretrain.run(changed(config, out=str(tmp_path), compute={"pack": False}))
+    assert len(asked) == len(set(asked)) > 0
+
+
 @pytest.mark.exhaustive
 def test_a_cpu_that_is_short_of_memory_accumulates_and_resumes_alike(
     prepared, tmp_path, monkeypatch, caplog
@@ -60,7 +68,7 @@ def test_a_cpu_that_is_short_of_memory_accumulates_and_resumes_alike(
         monkeypatch.setattr(heap, "free_memory", lambda: memory.CPU_RESERVE + free)
         return pretrain.run(changed(config, out=str(tmp_path / name), **changes))
 
-    def a_gib_a_row(programs, state, batch):
+    def a_gib_a_row(compiled, state, batch):
         return memory.Need(0, batch.tokens.shape[1] * GIB, True), None
 
     monkeypatch.setattr(memory, "measure", a_gib_a_row)
