@@ -168,17 +168,11 @@ def _add_ranking_scores(
 
 
 def _positive_scores(per_class: Mapping[str, Mapping[str, Any]], positive: str) -> dict[str, Any]:
-    """A run may choose its checkpoint by any of these, so each is a number on any data."""
     own = per_class.get(positive, {})
     scores = {name: own.get(name, 0.0) for name in ("precision", "recall")}
-    if "roc_auc" in own:
-        scores |= {name: own[name] for name in ("roc_auc", "average_precision")}
-        if own["roc_auc"] is None:
-            log.warning(
-                f"All of the labels, or none, are {positive}. So ROC AUC is given as 0.5 for a "
-                "run's dev set, and is left out of any other report."
-            )
-            scores |= {"roc_auc": 0.5, "average_precision": own["average_precision"] or 0.0}
+    scores |= {x: own[x] for x in ("roc_auc", "average_precision") if own.get(x) is not None}
+    if "roc_auc" in own and "roc_auc" not in scores:
+        log.warning(f"There is no ROC AUC, since all of the labels, or none, are {positive}.")
     return scores | {"positive": positive}
 
 

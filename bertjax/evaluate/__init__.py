@@ -387,7 +387,7 @@ def _with_seen_apart(
     report: dict[str, Any] = score(main) if main.items else {"data": main.name, "n": 0}
     for key, (part, left_out) in seen_parts.items():
         with quiet("bertjax.metrics"):  # A few examples often have no MCC.
-            scores = metrics_of(paired.defined(score(part))) if left_out else {}
+            scores = metrics_of(score(part)) if left_out else {}
         report[key] = {"n": len(part.items), "left_out": left_out, **scores}
         if groups := seen_groups(part, seen.ever_trained if key == "trained" else seen.chose):
             report[key]["groups"] = len(groups)

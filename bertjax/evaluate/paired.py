@@ -13,7 +13,7 @@ from bertjax.errors import UserError, plural, some_of
 from bertjax.inference.predicting import metrics_of
 from bertjax.io.models import locate
 from bertjax.labelled.items import Item, label_key, text_key
-from bertjax.tasks.outcomes import OUTCOME, Outcome, with_intervals
+from bertjax.tasks.outcomes import OUTCOME, Outcome, too_narrow, with_intervals
 from bertjax.terminal import quiet
 
 log = logging.getLogger(__name__)
@@ -29,13 +29,7 @@ class Judged(NamedTuple):
 def finished(report: dict[str, Any]) -> Judged:
     """Takes the outcome out of a report, and adds the intervals and baselines that it gives."""
     outcome = report.pop(OUTCOME, None)
-    return Judged(with_intervals(defined(report), outcome), outcome)
-
-
-def defined(report: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out what stands in for a ranking score where the examples are all of one class."""
-    own = report.get("per_class", {}).get(report["positive"], {}) if "positive" in report else {}
-    return {name: x for name, x in report.items() if own.get(name, 0) is not None}
+    return Judged(with_intervals(report, outcome), outcome)
 
 
 def each_model(
@@ -110,12 +104,13 @@ def _difference(first: Judged, second: Judged) -> dict[str, Any]:
             f"{names} differ in their positive class, tags or tokens, so these scores are not "
             f"compared: {some_of(unlike)}."
         )
+    sure = [x for x in alike if x in intervals and x not in too_narrow(second.report)]
     return {
         "difference": {
             "from": first.report["model"],
             "n": len(shared),
             "scores": {name: gains[name] for name in alike},
-            "intervals": {name: intervals[name] for name in alike if name in intervals},
+            "intervals": {name: intervals[name] for name in sure},
         }
     }
 

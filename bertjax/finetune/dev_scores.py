@@ -84,10 +84,17 @@ class DevScorer:
 
     def check_metric(self, params: Params) -> None:
         """Scores a few examples, so that a wrong metric name shows before an epoch is spent."""
-        few = dataclasses.replace(self._sets[0], items=self._sets[0].items[:16])
+        dev, metric = self._sets[0], self.selection.metric
         with quiet("bertjax.metrics"):  # An untrained head's scores are often undefined.
-            known = metrics_of(self._score(few, params).report)
-        if (metric := self.selection.metric) not in known:
+            report = self._score(dataclasses.replace(dev, items=dev.items[:16]), params).report
+            if _lacks_a_class(report, metric):
+                report = self._score(dev, params).report
+        if _lacks_a_class(report, metric):
+            raise UserError(
+                f"{metric} cannot choose a checkpoint, since the examples of {dev.name} are all of "
+                "one class. Give a dev set with both."
+            )
+        if metric not in (known := metrics_of(report)):
             raise UserError(
                 f"This task has no metric {metric} among its float scores. "
                 + suggestion(metric, known)
@@ -204,10 +211,12 @@ class DevScorer:
         entry: Entry = {}
         parts = list(map(part, self._halves))
         for at, (half, own, other) in enumerate(zip(self._halves, parts, parts[::-1], strict=True)):
-            fitted = (
-                metrics(half, own, own.calibrated)[self.selection.metric] if own.scored else None
-            )
-            entry |= split_half.half_entry(at, metrics(half, own, other.calibrated), fitted)
+            if (name := self.selection.metric) not in (
+                fair := metrics(half, own, other.calibrated)
+            ):
+                return {}
+            fitted = metrics(half, own, own.calibrated)[name] if own.scored else None
+            entry |= split_half.half_entry(at, fair, fitted)
         return entry
 
     def _task_with(self, calibrated: dict[str, Any]) -> LabelledTask:
@@ -217,6 +226,12 @@ class DevScorer:
 
     def _merit(self, report: Mapping[str, Any]) -> float:
         return self.selection.merit(report[self.selection.metric])
+
+
+def _lacks_a_class(report: Mapping[str, Any], metric: str) -> bool:
+    """Returns whether the positive class has no such score, as it has no ROC AUC by itself."""
+    own = report.get("per_class", {}).get(report["positive"], {}) if "positive" in report else {}
+    return own.get(metric, 0) is None
 
 
 def _logged(run: Path, step: int, metric: str) -> float:

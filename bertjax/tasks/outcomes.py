@@ -50,7 +50,7 @@ def with_intervals(report: Mapping[str, Any], outcome: Outcome | None) -> dict[s
     measure = outcome.measure(outcome.items, outcome.predictions)
     found = bootstrap.intervals(measure.scorer, outcome.groups)
     names = [name for name, value in report.items() if isinstance(value, float)]
-    unsure = _too_narrow(report)
+    unsure = too_narrow(report)
     intervals = {name: found[name] for name in names if name in found and name not in unsure}
     baselines = {name: measure.baselines[name] for name in names if name in measure.baselines}
     return dict(report) | {
@@ -61,7 +61,7 @@ def with_intervals(report: Mapping[str, Any], outcome: Outcome | None) -> dict[s
     }
 
 
-def _too_narrow(report: Mapping[str, Any]) -> tuple[str, ...]:
+def too_narrow(report: Mapping[str, Any]) -> tuple[str, ...]:
     """Returns the scores whose intervals would miss too often: F1's mean over many tiny classes."""
     if not bootstrap.has_tiny_classes(report.get("per_class", {})):
         return ()

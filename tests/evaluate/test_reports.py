@@ -17,6 +17,7 @@ from bertjax.cli import reports
 from bertjax.cli.main import main
 from bertjax.config import EvaluateConfig
 from bertjax.errors import UserError
+from bertjax.evaluate import paired
 from bertjax.labelled.items import Dataset, Item
 from bertjax.labelled.schemas import CLASSIFY
 from bertjax.labelled.seen import Seen, hashes_of
@@ -239,7 +240,9 @@ def test_macro_f1_over_many_tiny_classes_gets_no_interval(size, has_interval):
     gold = [str(at % 20) for at in range(20 * size)]
     predicted = ["0"] * 30 + gold[30:]
     measure = measures.classes([(x,) for x in gold], [(x,) for x in predicted])
-    outcome = Outcome("classify", [Item((x,)) for x in gold], [], lambda *_: measure)
-    intervals = with_intervals(class_scores(gold, predicted, gold[:20]), outcome)["intervals"]
-    assert "accuracy" in intervals
-    assert ("macro_f1" in intervals) == ("f1" in intervals) == has_interval
+    outcome = Outcome("classify", [Item((x,), x) for x in gold], predicted, lambda *_: measure)
+    report = class_scores(gold, predicted, gold[:20]) | {"model": "a"}
+    judged = paired.Judged(with_intervals(report, outcome), outcome)
+    for each in (judged.report, paired._difference(judged, judged)["difference"]):
+        assert "accuracy" in (intervals := each["intervals"])
+        assert ("macro_f1" in intervals) == ("f1" in intervals) == has_interval

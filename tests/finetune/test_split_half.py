@@ -6,6 +6,7 @@ import pytest
 from bertjax.checkpoints.pretrained import open_pretrained
 from bertjax.cli import reports
 from bertjax.config import FinetuneConfig, TaskSpec, TokenizerConfig
+from bertjax.errors import UserError
 from bertjax.finetune.data import read_splits
 from bertjax.finetune.dev_scores import DevScorer
 from bertjax.finetune.split_half import of_run, of_sweep, why_misleading
@@ -102,6 +103,31 @@ def test_a_half_is_scored_with_the_other_halfs_threshold(tiny_model, monkeypatch
     found = of_run([entry], F1, [2, 2])
     assert (entry["eval_f1"], found["f1"]) == (0.75, 0.5)
     assert [half["chosen_by"] for half in found["halves"]] == [1, 1]
+
+
+def test_examples_of_one_class_give_no_roc_auc(tiny_model, monkeypatch):
+    def read(self, task, items, params):
+        for item, one in encoded(task, items):
+            yield Scored(item, one, [np.array([[0.0, 2.0 * (item.label == "yes") - 1]])])
+
+    def scorer(metric, *labels):
+        train = [{"text": "a mat", "label": "no"}, {"text": "a cat", "label": "yes"}]
+        dev = [{"text": "dog " * (at + 1), "label": x} for at, x in enumerate(labels)]
+        spec = TaskSpec(kind="classify", length=32, labels=("no", "yes"), positive="yes")
+        made = scorer_of(tiny_model("bert"), spec, train, dev)
+        made.selection = Selection(metric, None, False)
+        made.check_metric({})
+        return made
+
+    monkeypatch.setattr(Predictor, "read", read)
+    # The first examples lack the positive class, and so does one half.
+    rare = ["no"] * 20 + ["yes"]
+    assert scorer("roc_auc", *rare)(None, {})["eval_roc_auc"] == 1
+    entry = scorer("accuracy", *rare)(None, {})
+    assert [x for name, x in entry.items() if name.endswith("/roc_auc")] == [1]
+    assert "eval_roc_auc" not in scorer("accuracy", *rare[:20])(None, {})
+    with pytest.raises(UserError, match="roc_auc cannot choose a checkpoint"):
+        scorer("roc_auc", *rare[:20])
 
 
 def test_one_document_is_cut_in_two(tiny_model, monkeypatch):

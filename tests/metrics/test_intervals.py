@@ -45,10 +45,10 @@ def test_each_class_has_scikit_learns_ranking_scores(random):
         assert scores[name]["roc_auc"] is scores[name]["average_precision"] is None
 
 
-def test_a_set_without_the_positive_class_still_has_numbers(caplog):
+def test_a_set_without_the_positive_class_has_no_ranking_scores(caplog):
     scores = metrics.class_scores(["a"] * 3, ["a"] * 3, ["a", "b"], "b", np.full((3, 2), 0.5))
-    assert (scores["roc_auc"], scores["average_precision"], scores["positive"]) == (0.5, 0, "b")
-    assert "ROC AUC is given as 0.5" in caplog.text
+    assert scores["positive"] == "b" and not scores.keys() & {"roc_auc", "average_precision"}
+    assert "There is no ROC AUC" in caplog.text
 
 
 def test_two_classes_under_any_weights(random):
