@@ -61,6 +61,8 @@ def predictions(
         raise UserError("Give either --text TEXT or --input FILE.")
     if config.input is None and config.out is not None:
         raise UserError("--out is for the rows of an --input file. For one text, use --json.")
+    if config.label_column:
+        log.warning("predict reads no labels from --label-column. To score them, use evaluate.")
     model = load(config.model, **config.placement, task=task)
     if config.out is not None:
         check_model_survives(config.out, config.model)

@@ -10,7 +10,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from bertjax.config import Reading
+import bertjax
+from bertjax.config import PredictConfig, Reading
 from bertjax.errors import UserError
 from bertjax.io.models import locate
 from bertjax.labelled.inputs import InputRow, open_inputs
@@ -181,3 +182,10 @@ def test_an_export_for_serving_is_named_as_one(tmp_path):
     (tmp_path / "serving.json").write_text('{"format": "bertjax-serving", "version": 1}')
     with pytest.raises(UserError, match="is an export for serving"):
         locate(str(tmp_path))
+
+
+def test_a_label_column_is_not_ignored_without_a_word(tmp_path, caplog):
+    config = PredictConfig(model=str(tmp_path), text="a cat", label_column=("gold",))
+    with pytest.raises(UserError):
+        list(bertjax.predict.run(config))
+    assert "reads no labels from --label-column" in caplog.text

@@ -85,7 +85,7 @@ class Sampling:
     batch_size: int | None = None
     """Continuations made at once. None is 16 on a CPU, and 64 for each accelerator."""
     generation_config: bool = True
-    """Follow the model's generation_config.json. False takes only its end tokens."""
+    """Follow the model's generation_config.json. False takes only its start and end tokens."""
     template: str | None = None
     """Makes each prompt from columns, such as "{instruction}\\n{input}\\n". A lone text stands for
     the first column. None is the one that the model was trained with, and none sets that aside."""
