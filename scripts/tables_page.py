@@ -210,7 +210,7 @@ def _line(cell: Cell, entry: Entry | None, setup: Setup) -> list[str]:
 def _ours(entry: Entry) -> list[str]:
     values, remarks = entry["values"], [entry["hardware"], *entry["remarks"]]
     if interval := seeds.summary(values)["interval"]:
-        each = ", ".join(f"{value:g}" for value in values)
+        each = ", ".join(f"{round(value, 2):g}" for value in values)
         remarks.append(f"the mean of {each}, 95% within {interval[0]:.1f} to {interval[1]:.1f}")
     digits = 1 if all(value == round(value, 1) for value in values) else 2
     text = "; ".join(filter(None, remarks)).replace("<", "&lt;")
