@@ -88,7 +88,8 @@ def load_model(name: str, task: Task) -> Any:
 def states_of(model: Any, sequences: Sequence[Tensor]) -> list[Tensor]:
     """Returns each sequence's last states. Those of like length run together, to save padding."""
     lengths = [len(sequence) for sequence in sequences]
-    count, states = min(len(lengths), math.ceil(sum(lengths) / GROUP_TOKENS)), {}
+    count = min(len(lengths), math.ceil(sum(lengths) / GROUP_TOKENS))
+    states: dict[int, Tensor] = {}
     for group in np.array_split(np.argsort(lengths), count):
         # No token attends to the padding on its right, so there is no mask.
         tokens_RL = pad_sequence([sequences[at] for at in group], batch_first=True)
