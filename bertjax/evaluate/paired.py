@@ -104,13 +104,13 @@ def _difference(first: Judged, second: Judged) -> dict[str, Any]:
             f"{names} differ in their positive class, tags or tokens, so these scores are not "
             f"compared: {some_of(unlike)}."
         )
-    sure = [x for x in alike if x in intervals and x not in too_narrow(second.report)]
+    unsure = too_narrow(second.report)
     return {
         "difference": {
             "from": first.report["model"],
             "n": len(shared),
             "scores": {name: gains[name] for name in alike},
-            "intervals": {name: intervals[name] for name in sure},
+            "intervals": {x: intervals[x] for x in alike if x in intervals and x not in unsure},
         }
     }
 

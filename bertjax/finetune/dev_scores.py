@@ -211,9 +211,8 @@ class DevScorer:
         entry: Entry = {}
         parts = list(map(part, self._halves))
         for at, (half, own, other) in enumerate(zip(self._halves, parts, parts[::-1], strict=True)):
-            if (name := self.selection.metric) not in (
-                fair := metrics(half, own, other.calibrated)
-            ):
+            name, fair = self.selection.metric, metrics(half, own, other.calibrated)
+            if name not in fair:
                 return {}
             fitted = metrics(half, own, own.calibrated)[name] if own.scored else None
             entry |= split_half.half_entry(at, fair, fitted)
