@@ -35,6 +35,9 @@ _OWN_SETTINGS = ("hosts.", "corpus.workers")
 _ERRORS = {"mistake": UserError, "outage": OutageError, "failure": HostLostError}
 _timeouts: list[int] = []
 """The timeout with which this process has joined, once it has."""
+# To JAX this means the same as None. A script joins inside JAX's cached search for the backend
+# None, and from 0.11 on that cache refuses a nested call with the same argument.
+_DEFAULT_BACKEND = ""
 
 
 def join(config: ClusterConfig) -> None:
@@ -52,7 +55,7 @@ def join(config: ClusterConfig) -> None:
         jax.config.update("jax_enable_preemption_service", False)
         _connect(how, config.timeout_seconds)
         _timeouts[:] = [config.timeout_seconds]
-    if jax.process_index():
+    if jax.process_index(_DEFAULT_BACKEND):
         console.quiet = True
 
 
@@ -61,8 +64,8 @@ def _check_joined_as(config: ClusterConfig) -> None:
     none: it only turns detection off."""
     if config.count == 1:
         return
-    actual = {"count": jax.process_count(), "index": jax.process_index()}
-    for name, value in actual.items():
+    count, index = jax.process_count(_DEFAULT_BACKEND), jax.process_index(_DEFAULT_BACKEND)
+    for name, value in {"count": count, "index": index}.items():
         if getattr(config, name) not in (None, value):
             raise UserError(
                 f"hosts.{name} is {getattr(config, name)}, but this process has joined with "

@@ -76,6 +76,16 @@ def test_a_script_s_own_settings_of_jax_and_its_own_status_hold(tmp_path):
     assert (done.returncode, done.stdout) == (7, "float64 3\n"), done.stderr
 
 
+def test_a_script_may_join_by_itself(tmp_path):
+    (tmp_path / "train.py").write_text(
+        f"import jax\njax.distributed.initialize('127.0.0.1:{free_port()}', 1, 0)\n"
+        "print(jax.process_count(), 'host')"
+    )
+    command = [sys.executable, "-m", "bertjax", tmp_path / "train.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0 and done.stdout.endswith("1 host\n"), done.stderr
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("code", "statuses", "message"),
