@@ -135,7 +135,7 @@ def field_texts(kind: type) -> dict[str, str]:
     """Returns the docstring under each field of a class and its bases, on one line."""
     texts: dict[str, str] = {}
     for base in reversed(kind.__mro__):
-        if base.__module__ != "builtins":
+        if base.__module__ not in ("builtins", "typing"):
             [definition] = ast.parse(textwrap.dedent(inspect.getsource(base))).body
             for pair in itertools.pairwise(typing.cast(ast.ClassDef, definition).body):
                 match pair:
