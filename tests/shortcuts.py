@@ -16,6 +16,7 @@ LOADED, MOST_LOADED = collections.OrderedDict(), 32
 def keep_programs_loaded(patch):
     """Puts the latest programs in front of JAX's cache on the disk, under that cache's own keys."""
     read, write = compiler._cache_read, compiler._cache_write
+    with_callbacks = set()
 
     def keep(key, program):
         LOADED[key] = program
@@ -24,15 +25,19 @@ def keep_programs_loaded(patch):
             LOADED.popitem(last=False)
 
     def reading(name, key, *rest):
+        if any(rest[3:]):
+            with_callbacks.add(key)
+            return read(name, key, *rest)
         program, seconds = (kept, 0) if (kept := LOADED.get(key)) else read(name, key, *rest)
         if program:
             keep(key, program)
         return program, seconds
 
-    def writing(key, seconds, name, backend, program, callbacks, *rest):
-        if seconds > 0.2 and not callbacks:
+    def writing(key, seconds, name, backend, program, *rest):
+        # A program with callbacks is bound to them. JAX 0.11 names those only as it reads.
+        if seconds > 0.2 and key not in with_callbacks and not any(rest):
             keep(key, program)
-        write(key, seconds, name, backend, program, callbacks, *rest)
+        write(key, seconds, name, backend, program, *rest)
 
     patch.setattr(compiler, "_cache_read", reading)
     patch.setattr(compiler, "_cache_write", writing)
