@@ -52,6 +52,7 @@ import numpy as np
 from bertjax.kernels import hardware, heap
 hardware.jax.config.update("jax_platforms", "cpu")
 hardware.keep_freed_memory()
+heap.release()
 heap.SMALL_PROCESS, heap.SLACK, start, kept = 0, 2**20, heap.resident(), []
 with heap.flat_peak():
     for size in range(40, 46):

@@ -93,7 +93,10 @@ def test_a_join_that_times_out_or_a_lost_host_says_so_first(tmp_path):
     assert processes["alone", 0].returncode == 4
     assert said["alone", 0].startswith("Error: The other hosts have not joined")
     for survivor in (("0", 1), ("1", 0)):
-        assert said[survivor].startswith("Error: Another host has stopped answering")
+        before, found, _ = said[survivor].partition("Error: Another host has stopped answering")
+        # From 0.12 on, JAX first warns that it will try the coordinator again.
+        assert found and (not before or "Polling will resume" in before.splitlines()[0])
+        assert "stack trace" not in before and "fatal" not in before
         assert processes[survivor].returncode not in (0, 2, 3)
 
 
