@@ -265,8 +265,8 @@ def _warn_of_no_learning(result: dict[str, Any]) -> None:
     log.warning(
         f"The model learned nothing in {plural(result['last_step'], 'step')}: on {result['data']}, "
         f"{result['learned_nothing']}. Check that the log above names the right text and labels. "
-        f"Then, with another --out, try more --epochs, other learning rates ({rates}), more "
-        "examples, or a model that was pretrained on such text."
+        f"Then give finetune another --out, and more --epochs, other learning rates ({rates}), "
+        "more examples, or a model that was pretrained on such text."
     )
 
 
