@@ -89,13 +89,20 @@ def run(config: ReproduceConfig) -> TableReport:
         stem = _stem(table, config)
         reported = hosts.on_leader(lambda: _reported(folder / f"{stem}.json"))
         unasked = _unasked(table, config, wanted, reported)
+        # The wanted cells run first, since any other cell may share their results.
+        ran = {
+            (cell.row, cell.column): _score(cell, jobs, runner, sets, True)
+            for cell, jobs in planned
+            if cell in wanted and not cell.recipe.mean_of
+        }
         for cell, jobs in planned:
             if cell.recipe.mean_of and not cell.recipe.absent:
                 cells.append(as_mean(cell, cells))
             elif cell in unasked:
                 cells.append(without_value(cell, "not run", ""))
             else:
-                cells.append(_score(cell, jobs, runner, sets, cell in wanted))
+                found = ran.get((cell.row, cell.column))
+                cells.append(found or _score(cell, jobs, runner, sets, False))
         report = _report(table, config, cells)
         hosts.on_leader(lambda: write_report(report, folder, stem))
     report["markdown"] = str(folder / f"{stem}.md")

@@ -68,7 +68,8 @@ class _Start:
     """The model that a cell starts from: a released one, or one that it pretrains."""
 
     def __init__(self, recipe: CellRecipe, config: ReproduceConfig) -> None:
-        self.settings = {} if recipe.corpus else {"model": config.model or recipe.model}
+        is_released = not (recipe.corpus or recipe.no_model)
+        self.settings = {"model": config.model or recipe.model} if is_released else {}
         self.after: dict[str, Job] = {}
         if not recipe.corpus:
             return

@@ -30,6 +30,8 @@ class CellRecipe:
     """The stages that a cell runs, such as fine-tuning. The last stage gives the cell's value."""
 
     model: str | None = None
+    no_model: bool = False
+    """Whether the cell is a baseline that `evaluate` scores with no model, whatever is named."""
     size: float = 0.0
     """The model's parameters outside the embeddings, for the estimate of the cost."""
     lm_size: float = 0.0
@@ -211,5 +213,8 @@ def _check(cell: Cell, columns: list[str], sets: Mapping[str, Any]) -> None:
     if unknown := set(recipe.mean_of) - set(columns[: columns.index(cell.column)]):
         raise UserError(f"{where} is a mean of {min(unknown)}, which is no column before it.")
     measured = recipe.train or recipe.test or recipe.probed in recipe.probes or recipe.corpus
-    if not (recipe.absent or recipe.mean_of or (measured and (recipe.model or recipe.corpus))):
+    starts = recipe.model or recipe.corpus or recipe.no_model
+    if not (recipe.absent or recipe.mean_of or (measured and starts)):
         raise UserError(f"{where} needs a model or a corpus, and a set to train or to test on.")
+    if recipe.no_model and (recipe.corpus or recipe.train or recipe.probes):
+        raise UserError(f"{where} has no_model, so it cannot train or probe. Give only a test.")

@@ -268,7 +268,7 @@ def _model(records: Sequence[Any]) -> str:
     return (
         f"{settings['config']}, pretrained here"
         if first["command"] == "pretrain"
-        else settings["model"]
+        else settings.get("model", "no model")
     )
 
 

@@ -177,6 +177,16 @@ def test_a_row_that_was_not_asked_for_never_shows_its_stand_in_s_result(config_f
         assert {row for row, _ in found} == {"117M"}
 
 
+def test_a_baseline_runs_no_model_and_the_first_report_has_its_earlier_columns(
+    config_for, tmp_path
+):
+    config = config_for("gpt2-summaries", rows=("Lede-3",), columns=("R-AVG",))
+    report = bertjax.reproduce.run(changed(config, model="nowhere", out=str(tmp_path)))
+    done = [cell for cell in report["rows"] if cell["status"] == "done"]
+    assert [cell["column"] for cell in done] == ["R-1", "R-2", "R-L", "R-AVG"]
+    assert {(cell["row"], cell["model"]) for cell in done} == {("Lede-3", "no model")}
+
+
 def test_a_further_seed_reuses_the_first_and_gives_a_spread(config_for):
     config = config_for("bert-swag", rows=("base",))
     one, two = (bertjax.reproduce.run(changed(config, seeds=s))["rows"][0] for s in ((), (0, 1)))
